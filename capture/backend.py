@@ -1,0 +1,52 @@
+"""What a backend promises, and which backends there are."""
+
+from collections.abc import Callable
+from pkgutil import resolve_name
+from typing import ClassVar, NamedTuple, Protocol, TypeVar
+
+from torch import Tensor
+
+Outputs = tuple[Tensor, ...]
+BuffersT = TypeVar("BuffersT", bound=tuple[Tensor, ...])
+
+# One length a row, known to the host. Some devices' attention takes these as Python values.
+HostLengths = list[int]
+# A pure function of fixed-address buffers. Whatever else it reads, such as weights, must stay where it is too.
+Function = Callable[[BuffersT, HostLengths], Outputs]
+# Reruns a captured function on what its buffers hold now. The next replay may overwrite the outputs.
+Replay = Callable[[HostLengths], Outputs]
+
+
+class Backend(Protocol):
+    # A backend that compiles sets this, because each graph adds many seconds to start-up.
+    max_default_buckets: ClassVar[int | None] = None
+
+    def capture(self, function: Function[BuffersT], buffers: BuffersT, host_lengths: HostLengths) -> Replay: ...
+
+
+class Entry(NamedTuple):
+    class_name: str  # imported on demand: a backend may need a package that only its device has
+    device_type: str | None  # None for any
+
+
+BACKENDS = {
+    "eager": Entry("capture.eager:EagerBackend", None),
+    "replay": Entry("capture.replay:ReplayBackend", "cpu"),
+    "inductor": Entry("capture.inductor:InductorBackend", "cpu"),
+}
+DEFAULTS = {"cpu": "inductor"}
+
+
+def resolve_backend(name: str, device_type: str) -> str:
+    """The backend that `name`, which may be "auto", means on this kind of device."""
+    if name == "auto":
+        return DEFAULTS.get(device_type, "eager")
+    usable = [known for known, entry in BACKENDS.items() if entry.device_type in (None, device_type)]
+    if name not in usable:
+        raise ValueError(f"There is no backend {name!r} for {device_type} devices. Use auto, {', '.join(usable)}.")
+    return name
+
+
+def create_backend(name: str) -> Backend:
+    backend: Backend = resolve_name(BACKENDS[name].class_name)()
+    return backend
