@@ -1,0 +1,1 @@
+"""Attention states, the tail mask, and the readers of the paged context."""

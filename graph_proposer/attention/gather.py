@@ -1,0 +1,59 @@
+"""The portable reader: gather each request's blocks, and mask them by the lengths on the device.
+
+It runs anywhere and needs nothing from the host, at the price of copying the table's full width.
+"""
+
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from graph_proposer.attention.reader import HIDDEN, Attended, Context, Read, Reader
+from graph_proposer.attention.tail import group_heads, ungroup_heads
+
+GATHER_BUDGET_BYTES = 256 << 20
+
+
+class GatherReader(Reader):
+    def __init__(self, keys: Tensor, values: Tensor, budget_bytes: int = GATHER_BUDGET_BYTES) -> None:
+        # [blocks, block_size, kv_heads, dim] with any strides: views of the owner's cache, never copies.
+        self.keys, self.values = keys, values
+        self.block_size = keys.shape[1]
+        self._budget_blocks = budget_bytes // (2 * keys[0].numel() * torch.float32.itemsize)
+
+    def open(self, context: Context) -> Read:
+        table, lengths, _ = context
+        rows = max(1, self._budget_blocks // table.shape[1])
+        if len(table) <= rows:
+            return partial(_attend, *self._gather(table, lengths))
+
+        def read_in_parts(query: Tensor) -> Attended:
+            parts = zip(table.split(rows), lengths.split(rows), query.split(rows), strict=True)
+            results = [_attend(*self._gather(blocks, lens), queries) for blocks, lens, queries in parts]
+            return Attended(torch.cat([part.out for part in results]), torch.cat([part.lse for part in results]))
+
+        return read_in_parts
+
+    def write(self, key: Tensor, value: Tensor, slots: Tensor) -> None:
+        slots = slots.clamp(min=0)  # into the null block: leaving rows out would take a host sync
+        index = slots // self.block_size, slots % self.block_size
+        self.keys[index], self.values[index] = key, value
+
+    def _gather(self, table: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        positions = torch.arange(table.shape[1] * self.block_size, device=table.device)
+        visible = positions < lengths[:, None]  # [num_reqs, positions]
+        table = torch.where(visible[:, :: self.block_size], table, 0)  # a stale entry may name unmapped memory
+        # Selected, not multiplied: an unwritten slot may hold NaN. Both are [num_reqs, kv_heads, positions, dim].
+        keys, values = (
+            torch.where(visible[:, None, :, None], cache[table].flatten(1, 2).transpose(1, 2), 0).float()
+            for cache in (self.keys, self.values)
+        )
+        return keys, values, visible
+
+
+def _attend(keys: Tensor, values: Tensor, visible: Tensor, query: Tensor) -> Attended:
+    _, query_len, _, dim = query.shape
+    scores = group_heads(query.float(), keys.shape[1]) @ keys.mT * dim**-0.5
+    scores = torch.where(visible[:, None, None], scores, HIDDEN)
+    out, lse = scores.softmax(-1) @ values, scores.logsumexp(-1, keepdim=True)
+    return Attended(ungroup_heads(out, query_len), ungroup_heads(lse, query_len)[..., 0])

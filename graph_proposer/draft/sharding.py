@@ -1,0 +1,70 @@
+"""The layers that tensor parallelism splits across ranks. Their only collective is a sum."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from graph_proposer.draft.operators import Dense, Layer, Operators
+
+
+@dataclass(frozen=True)
+class Ranks:
+    rank: int = 0
+    size: int = 1
+    all_reduce: Layer = lambda x: x
+
+
+class VocabShard(NamedTuple):
+    """This rank's part of an embedding or an output layer: `count` tokens from `start` on, then padding."""
+
+    layer: Dense | Layer
+    start: int
+    count: int
+
+
+def column_parallel(layer: Dense | Layer, operators: Operators) -> Layer:
+    return operators.linear(layer) if isinstance(layer, Dense) else layer
+
+
+def row_parallel(layer: Dense | Layer, operators: Operators, ranks: Ranks) -> Layer:
+    """A layer whose input is split. One that comes as a callable does its own sum."""
+    if not isinstance(layer, Dense):
+        return layer
+    local = operators.linear(layer if ranks.rank == 0 else Dense(layer.weight))  # the bias counts once
+    return lambda x: ranks.all_reduce(local(x))
+
+
+def embedding(shard: VocabShard, ranks: Ranks) -> Layer:
+    table = shard.layer
+    if not isinstance(table, Dense):
+        return table
+    if ranks.size == 1:
+        return lambda tokens: F.embedding(tokens, table.weight)
+
+    def embed(tokens: Tensor) -> Tensor:
+        local = tokens - shard.start
+        mine = (local >= 0) & (local < shard.count)
+        return ranks.all_reduce(torch.where(mine[..., None], F.embedding(torch.where(mine, local, 0), table.weight), 0))
+
+    return embed
+
+
+def greedy_pick(shard: VocabShard, operators: Operators, ranks: Ranks) -> Layer:
+    """States [num_reqs, 1, hidden] -> the best draft id [num_reqs, 1], the same on every rank."""
+    logits_of = column_parallel(shard.layer, operators)
+    if ranks.size == 1:
+        return lambda x: logits_of(x)[..., : shard.count].argmax(-1)
+
+    def pick(x: Tensor) -> Tensor:
+        # Each rank offers its best token, so logits never travel. A tiny vocabulary can leave a rank only padding.
+        score, index = logits_of(x)[..., : max(shard.count, 1)].max(-1)
+        score = score.float() if shard.count else torch.full_like(score, torch.finfo(score.dtype).min).float()
+        offer = torch.stack([score, (index + shard.start).float()], -1)  # float32 holds ids up to 2 ** 24
+        mine = torch.arange(ranks.size, device=x.device)[:, None] == ranks.rank
+        offers = ranks.all_reduce(torch.where(mine, offer, 0))  # [num_reqs, ranks, 2]
+        return offers[..., 1].gather(1, offers[..., 0].argmax(1, keepdim=True)).long()
+
+    return pick

@@ -1,0 +1,62 @@
+"""The proposer: `dummy_run` captures, `propose` drafts. It needs torch, and no vLLM."""
+
+from collections import Counter
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor
+from tqdm import tqdm
+
+from capture.backend import Backend
+from capture.buckets import fit_buckets
+from graph_proposer.attention.reader import Reader
+from graph_proposer.batch import Batch
+from graph_proposer.dispatcher import Dispatcher, Fallback
+from graph_proposer.draft.eagle3 import Eagle3
+
+
+class Counts:
+    """What the proposer has done. A prefill that is ingested eagerly and then replays counts in both."""
+
+    def __init__(self) -> None:
+        self.replays: Counter[int] = Counter()
+        self.fallbacks: Counter[Fallback] = Counter()
+
+    def replay(self, bucket: int) -> None:
+        self.replays[bucket] += 1
+
+    def fallback(self, reason: Fallback) -> None:
+        self.fallbacks[reason] += 1
+
+
+class GraphProposer:
+    """Drafts eagerly until `dummy_run` has captured graphs."""
+
+    @torch.inference_mode()
+    def __init__(
+        self, head: Eagle3, reader: Reader, *, k: int, max_num_reqs: int, max_blocks: int, counts: Counts | None = None
+    ) -> None:
+        self.dispatcher = Dispatcher(head, reader, k, max_num_reqs, max_blocks)
+        self.counts = counts or Counts()
+        self._max_num_reqs = max_num_reqs
+
+    @torch.inference_mode()
+    def dummy_run(self, backend: Backend, buckets: Iterable[int], *, show_progress: bool = True) -> None:
+        """Capture one graph a bucket. Nothing compiles or captures after this, and the cache is left as it was."""
+        # Largest first, so that the smaller graphs fit in the memory pool that it leaves.
+        largest_first = fit_buckets(buckets, self._max_num_reqs)[::-1]
+        for bucket in tqdm(largest_first, desc="Capturing draft graphs", unit="bucket", disable=not show_progress):
+            self.dispatcher.capture(backend, bucket)
+
+    @torch.inference_mode()
+    def propose(self, batch: Batch, *, wants_drafts: bool = True) -> Tensor:
+        """Bring the draft's cache up to date and return [num_reqs, k] tokens, or -1s if no drafts are wanted.
+
+        The next call may overwrite the result.
+        """
+        plan = self.dispatcher.plan(batch.progress, wants_drafts)
+        if plan.bucket is not None:
+            self.counts.replay(plan.bucket)
+        if plan.fallback is not None:
+            self.counts.fallback(plan.fallback)
+        return self.dispatcher.run(batch, plan)

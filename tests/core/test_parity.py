@@ -1,0 +1,68 @@
+"""Graph against eager against the cache-free reference, in drafts and in cache contents."""
+
+from functools import cache, partial
+
+import pytest
+import torch
+from hypothesis import given
+
+from capture.backend import create_backend
+from graph_proposer.attention.gather import GatherReader
+from tests.support import matrix
+from tests.support.heads import EVERY_VARIANT, random_head
+from tests.support.rig import Rig
+from tests.support.simulation import Simulation
+
+BUCKETS = {"eager": (1, 2, 4, 8), "replay": (1, 2, 4, 8), "inductor": (1, 4)}
+BACKENDS = ["eager", "replay", pytest.param("inductor", marks=pytest.mark.slow)]
+
+
+@cache
+def rigs(backend, k):
+    head = random_head()
+    return Rig(head, k, create_backend(backend), BUCKETS[backend]), Rig(head, k)
+
+
+@pytest.mark.parametrize("scenario", matrix.SCENARIOS)
+@pytest.mark.parametrize("k", [1, 2, 3, 4, 5])
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_graph_matches_eager_and_the_reference(backend, k, scenario):
+    graph, eager = rigs(backend, k)
+    graph.proposer.counts.replays.clear()
+    scenario(Simulation(graph, eager, host_slack=k))
+    torch.testing.assert_close(graph.cache(), eager.cache(), equal_nan=True, atol=1e-5, rtol=1e-5)
+    assert graph.proposer.counts.replays and not eager.proposer.counts.replays
+    if scenario is matrix.every_batch_size:
+        assert sorted(graph.proposer.counts.replays) == list(BUCKETS[backend])
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@given(schedule=matrix.SCHEDULES)
+def test_no_sequence_of_batches_leaves_a_buffer_stale(backend, schedule):
+    matrix.play(Simulation(*rigs(backend, 3), host_slack=3), schedule)
+
+
+@pytest.mark.parametrize(
+    "variant",
+    [
+        *({name: True} for name in EVERY_VARIANT),
+        {"eagle_config": {"use_aux_hidden_state": False}},
+        {"draft_vocab_size": 256},
+        {"num_key_value_heads": 4},
+        {"num_key_value_heads": 1},
+    ],
+    ids=str,
+)
+def test_head_variants(variant):
+    matrix.every_accepted_count(Simulation(Rig(random_head(**variant), 3, create_backend("replay"), [2])))
+
+
+@pytest.mark.parametrize("scenario", matrix.SCENARIOS)
+def test_bfloat16_up_to_ties(scenario):
+    scenario(Simulation(Rig(random_head(), 3, create_backend("replay"), [2, 8], dtype=torch.bfloat16)))
+
+
+def test_a_gather_over_budget_reads_in_parts():
+    three_rows = 3 * 96 * 2 * 2 * 32 * 4
+    reader = partial(GatherReader, budget_bytes=three_rows)
+    matrix.every_batch_size(Simulation(Rig(random_head(), 2, create_backend("replay"), [8], reader=reader)))
