@@ -1,0 +1,77 @@
+"""Causal paged attention for vLLM's own layers. A layer's cache is [blocks, kv_heads, block_size, key | value]."""
+
+from typing import Any, ClassVar
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from vllm.v1.attention import backend
+from vllm.v1.kv_cache_interface import KVCacheLayout
+
+
+class SdpaBackend(backend.AttentionBackend):
+    supported_dtypes: ClassVar = [torch.float32, torch.bfloat16, torch.float16]
+    get_name = staticmethod(lambda: "CUSTOM")
+    get_impl_cls = staticmethod(lambda: SdpaImpl)
+    get_builder_cls = staticmethod(lambda: SdpaBuilder)
+    get_supported_kernel_block_sizes = staticmethod(lambda kv_cache_spec=None: [backend.MultipleOf(16)])
+    supported_kv_cache_layouts = staticmethod(lambda: (KVCacheLayout.LBHNC,))
+
+
+class SdpaBuilder(backend.AttentionMetadataBuilder):
+    _cudagraph_support = backend.AttentionCGSupport.UNIFORM_BATCH  # keeps FULL_DECODE_ONLY as asked
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:  # abstract in vLLM
+        super().__init__(*args, **kwargs)
+
+    def build(self, common_prefix_len: int, common_attn_metadata: Any, fast_build: bool = False) -> Any:
+        return common_attn_metadata
+
+
+class SdpaImpl(backend.AttentionImpl):
+    def __init__(
+        self,
+        num_heads: int,
+        head_size: int,
+        scale: float,
+        num_kv_heads: int | None = None,
+        alibi_slopes: list[float] | None = None,
+        sliding_window: int | None = None,
+        kv_cache_dtype: str = "auto",
+        logits_soft_cap: float | None = None,
+        *args: Any,
+        **kwargs: Any,
+    ) -> None:
+        if alibi_slopes is not None or sliding_window or logits_soft_cap or kv_cache_dtype != "auto":
+            raise NotImplementedError("The host platform has only plain causal attention over an unquantized cache.")
+        self.num_heads, self.head_size, self.scale, self.kv_cache_dtype = num_heads, head_size, scale, kv_cache_dtype
+
+    def forward(
+        self,
+        layer: Any,
+        query: Tensor,  # [num_tokens, heads, dim], as is `output`
+        key: Tensor,  # [num_tokens, kv_heads, dim], as is `value`
+        value: Tensor,
+        kv_cache: Tensor,
+        attn_metadata: Any,
+        output: Tensor,
+        **_: Any,
+    ) -> Tensor:
+        output.zero_()
+        if attn_metadata is None:  # a profiling run
+            return output
+        block_size, slots = kv_cache.shape[2], attn_metadata.slot_mapping
+        live = (slots >= 0).nonzero()[:, 0]
+        slots = slots[live]
+        kv_cache[slots // block_size, :, slots % block_size] = torch.cat([key, value], -1)[live]
+
+        starts, lengths = attn_metadata.query_start_loc.tolist(), attn_metadata.seq_lens.tolist()
+        for table, length, start, end in zip(attn_metadata.block_table_tensor, lengths, starts, starts[1:], strict=False):
+            if length and end > start:
+                pages = kv_cache.index_select(0, table[: -(-length // block_size)])
+                keys, values = pages.transpose(0, 1).flatten(1, 2)[None, :, :length].chunk(2, -1)
+                visible = torch.arange(length) <= torch.arange(length - (end - start), length)[:, None]
+                output[start:end] = F.scaled_dot_product_attention(
+                    query[None, start:end].transpose(1, 2), keys, values, visible, scale=self.scale, enable_gqa=True
+                )[0].transpose(0, 1)
+        return output

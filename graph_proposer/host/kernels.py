@@ -1,0 +1,48 @@
+"""Makes vLLM's sampling kernels bearable in Triton's interpreter."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import triton
+from vllm.triton_utils.dispatcher import register_kernels
+from vllm.v1.sample.ops import topk_topp_sampler
+from vllm.v1.worker.gpu.sample import gumbel
+from vllm.v1.worker.gpu.spec_decode import rejection_sampler_utils as rejection
+
+
+class WholeRow:
+    """Launches a (row, vocabulary block) kernel with one block a row: the interpreter's cost is per block.
+
+    `neutral` maps the position of each per-block output to the value that the skipped blocks get.
+    """
+
+    def __init__(self, kernel: Any, neutral: dict[int, float]) -> None:
+        self._kernel, self._neutral = kernel, neutral
+
+    def __getitem__(self, grid: tuple[int, int]) -> Callable[..., None]:
+        def launch(*args: Any, BLOCK_SIZE: int, **kwargs: Any) -> None:
+            for position, value in self._neutral.items():
+                args[position].fill_(value)
+            self._kernel[grid[0], 1](*args, BLOCK_SIZE=BLOCK_SIZE << (grid[1] - 1).bit_length(), **kwargs)
+
+        return launch
+
+
+def install() -> None:
+    if isinstance(triton.language.cdiv, triton.JITFunction):
+        raise RuntimeError("Triton was imported before the host platform was set up. Export TRITON_INTERPRET=1.")
+    topk_topp_sampler.HAS_TRITON = False  # that kernel crashes the interpreter
+    best = {0: 0, 2: -torch.inf}  # a block's best token and its score
+    kernels = [
+        (gumbel, "_gumbel_sample_kernel", best),
+        (rejection, "_resample_kernel", best),
+        (rejection, "_compute_local_logits_stats_kernel", best | {4: 0, 6: -torch.inf, 8: 0}),
+    ]
+    register_kernels(
+        {
+            f"{module.__name__}.{name}": WholeRow(getattr(module, name), neutral)
+            for module, name, neutral in kernels
+            if not isinstance(getattr(getattr(module, name), "_impl", None), WholeRow)  # a second engine
+        }
+    )

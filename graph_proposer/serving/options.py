@@ -1,0 +1,29 @@
+"""`speculator_options` in `--speculative-config`."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
+from typing import Any
+
+
+def _is_count(value: object) -> bool:
+    return type(value) is int and value > 0
+
+
+@dataclass(frozen=True)
+class Options:
+    backend: str = "auto"
+    buckets: list[int] | None = None  # None follows --compilation-config
+
+    @staticmethod
+    def parse(given: Mapping[str, Any] | None) -> "Options":
+        known = [field.name for field in fields(Options)]
+        if unknown := [name for name in given or {} if name not in known]:
+            raise ValueError(f"speculator_options has no option {unknown[0]!r}. The options are {', '.join(known)}.")
+        return Options(**given or {})
+
+    def __post_init__(self) -> None:
+        buckets = self.buckets
+        if buckets is not None and not (isinstance(buckets, list | tuple) and buckets and all(map(_is_count, buckets))):
+            raise ValueError(
+                f"speculator_options.buckets must list positive request counts, such as [1, 2, 8], not {buckets!r}."
+            )
