@@ -33,8 +33,9 @@ BACKENDS = {
     "eager": Entry("capture.eager:EagerBackend", None),
     "replay": Entry("capture.replay:ReplayBackend", "cpu"),
     "inductor": Entry("capture.inductor:InductorBackend", "cpu"),
+    "cuda": Entry("capture.cuda:CudaBackend", "cuda"),
 }
-DEFAULTS = {"cpu": "inductor"}
+DEFAULTS = {"cpu": "inductor", "cuda": "cuda"}
 
 
 def resolve_backend(name: str, device_type: str) -> str:
