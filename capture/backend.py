@@ -17,6 +17,10 @@ Function = Callable[[BuffersT, HostLengths], Outputs]
 Replay = Callable[[HostLengths], Outputs]
 
 
+class OutOfResources(RuntimeError):
+    """The device has no room for another graph. Those captured so far still replay. Every rank raises it alike."""
+
+
 class Backend(Protocol):
     # A backend that compiles sets this, because each graph adds many seconds to start-up.
     max_default_buckets: ClassVar[int | None] = None
@@ -34,8 +38,10 @@ BACKENDS = {
     "replay": Entry("capture.replay:ReplayBackend", "cpu"),
     "inductor": Entry("capture.inductor:InductorBackend", "cpu"),
     "cuda": Entry("capture.cuda:CudaBackend", "cuda"),
+    "acl": Entry("capture.acl:AclBackend", "npu"),
+    "torchair": Entry("capture.torchair_backend:TorchairBackend", "npu"),
 }
-DEFAULTS = {"cpu": "inductor", "cuda": "cuda"}
+DEFAULTS = {"cpu": "inductor", "cuda": "cuda", "npu": "acl"}
 
 
 def resolve_backend(name: str, device_type: str) -> str:

@@ -1,5 +1,6 @@
 """The proposer: `dummy_run` captures, `propose` drafts. It needs torch, and no vLLM."""
 
+import logging
 from collections import Counter
 from collections.abc import Iterable
 
@@ -7,12 +8,14 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from capture.backend import Backend
+from capture.backend import Backend, OutOfResources
 from capture.buckets import fit_buckets
 from graph_proposer.attention.reader import Reader
 from graph_proposer.batch import Batch
 from graph_proposer.dispatcher import Dispatcher, Fallback
 from graph_proposer.draft.eagle3 import Eagle3
+
+logger = logging.getLogger("vllm.graph_proposer")  # under vLLM's logger, so that a server prints it
 
 
 class Counts:
@@ -42,11 +45,22 @@ class GraphProposer:
 
     @torch.inference_mode()
     def dummy_run(self, backend: Backend, buckets: Iterable[int], *, show_progress: bool = True) -> None:
-        """Capture one graph a bucket. Nothing compiles or captures after this, and the cache is left as it was."""
-        # Largest first, so that the smaller graphs fit in the memory pool that it leaves.
+        """Capture one graph a bucket. Nothing compiles or captures after this, and the cache is left as it was.
+
+        If the device runs out of room, the graphs captured so far stay, and the other buckets are dropped.
+        """
+        # Largest first, so that the smaller graphs fit in the memory pool that it leaves, and any batch has one.
         largest_first = fit_buckets(buckets, self._max_num_reqs)[::-1]
         for bucket in tqdm(largest_first, desc="Capturing draft graphs", unit="bucket", disable=not show_progress):
-            self.dispatcher.capture(backend, bucket)
+            try:
+                self.dispatcher.capture(backend, bucket)
+            except OutOfResources as error:
+                logger.warning(
+                    "graph-proposer dropped buckets %s and keeps %s: %s. A batch pads to the next bucket that is left, "
+                    "or drafts eagerly. Set speculator_options.buckets to choose fewer.",
+                    *(sorted(largest_first[largest_first.index(bucket) :]), self.dispatcher.buckets, error),
+                )
+                break
 
     @torch.inference_mode()
     def propose(self, batch: Batch, *, wants_drafts: bool = True) -> Tensor:

@@ -1,0 +1,133 @@
+"""ACL graphs: Ascend's stream capture. Each attention call is a task, which every replay issues again."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+import torch_npu
+from torch import Tensor
+
+from capture.acl_attention import ATTENTION, LENGTHS, SubstituteAttention, attention_lengths
+from capture.backend import Backend, BuffersT, Function, HostLengths, OutOfResources, Outputs, Replay
+
+# No capture starts with less than this free: the sampler and the collectives allocate after us.
+RESERVE_BYTES = 256 << 20
+# CANN's error code, and the words that its drivers use.
+_OUT_OF_STREAMS = "207008", "insufficient_stream_resources", "stream resources are insufficient", "alloc sq cq fail"
+
+
+class Task(NamedTuple):
+    launch: Callable[..., Any]  # the call but for its lengths; holding it keeps its tensors' memory
+    handle: Any
+    event: Any  # the replay waits for it just before the task
+
+    def update(self, stream: Any, lengths: list[int]) -> None:
+        torch_npu.npu.graph_task_update_begin(stream, self.handle)
+        self.launch(**{LENGTHS: lengths})
+        torch_npu.npu.graph_task_update_end(stream)
+        self.event.record(stream)
+
+
+class AclGraph(NamedTuple):
+    graph: Any
+    tasks: list[Task]
+    outputs: Outputs
+    num_rows: int
+    update_stream: Any
+
+    def replay(self, host_lengths: HostLengths) -> Outputs:
+        # Checked first: from the replay to the last update the device waits, and an exception would leave it so.
+        if len(host_lengths) != self.num_rows:
+            raise ValueError(f"A graph of {self.num_rows} rows was given {len(host_lengths)} lengths.")
+        lengths = attention_lengths(host_lengths)
+        # Without this wait an update could reach the previous replay, which may still be running.
+        self.update_stream.wait_stream(torch_npu.npu.current_stream())
+        self.graph.replay()
+        with torch_npu.npu.stream(self.update_stream):
+            for task in self.tasks:
+                task.update(self.update_stream, lengths)
+        return self.outputs
+
+
+class AclBackend(Backend):
+    """`update_stream` is the one that the process already updates graphs on, if any: streams are scarce.
+
+    `on_any_rank` tells whether a condition holds on any rank that captures together with this one.
+    """
+
+    def __init__(self, update_stream: Any = None, on_any_rank: Callable[[bool], bool] = bool) -> None:
+        self._update_stream = torch_npu.npu.Stream() if update_stream is None else update_stream
+        self._on_any_rank = on_any_rank
+        # Not the target's pool, so its replays cannot overwrite our outputs.
+        self._pool = torch_npu.npu.graph_pool_handle()
+        self._workspace: Tensor | None = None
+
+    def capture(self, function: Function[BuffersT], buffers: BuffersT, host_lengths: HostLengths) -> Replay:
+        torch_npu.npu.empty_cache()
+        if self._on_any_rank(torch_npu.npu.mem_get_info()[0] < RESERVE_BYTES):
+            raise OutOfResources(f"less than {RESERVE_BYTES >> 20} MiB of device memory is free")
+        function(buffers, host_lengths)  # operators and collectives set themselves up on first use
+
+        shortage = None
+        try:
+            graph = self._record(function, buffers, host_lengths)
+        except RuntimeError as error:
+            if (shortage := _shortage(error)) is None:
+                raise
+        # Ranks that padded a batch to different buckets would wait for each other forever.
+        if self._on_any_rank(shortage is not None):
+            raise OutOfResources(shortage or "another rank ran out of streams or memory")
+        return graph.replay
+
+    def _record(self, function: Function[BuffersT], buffers: BuffersT, host_lengths: HostLengths) -> AclGraph:
+        graph, tasks = torch_npu.npu.NPUGraph(), list[Task]()
+        record_task = partial(self._record_task, tasks, attention_lengths(host_lengths))
+        with (
+            # torch.npu.graph stays on its own stream if the capture fails to begin or to end.
+            torch_npu.npu.stream(torch_npu.npu.current_stream()),
+            torch_npu.npu.graph(graph, pool=self._pool),
+            SubstituteAttention(host_lengths, record_task),
+        ):
+            outputs = function(buffers, host_lengths)
+        return AclGraph(graph, tasks, outputs, len(host_lengths), self._update_stream)
+
+    def _record_task(
+        self, tasks: list[Task], lengths: list[int], tensors: tuple[Tensor, ...], options: dict[str, Any]
+    ) -> tuple[Tensor, Tensor]:
+        if options.get("input_layout") != "BSND" or not options.get("softmax_lse_flag"):
+            raise ValueError("The acl backend captures attention only in the BSND layout, with its log-sum-exp.")
+        # A group holds the one operator, so everything is allocated before it.
+        query = tensors[0]
+        num_rows, query_len, heads, _ = query.shape
+        out, lse = torch.empty_like(query), query.new_empty(num_rows, heads, query_len, 1, dtype=torch.float32)
+        workspace = torch_npu._npu_fused_infer_attention_score_get_max_workspace(
+            *tensors, **options, **{LENGTHS: lengths}
+        )
+        # Tasks run one at a time, so the largest workspace serves those of every graph.
+        if self._workspace is None or workspace.nbytes > self._workspace.nbytes:
+            self._workspace = workspace
+        launch = partial(ATTENTION.out, *tensors, **options, workspace=self._workspace, out=[out, lse])
+
+        stream, event = torch_npu.npu.current_stream(), torch_npu.npu.ExternalEvent()
+        event.wait(stream)
+        event.reset(stream)
+        torch_npu.npu.graph_task_group_begin(stream)
+        try:
+            launch(**{LENGTHS: lengths})
+        finally:  # a capture cannot end with a group open
+            handle = torch_npu.npu.graph_task_group_end(stream)
+        tasks.append(Task(launch, handle, event))
+        return out, lse
+
+
+def _shortage(error: BaseException | None) -> str | None:
+    """What ran out, if that is the error or what led to it: ending a failed capture can raise again."""
+    if error is None:
+        return None
+    message = str(error).lower()
+    if any(marker in message for marker in _OUT_OF_STREAMS):
+        return "the device is out of streams"
+    if isinstance(error, torch.OutOfMemoryError) or "out of memory" in message:
+        return "the device is out of memory"
+    return _shortage(error.__context__)

@@ -1,0 +1,14 @@
+import pytest
+
+from tests.ascend.support.no_device import HAS_NPU, import_torch_npu
+
+import_torch_npu()
+
+
+@pytest.fixture(autouse=True)
+def _healthy_device():
+    yield
+    if not HAS_NPU:
+        from tests.ascend.support import stand_in
+
+        stand_in.recover()

@@ -1,0 +1,170 @@
+"""CPU kernels under torch_npu's real operator schemas.
+
+The vendor's shape functions check almost nothing, so each kernel refuses what its operator's documentation rules out.
+The dispatcher leaves out arguments that equal their default, and an argument that a kernel does not know raises.
+"""
+
+import torch
+import torch.nn.functional as F
+
+HALF = torch.float16, torch.bfloat16
+FLOAT = *HALF, torch.float32
+WORKSPACE_BYTES_A_ROW = 64
+_library = torch.library.Library("npu", "IMPL")
+
+
+class LimitError(RuntimeError):
+    pass
+
+
+def require(condition, limit):
+    if not condition:
+        raise LimitError(limit)
+
+
+def attention(
+    query, key, value, *, num_heads=1, scale=1.0, input_layout="BSH", num_key_value_heads=0, block_size=0,
+    block_table=None, actual_seq_lengths=None, actual_seq_lengths_kv=None, atten_mask=None, sparse_mode=0,
+    softmax_lse_flag=False, pre_tokens=2**31 - 1, next_tokens=2**31 - 1,
+):  # fmt: skip
+    """BSND at one query a row, which the round uses, and TND, which vllm-ascend's own layers do."""
+    kv_heads, (*_, heads, dim) = num_key_value_heads or num_heads, query.shape
+    lengths = actual_seq_lengths_kv
+    require(query.dtype in HALF and query.dtype == key.dtype == value.dtype, "one dtype, float16 or bfloat16")
+    require(all(tensor.is_contiguous() for tensor in (query, key, value)) or input_layout == "TND", "contiguous")
+    require(key.shape == value.shape and key.numel() < 2**31, "keys and values of one shape, under 2 ** 31 elements")
+    require(heads == num_heads <= 256 and heads % kv_heads == 0 and heads <= 64 * kv_heads, "head counts")
+    require(lengths is not None and all(0 <= length <= 262_144 for length in lengths), "lengths of 0 to 262,144")
+    require(pre_tokens >= max(lengths), "no window")
+    if input_layout == "BSND":
+        require(query.dim() == 4 and query.shape[1] == 1 and block_table is not None, "one query a row, paged")
+        require(dim <= 512, "a head size of at most 512")
+        require(atten_mask is None and sparse_mode == 0, "no mask at one query a row")
+        ends = list(range(1, len(query) + 1))
+    else:
+        require(input_layout == "TND" and query.dim() == 3, "the layout BSND or TND")
+        require(dim in (128, 192), "a head size of 128 or 192 in TND")
+        ends = list(actual_seq_lengths)
+        require(ends[-1] == len(query) and ends == sorted(ends), "query lengths that are cumulative and end at T")
+        require((sparse_mode, atten_mask is None) in ((0, True), (3, False)), "a mask with sparse_mode 3 only")
+        require(atten_mask is None or atten_mask.shape == (2048, 2048), "a mask of 2048 by 2048")
+    require(len(lengths) == len(ends), "one length a row")
+    if block_table is not None:
+        require(key.shape[1:] == (block_size, kv_heads * dim), "a cache [blocks, block_size, kv_heads * dim]")
+        require(0 < block_size <= 512 and block_size % 16 == 0, "a block size that is a multiple of 16, up to 512")
+        require(kv_heads * dim <= 65_535, "at most 65,535 elements a position")
+        require(block_table.dtype == torch.int32 and block_table.is_contiguous(), "a contiguous int32 block table")
+        require(block_table.dim() == 2 and len(block_table) >= len(ends), "one row of the block table a row")
+        require(input_layout == "TND" or len(block_table) == len(ends), "one row of the block table a row")
+        require(block_table.shape[1] * block_size >= max(lengths), "a block table that covers the longest row")
+
+    queries = query.reshape(-1, kv_heads, heads // kv_heads, dim).float()
+    # An empty row is undefined, so it gets the worst.
+    out, lse = torch.full_like(queries, torch.nan), torch.full(queries.shape[:3], torch.inf)
+    for row, (start, end, length) in enumerate(zip([0, *ends], ends, lengths, strict=False)):
+        if block_table is None:  # here the lengths are cumulative too
+            keys, values = (rows[lengths[row - 1] if row else 0 : length] for rows in (key, value))
+        else:
+            blocks = block_table[row, : -(-length // block_size)]
+            require(((blocks >= 0) & (blocks < len(key))).all(), "block ids inside the cache")
+            keys, values = (cache[blocks].reshape(-1, kv_heads, dim)[:length] for cache in (key, value))
+        if len(keys):
+            scores = torch.einsum("qhgd,shd->hgqs", queries[start:end], keys.float()) * scale
+            if sparse_mode == 3:
+                hidden = torch.ones(scores.shape[2:], dtype=torch.bool).triu(len(keys) - (end - start) + 1)
+                scores = scores.masked_fill(hidden, -torch.inf)
+            out[start:end] = torch.einsum("hgqs,shd->qhgd", scores.softmax(-1), values.float())
+            lse[start:end] = scores.logsumexp(-1).permute(2, 0, 1)
+    lse = lse.view(-1, heads, *[1] * (query.dim() - 2)) if softmax_lse_flag else torch.zeros(1)
+    return out.view(query.shape).to(query.dtype), lse
+
+
+def attention_workspace(query, key, value, **options):
+    return torch.empty(len(query) * WORKSPACE_BYTES_A_ROW, dtype=torch.uint8)
+
+
+def attention_out(query, key, value, *, out, workspace=None, **options):
+    require(workspace is None or workspace.nbytes >= len(query) * WORKSPACE_BYTES_A_ROW, "a large enough workspace")
+    result, lse = attention(query, key, value, **options)
+    require(out[0].shape == result.shape and out[0].dtype == result.dtype, "an output like the query")
+    out[0].copy_(result)
+    if options.get("softmax_lse_flag"):
+        require(out[1].shape == lse.shape and out[1].dtype == torch.float32, "a float32 lse of the full shape")
+        out[1].copy_(lse)
+    return tuple(out)
+
+
+def scatter(key, value, key_cache, value_cache, slot_mapping, *, cache_mode="PA_NZ"):
+    """Strided caches and slot -1 are outside the documentation, but vllm-ascend passes both."""
+    require(cache_mode == "Norm", "cache_mode Norm: the default is another layout")
+    require(key.dtype in FLOAT and {value.dtype, key_cache.dtype, value_cache.dtype} == {key.dtype}, "one dtype")
+    require(all(tensor.is_contiguous() for tensor in (key, value, slot_mapping)), "contiguous rows and slots")
+    require(key.dim() == 3 and key.shape == value.shape, "rows [tokens, kv_heads, dim]")
+    require(key_cache.shape == value_cache.shape and key_cache.shape[2:] == key.shape[1:], "caches of 4 dimensions")
+    require(slot_mapping.dtype == torch.int32 and slot_mapping.shape == key.shape[:1], "one int32 slot a row")
+    blocks, block_size = key_cache.shape[:2]
+    require(((slot_mapping >= -1) & (slot_mapping < blocks * block_size)).all(), "slots inside the cache")
+    kept = slot_mapping >= 0
+    slots = slot_mapping[kept]
+    require(len(slots.unique()) == len(slots), "no repeated slot")
+    key_cache[slots // block_size, slots % block_size] = key[kept]
+    value_cache[slots // block_size, slots % block_size] = value[kept]
+
+
+def rms_norm(x, gamma, epsilon=1e-6):
+    require(x.dtype in FLOAT and x.dtype == gamma.dtype, "one floating dtype")
+    require(2 <= x.dim() <= 8 and gamma.shape == x.shape[-1:], "2 to 8 dimensions, and a weight for the last")
+    scale = (x.float().square().mean(-1, keepdim=True) + epsilon).rsqrt()
+    return (x * scale * gamma).to(x.dtype), scale
+
+
+def add_rms_norm(x1, x2, gamma, epsilon=1e-6):
+    require(x1.shape == x2.shape and x1.dtype == x2.dtype, "terms of one shape and dtype")
+    return *rms_norm(x1 + x2, gamma, epsilon), x1 + x2
+
+
+def rotary_mul(x, r1, r2, rotary_mode="half"):
+    require(x.dtype in FLOAT and x.dtype == r1.dtype == r2.dtype, "one floating dtype")
+    require(x.dim() == 4 and rotary_mode == "half", "4 dimensions, rotated by halves")
+    rows, length, heads, dim = x.shape
+    require(dim % 2 == 0 and dim < 896, "an even head size under 896")
+    require(rows < 1000 and heads < 1000, "fewer than 1,000 rows and heads")
+    require(r1.shape == r2.shape and r1.shape in ((1, length, 1, dim), (rows, length, 1, dim)), "full-width tables")
+    first, second = x.float().chunk(2, -1)
+    return (x.float() * r1 + torch.cat([-second, first], -1) * r2).to(x.dtype)
+
+
+def swiglu(x, dim=-1):
+    require(x.dtype in FLOAT and x.is_contiguous(), "a contiguous floating input")
+    require(x.shape[dim] % 2 == 0, "an even width")
+    gate, up = x.float().chunk(2, dim)
+    return (F.silu(gate) * up).to(x.dtype)
+
+
+def int8_matmul(x, weight, antiquant_scale, offset=None, quant_scale=None, quant_offset=None, bias=None):
+    require(offset is None and quant_scale is None and quant_offset is None, "symmetric weights, a floating output")
+    require(x.dtype in HALF and antiquant_scale.dtype == x.dtype and weight.dtype == torch.int8, "half by int8")
+    require(x.dim() == weight.dim() == 2 and x.shape[1] == len(weight), "shapes [M, K] and [K, N]")
+    require(max(weight.shape) <= 65_535, "K and N of at most 65,535")
+    require(antiquant_scale.shape == weight.shape[1:], "one scale a channel")
+    bias_dtype = torch.float32 if x.dtype == torch.bfloat16 else torch.float16
+    require(bias is None or (bias.dtype == bias_dtype and bias.is_contiguous()), f"a contiguous bias of {bias_dtype}")
+    return (x.float() @ (weight.float() * antiquant_scale) + (0 if bias is None else bias)).to(x.dtype)
+
+
+KERNELS = {
+    "npu_fused_infer_attention_score": attention,
+    "npu_fused_infer_attention_score.out": attention_out,
+    "_npu_fused_infer_attention_score_get_max_workspace": attention_workspace,
+    "npu_scatter_pa_kv_cache": scatter,
+    "npu_rms_norm": rms_norm,
+    "npu_add_rms_norm": add_rms_norm,
+    "npu_rotary_mul": rotary_mul,
+    "npu_swiglu": swiglu,
+    "npu_weight_quant_batchmatmul": int8_matmul,
+}
+
+
+def register():
+    for name, kernel in KERNELS.items():
+        _library.impl(name, kernel, "CPU")

@@ -1,0 +1,35 @@
+"""Rigs on vllm-ascend's cache layout, with Ascend's operators."""
+
+import pytest
+import torch
+
+from graph_proposer.attention.ascend import AscendReader
+from graph_proposer.draft.ascend import AscendOperators
+from tests.ascend.support.no_device import DEVICE, HAS_NPU
+from tests.support.heads import random_head
+from tests.support.rig import Rig
+
+needs_npu = pytest.mark.skipif(not HAS_NPU, reason="needs an NPU")
+needs_stand_in = pytest.mark.skipif(HAS_NPU, reason="checks the stand-ins for a device, or would hang a real one")
+
+BLOCK_SIZE = 128
+
+
+def interleaved(blocks, *block_shape, **where):
+    """A block of keys, then a block of values, and so on."""
+    return torch.empty(blocks, 2, *block_shape, **where).unbind(1)
+
+
+def separate(*shape, **where):
+    return torch.empty(shape, **where), torch.empty(shape, **where)
+
+
+def small_head(**overrides):
+    """Long enough for a context to cross a block's edge."""
+    return random_head(**{"max_position_embeddings": BLOCK_SIZE + 32, "head_dim": 64} | overrides)
+
+
+def ascend_rig(head, k, backend=None, buckets=(), **overrides):
+    # float16 by default: its ties are 8 times narrower than bfloat16's, so fewer wrong drafts can pass for one.
+    settings = {"dtype": torch.float16, "allocate": interleaved, "reader": AscendReader, "operators": AscendOperators()}
+    return Rig(head, k, backend, buckets, device=DEVICE, block_size=BLOCK_SIZE, **settings | overrides)

@@ -1,0 +1,224 @@
+"""A strict stand-in for the parts of torch.npu that need a device: graphs, streams, events and task updates.
+
+A graph reruns its operators on the same addresses, with every host value frozen. It stops at each task until that task
+has been updated and its event recorded. What would hang or race on a device raises ProtocolError here.
+`torch.npu.graph`, the context manager, stays the real one.
+"""
+
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+import torch_npu
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import _disable_current_modes
+
+from capture.host_sync import forbid_host_sync
+from capture.replay import Recorder
+
+
+class ProtocolError(AssertionError):
+    pass
+
+
+def require(condition, rule):
+    if not condition:
+        raise ProtocolError(rule)
+
+
+class Stream:
+    def __init__(self, device=None, priority=0, **kwargs):
+        self.stream_id = id(self)
+        self.replays_awaited = -1  # how many replays had been issued when it last waited for the main stream
+
+    def wait_stream(self, stream):
+        require(state.stalled is None, "a wait between a replay and its updates hangs the device")
+        if stream is state.stream:
+            self.replays_awaited = state.replays
+
+    def synchronize(self):
+        synchronize()
+
+
+class State:
+    def __init__(self):
+        self.stream = Stream()
+        self.capturing = self.stalled = self.group_start = self.updating = None
+        self.replays = 0
+        self.graphs_left = float("inf")  # before the streams run out
+        self.free_bytes = 32 << 30
+
+
+state = State()
+
+
+@dataclass(eq=False)
+class Task:
+    rerun: object  # its last arguments stay until an update replaces them
+    event: object
+    updated: bool = False
+
+
+class ExternalEvent:
+    def wait(self, stream=None):
+        require(state.capturing and stream is state.stream, "an external event is awaited on the capturing stream")
+        state.capturing.awaited = self
+
+    def reset(self, stream=None):
+        require(state.capturing and state.capturing.awaited is self, "an event is reset after its wait")
+        state.capturing.reset_event = self
+
+    def record(self, stream=None):
+        require(state.stalled is not None, "extra update: no replay waits for this event")
+        require(state.updating is None, "an event is recorded after its update has ended")
+        task = state.stalled.task
+        require(task.event is self, "misordered update: the replay waits for another event")
+        require(task.updated is stream, "missed update: an event is recorded on the stream that updated its task")
+        task.updated = False
+        state.stalled.resume()
+
+
+class Stalled(TorchFunctionMode):
+    """A replay in progress. Until it ends, the host may issue nothing but the updates that it waits for."""
+
+    def __init__(self, steps):
+        super().__init__()
+        self.stream, self._steps, self.task = state.stream, iter(steps), None
+
+    def resume(self):
+        with torch._C.DisableTorchFunction(), _disable_current_modes(), torch.inference_mode():
+            if self.task:
+                self.task.rerun()
+            for step in self._steps:
+                if isinstance(step, Task):
+                    self.task = step
+                    return
+                step.rerun()
+        self.abandon()
+
+    def abandon(self):
+        state.stalled = None
+        self.__exit__(None, None, None)
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        if func.__name__ == "__get__":  # an attribute, such as a shape
+            return func(*args, **(kwargs or {}))
+        require(state.updating is not None, f"missed update: the device hangs before {func.__name__}")
+        state.updating.append(partial(func, *args, **kwargs))
+        return kwargs["out"]
+
+
+class NPUGraph:
+    def capture_begin(self, pool=None, capture_error_mode="global"):
+        require(state.capturing is None, "one capture at a time")
+        state.capturing, self._pool, self.awaited, self.reset_event = self, pool, None, None
+        self._modes = ExitStack()
+        self.steps = self._modes.enter_context(Recorder()).launches
+        self._modes.enter_context(forbid_host_sync())
+
+    def capture_end(self):
+        self._modes.close()
+        state.capturing = None
+        require(state.group_start is None, "a task group is still open")
+        state.graphs_left -= 1
+        if state.graphs_left < 0:
+            raise RuntimeError("NPU function error: error code is 207008. The stream resources are insufficient.")
+
+    def replay(self):
+        require(state.stalled is None, "missed update: the last replay still waits")
+        state.replays += 1
+        state.stalled = Stalled(self.steps).__enter__()
+        state.stalled.resume()
+
+    def pool(self):
+        return self._pool
+
+
+def graph_task_group_begin(stream):
+    graph = state.capturing
+    require(graph and stream is state.stream and state.group_start is None, "a group begins on the capturing stream")
+    require(graph.awaited and graph.awaited is graph.reset_event, "a task follows the wait and reset of its event")
+    state.group_start = len(graph.steps)
+
+
+def graph_task_group_end(stream):
+    graph, start, state.group_start = state.capturing, state.group_start, None
+    require(len(graph.steps) == start + 1, "a group holds exactly one operator")
+    graph.steps[start] = Task(graph.steps[start].rerun, graph.awaited)
+    graph.awaited = None
+    return graph.steps[start]
+
+
+def graph_task_update_begin(stream, handle):
+    require(state.stalled is not None, "extra update: no replay waits for one")
+    require(not handle.updated, "extra update: the task has had one")
+    require(handle is state.stalled.task, "misordered update: the replay waits for another task")
+    require(stream is state.stream and stream is not state.stalled.stream, "updates run on a stream of their own")
+    require(stream.replays_awaited == state.replays - 1, "the update stream waits for the previous replay")
+    state.updating = []
+
+
+def graph_task_update_end(stream):
+    calls, state.updating = state.updating, None
+    require(len(calls) == 1, "an update holds exactly one operator")
+    state.stalled.task.rerun, state.stalled.task.updated = calls[0], stream
+
+
+@contextmanager
+def stream(stream):
+    previous, state.stream = state.stream, stream
+    try:
+        yield
+    finally:
+        state.stream = previous
+
+
+def current_stream(device=None):
+    return state.stream
+
+
+def synchronize(device=None):
+    require(state.stalled is None, "a sync between a replay and its updates hangs the device")
+    require(state.capturing is None, "a sync inside a capture")
+
+
+def is_current_stream_capturing():
+    return state.capturing is not None
+
+
+def graph_pool_handle():
+    return object()
+
+
+def mem_get_info(device=None):
+    return state.free_bytes, 64 << 30
+
+
+def empty_cache():
+    """CPU tensors have no cache."""
+
+
+def host_empty_cache():
+    """Nor does pinned memory."""
+
+
+STAND_INS = [
+    *(NPUGraph, Stream, ExternalEvent),
+    *(graph_task_group_begin, graph_task_group_end, graph_task_update_begin, graph_task_update_end),
+    *(stream, current_stream, synchronize, is_current_stream_capturing),
+    *(graph_pool_handle, mem_get_info, empty_cache, host_empty_cache),
+]
+REAL = {stand_in: getattr(torch_npu.npu, stand_in.__name__) for stand_in in STAND_INS}
+
+
+def install():
+    for stand_in in STAND_INS:
+        setattr(torch_npu.npu, stand_in.__name__, stand_in)
+
+
+def recover():
+    """Forget a test's failed replay and its shortages."""
+    if state.stalled is not None:
+        state.stalled.abandon()
+    state.updating, state.graphs_left, state.free_bytes = None, State().graphs_left, State().free_bytes

@@ -1,0 +1,67 @@
+"""The Ascend path against eager and the cache-free reference, in drafts and in cache contents."""
+
+from functools import cache
+
+import pytest
+import torch
+from hypothesis import given, settings
+
+from capture.acl import AclBackend
+from graph_proposer.attention.ascend import AscendGatherReader
+from tests.ascend.support.rigs import BLOCK_SIZE, ascend_rig, separate, small_head
+from tests.support import matrix
+from tests.support.heads import EVERY_VARIANT
+from tests.support.simulation import Simulation
+
+BUCKETS = [1, 2, 4, 8]
+
+
+@cache
+def rigs(k):
+    head = small_head(max_position_embeddings=2 * BLOCK_SIZE + 16)  # chunked_prefill_beside_decodes needs two blocks
+    return ascend_rig(head, k, AclBackend(), BUCKETS), ascend_rig(head, k)
+
+
+@pytest.mark.parametrize("scenario", matrix.SCENARIOS)
+@pytest.mark.parametrize("k", [1, 2, 3, 4, 5])
+def test_acl_and_eager_match_the_reference(k, scenario):
+    graph, eager = rigs(k)
+    graph.proposer.counts.replays.clear()
+    scenario(Simulation(graph, eager))
+    assert graph.proposer.counts.replays and not eager.proposer.counts.replays
+    if scenario is matrix.every_batch_size:
+        assert sorted(graph.proposer.counts.replays) == BUCKETS
+
+
+@settings(max_examples=10)
+@given(schedule=matrix.SCHEDULES)
+def test_no_sequence_of_batches_leaves_a_length_stale(schedule):
+    matrix.play(Simulation(rigs(3)[0]), schedule)
+
+
+@pytest.mark.parametrize("scenario", matrix.SCENARIOS)
+def test_the_gather_reader_needs_no_exact_host_lengths(scenario):
+    # In float32 there are no ties, so this also holds the fused norms, rotary and SwiGLU to the exact drafts.
+    head = small_head(max_position_embeddings=2 * BLOCK_SIZE + 16)
+    rig = ascend_rig(head, 3, AclBackend(), [2, 8], reader=AscendGatherReader, dtype=torch.float32)
+    scenario(Simulation(rig, host_slack=3))
+
+
+def test_fused_attention_does_need_them():
+    with pytest.raises(AssertionError, match="drafted"):
+        matrix.every_accepted_count(Simulation(rigs(3)[1], host_slack=3))
+
+
+@pytest.mark.parametrize(
+    ("variant", "setting"),
+    [
+        (EVERY_VARIANT, {}),
+        ({"head_dim": 128}, {"dtype": torch.bfloat16}),
+        ({"head_dim": 80}, {}),
+        ({"num_key_value_heads": 1}, {}),
+        ({}, {"allocate": separate}),
+    ],
+    ids=["every variant", "bfloat16", "head size 80", "one KV head", "separate keys and values"],
+)
+def test_other_heads_and_caches(variant, setting):
+    matrix.block_boundaries(Simulation(ascend_rig(small_head(**variant), 3, AclBackend(), [4], **setting)))
