@@ -28,10 +28,9 @@ class TorchairBackend(Backend):
         if self._is_ge:
             self.config.experimental_config.tiling_schedule_optimize = True  # or the host schedules each attention
             self._package.get_npu_backend(compiler_config=self.config)
+            import_module("torchair.ops._npu_fused_infer_attention_score")  # otherwise defined at its first call
         else:
             self.config.clone_input = False  # the cache is an input
-            self.config.use_graph_pool = torch_npu.npu.graph_pool_handle()
-            self.config.reuse_graph_pool_in_same_fx = False  # the two exclude each other
 
     def capture(self, function: Function[BuffersT], buffers: BuffersT, host_lengths: HostLengths) -> Replay:
         # GE has an attention operator of its own, which reads its lengths from the device.

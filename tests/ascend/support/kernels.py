@@ -4,13 +4,15 @@ The vendor's shape functions check almost nothing, so each kernel refuses what i
 The dispatcher leaves out arguments that equal their default, and an argument that a kernel does not know raises.
 """
 
+from importlib import import_module
+
 import torch
 import torch.nn.functional as F
 
 HALF = torch.float16, torch.bfloat16
 FLOAT = *HALF, torch.float32
 WORKSPACE_BYTES_A_ROW = 64
-_library = torch.library.Library("npu", "IMPL")
+_library, _ge_library = (torch.library.Library(namespace, "IMPL") for namespace in ("npu", "air"))
 
 
 class LimitError(RuntimeError):
@@ -77,6 +79,11 @@ def attention(
             lse[start:end] = scores.logsumexp(-1).permute(2, 0, 1)
     lse = lse.view(-1, heads, *[1] * (query.dim() - 2)) if softmax_lse_flag else torch.zeros(1)
     return out.view(query.shape).to(query.dtype), lse
+
+
+def ge_attention(query, key, value, *, actual_seq_lengths_kv, **options):
+    require(actual_seq_lengths_kv.dtype == torch.int64, "int64 lengths on the device")
+    return attention(query, key, value, actual_seq_lengths_kv=actual_seq_lengths_kv.tolist(), **options)
 
 
 def attention_workspace(query, key, value, **options):
@@ -168,3 +175,5 @@ KERNELS = {
 def register():
     for name, kernel in KERNELS.items():
         _library.impl(name, kernel, "CPU")
+    import_module("torchair.ops._npu_fused_infer_attention_score")  # its own CPU kernel only raises
+    _ge_library.impl("npu_fused_infer_attention_score", ge_attention, "CPU", allow_override=True)

@@ -8,6 +8,7 @@ has been updated and its event recorded. What would hang or race on a device rai
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
+from itertools import count
 
 import torch
 import torch_npu
@@ -51,6 +52,7 @@ class State:
 
 
 state = State()
+_pool_ids = count(1)
 
 
 @dataclass(eq=False)
@@ -188,7 +190,7 @@ def is_current_stream_capturing():
 
 
 def graph_pool_handle():
-    return object()
+    return 0, next(_pool_ids)
 
 
 def mem_get_info(device=None):

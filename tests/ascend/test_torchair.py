@@ -1,0 +1,158 @@
+"""The real torchair and npugraph_ex on the round. Without a device they go as far as the first call to CANN."""
+
+from collections import Counter
+from contextlib import nullcontext
+
+import pytest
+import torch
+from torch._dynamo.utils import counters
+from torchair.core._backend import TorchNpuGraph
+
+from capture.torchair_backend import TorchairBackend
+from graph_proposer.attention.ascend import AscendGatherReader, AscendReader
+from graph_proposer.draft.ascend import AscendInt8Operators
+from tests.ascend.support.no_device import HAS_NPU
+from tests.ascend.support.rigs import ascend_rig, small_head
+from tests.ascend.support.setups import SETUPS, full_size_proposer
+from tests.support import matrix
+from tests.support.simulation import Simulation
+
+
+class ReachedDevice(BaseException):
+    """Not an Exception, so that nothing between here and the test takes it for a failed compile."""
+
+
+def until_the_device():
+    return nullcontext() if HAS_NPU else pytest.raises(ReachedDevice)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _torchair_before_npugraph_ex():
+    TorchairBackend("ge")
+
+
+@pytest.fixture
+def ge_graphs(monkeypatch):
+    """Each graph that torchair hands to GE."""
+    graphs, load = [], TorchNpuGraph.load
+
+    def record(self, graph, *args, **kwargs):
+        graphs.append(graph)
+        if not HAS_NPU:
+            raise ReachedDevice
+        load(self, graph, *args, **kwargs)
+
+    monkeypatch.setattr(TorchNpuGraph, "load", record)
+    return graphs
+
+
+def shape_of(op):
+    return list(op.output_desc[0].shape.dim)
+
+
+@pytest.mark.parametrize("k", [1, 2, 3, 4, 5])
+@pytest.mark.parametrize("name", SETUPS)
+def test_the_round_is_one_static_ge_graph_that_reads_the_cache_in_place(name, k, ge_graphs, tmp_path):
+    proposer, (keys, _) = full_size_proposer(SETUPS[name], k)
+    with until_the_device():
+        proposer.dummy_run(TorchairBackend("ge", tmp_path), [4], show_progress=False)
+
+    (graph,) = ge_graphs
+    ops, inputs = Counter(op.type for op in graph.op), [op for op in graph.op if op.type == "Data"]
+    assert (ops["FusedInferAttentionScore"], ops["SwiGlu"], ops["RotaryMul"]) == (k, k, 2 * k)
+    assert all(size > 0 for op in inputs for size in shape_of(op)) and not ops["Shape"]
+    # One input for keys and one for values, and nothing but attention touches either.
+    pages = [2 * len(keys) - 1, keys.shape[1], keys.shape[2] * keys.shape[3]]
+    caches = {f"{op.name}:0" for op in inputs if shape_of(op) == pages}
+    assert len(caches) == 2
+    assert [op.type for op in graph.op if caches & set(op.input)] == ["FusedInferAttentionScore"] * k
+    assert not ops["TensorMove"]
+    # torchair makes a strided input contiguous at every run, outside the graph.
+    (saved,) = tmp_path.rglob("compiled_module")
+    assert b"ge_inputs" in saved.read_bytes() and b".contiguous()" not in saved.read_bytes()
+
+
+@pytest.mark.parametrize(
+    ("setting", "node"),
+    [({"reader": AscendGatherReader}, "SoftmaxV2"), ({"operators": AscendInt8Operators()}, "WeightQuantBatchMatmulV2")],
+    ids=["gather", "int8"],
+)
+def test_ge_converts_the_other_readers_and_operators(setting, node, ge_graphs, tmp_path):
+    with until_the_device():
+        ascend_rig(small_head(), 1, TorchairBackend("ge", tmp_path), [2], **setting)
+    (graph,) = ge_graphs
+    assert sum(op.type == node for op in graph.op) >= 2
+
+
+def test_a_second_start_loads_the_graph_from_disk_and_another_shape_does_not(ge_graphs, tmp_path):
+    def compiles(head):
+        torch._dynamo.reset()
+        before = counters["stats"]["unique_graphs"]
+        with until_the_device():
+            ascend_rig(head, 1, TorchairBackend("ge", tmp_path), [2])
+        return counters["stats"]["unique_graphs"] - before
+
+    # The last has the same operators as the first, on a longer rotary table.
+    heads = small_head(), small_head(seed=1), small_head(max_position_embeddings=161)
+    assert [compiles(head) for head in heads] == [1, 0, 1]
+    assert [op.type for op in ge_graphs[0].op] == [op.type for op in ge_graphs[1].op]
+
+
+@pytest.mark.parametrize("name", SETUPS)
+def test_npugraph_ex_makes_each_attention_an_updated_task(name, monkeypatch, tmp_path):
+    backend, k = TorchairBackend("npugraph_ex", tmp_path), SETUPS[name].k
+    from npugraph_ex._acl_concrete_graph.acl_graph import AclGraph
+
+    runs, call = [], AclGraph.__call__
+
+    def record(self, *args):
+        runs.append((self, args))
+        if not HAS_NPU:
+            raise ReachedDevice
+        return call(self, *args)
+
+    monkeypatch.setattr(AclGraph, "__call__", record)
+    proposer, (keys, values) = full_size_proposer(SETUPS[name], k)
+    with until_the_device():
+        proposer.dummy_run(backend, [2], show_progress=False)
+
+    ((graph, args),) = runs
+    # Each row's length is an input of its own, and none is a reason to capture again.
+    lengths = [("index", index) for index, arg in enumerate(args) if isinstance(arg, int)]
+    assert len(lengths) == 2 and not graph._unupdated_sym_input_index
+    assert list(graph._ops_update_rulers.values()) == [{"actual_seq_lengths_kv": lengths}] * k
+    # It copies an input that it does not take for a parameter.
+    parameters = {args[index].data_ptr() for index in graph._parameter_user_inputs}
+    assert {keys.data_ptr(), values.data_ptr()} <= parameters and not graph._user_inputs_mapping
+
+
+def runnable(mode, cache_dir):
+    """With no device, the compiler's own switch runs the operators that its passes leave, on the CPU kernels."""
+    backend = TorchairBackend(mode, cache_dir)
+    if not HAS_NPU and mode == "ge":
+        backend.config.debug.run_eagerly = True
+    elif not HAS_NPU:
+        backend.config.force_eager = True
+    return backend
+
+
+@pytest.mark.parametrize("mode", ["ge", "npugraph_ex"])
+def test_the_compiled_round_matches_the_reference_and_never_recompiles(mode, tmp_path):
+    head = small_head(max_position_embeddings=272)
+    rig = ascend_rig(head, 2, runnable(mode, tmp_path), [1, 4], reader=AscendReader)
+    with torch.compiler.set_stance("fail_on_recompile"):
+        for scenario in matrix.SCENARIOS:
+            scenario(Simulation(rig))
+    assert sorted(rig.proposer.counts.replays) == [1, 4]
+
+
+def test_a_round_that_npugraph_ex_loads_from_disk_follows_the_lengths(tmp_path):
+    ascend_rig(small_head(), 1, runnable("npugraph_ex", tmp_path), [4])
+    torch._dynamo.reset()
+    with torch.compiler.set_stance("fail_on_recompile"):
+        matrix.block_boundaries(Simulation(ascend_rig(small_head(seed=1), 1, runnable("npugraph_ex", tmp_path), [4])))
+
+
+def test_an_unknown_mode_is_refused():
+    with pytest.raises(ValueError, match="no mode 'fast'"):
+        TorchairBackend("fast")
