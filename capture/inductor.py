@@ -1,8 +1,6 @@
 """The whole function as one C++ call, compiled ahead of time by Inductor."""
 
-import os
-import shutil
-import tempfile
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -10,15 +8,12 @@ from torch import Tensor, fx
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from capture.backend import Backend, BuffersT, Function, HostLengths, Replay
+from capture.build_cache import cached_build, compiler
 
-
-def require_compiler() -> None:
-    compiler = os.environ.get("CXX", "g++")
-    if shutil.which(compiler) is None:
-        raise RuntimeError(
-            f"The inductor backend needs a C++ compiler, and {compiler!r} was not found. "
-            "Install g++, point CXX at a compiler, or choose the eager backend."
-        )
+SETTINGS = {
+    "cpp.min_chunk_size": 16384,  # waking a thread costs more than a smaller loop does
+    "compile_threads": 1,  # the graph is one file, so a pool of compiler processes would only idle
+}
 
 
 def trace(
@@ -29,7 +24,7 @@ def trace(
     Tensors that the function closes over become inputs too. Left as constants, the compiler would copy them, and a
     graph must go on reading the memory that its owner writes.
     """
-    module = make_fx(lambda *tensors: function(type(buffers)(*tensors), host_lengths))(*buffers)
+    module = make_fx(lambda *tensors: tuple(function(type(buffers)(*tensors), host_lengths)))(*buffers)
     graph, inputs = module.graph, list[Tensor](buffers)
     last_input = graph.find_nodes(op="placeholder")[-1]
     lifted: dict[str, fx.Node] = {}
@@ -44,16 +39,24 @@ def trace(
     return fx.GraphModule({}, graph), inputs
 
 
+def _compile(module: fx.GraphModule, inputs: list[Tensor], package: Path) -> None:
+    with torch.inference_mode(False), torch.no_grad():
+        torch._inductor.aoti_compile_and_package(
+            torch.export.export(module, tuple(inputs)), package_path=str(package), inductor_configs=dict(SETTINGS)
+        )
+
+
 class InductorBackend(Backend):
     max_default_buckets = 4
 
     def __init__(self) -> None:
-        require_compiler()
+        compiler()  # fail before the slow part of start-up
 
     def capture(self, function: Function[BuffersT], buffers: BuffersT, host_lengths: HostLengths) -> Replay:
         module, inputs = trace(function, buffers, host_lengths)
-        with tempfile.TemporaryDirectory() as folder, torch.inference_mode(False), torch.no_grad():
-            package = str(Path(folder, "graph.pt2"))
-            torch._inductor.aoti_compile_and_package(torch.export.export(module, tuple(inputs)), package_path=package)
-            compiled = torch._inductor.aoti_load_package(package, run_single_threaded=True).loader
+        # Weights are inputs, so the operators and the inputs' layouts are all there is to a graph.
+        layouts = [(tensor.dtype, tensor.shape, tensor.stride()) for tensor in inputs]
+        source = f"{module.code} {layouts} {SETTINGS} {torch.get_num_threads()} threads"
+        package = cached_build(source, ".pt2", partial(_compile, module, inputs))
+        compiled = torch._inductor.aoti_load_package(str(package), run_single_threaded=True).loader
         return lambda host_lengths: tuple(compiled.run(inputs))

@@ -12,6 +12,7 @@ from capture.buckets import select_bucket
 from capture.buffers import StaticBuffers
 from graph_proposer.attention.reader import Reader
 from graph_proposer.attention.state import AttentionState, Progress, classify
+from graph_proposer.attention.window import Window
 from graph_proposer.batch import Batch
 from graph_proposer.draft.eagle3 import Eagle3
 from graph_proposer.draft.round import RoundInputs, draft_round, prefill_keys_values
@@ -43,8 +44,11 @@ def _prefill_reason(state: AttentionState, progress: Progress) -> Fallback:
 
 
 class Dispatcher:
-    def __init__(self, head: Eagle3, reader: Reader, k: int, max_num_reqs: int, max_blocks: int) -> None:
+    def __init__(
+        self, head: Eagle3, reader: Reader, k: int, max_num_reqs: int, max_blocks: int, window: int | None = None
+    ) -> None:
         self._head, self._reader, self._k = head, reader, k
+        self._window = None if window is None else Window(window, reader.block_size)
         self._round = partial(draft_round, head, reader)
         self._graphs: dict[int, Replay] = {}
         self.buckets: list[int] = []
@@ -60,8 +64,9 @@ class Dispatcher:
                 query_starts=zeros(max_num_reqs),
                 next_tokens=zeros(max_num_reqs, dtype=torch.int64),
                 survived=zeros(max_num_reqs, k + 1, dtype=torch.bool),
+                dropped=zeros(max_num_reqs),
                 context_lens=zeros(max_num_reqs),
-                block_table=zeros(max_num_reqs, max_blocks),
+                block_table=zeros(max_num_reqs, min(max_blocks, self._window.blocks) if self._window else max_blocks),
             )
         )
 
@@ -111,15 +116,21 @@ class Dispatcher:
         inputs.slots.view(-1)[:num_tokens] = batch.slots
         inputs.query_starts.copy_(batch.query_starts)
         inputs.next_tokens.copy_(batch.next_tokens)
-        inputs.block_table.copy_(batch.block_table)
 
         query_lens = batch.query_ends - batch.query_starts
         torch.sub(batch.seq_lens, query_lens, out=inputs.context_lens)
         torch.lt(self._columns, (query_lens - batch.num_rejected).unsqueeze(1), out=inputs.survived)
+        host_lengths = batch.progress.context_lens
+        if self._window is None:
+            inputs.block_table.copy_(batch.block_table)
+        else:
+            inputs.dropped.copy_(self._window.dropped(inputs.context_lens))
+            inputs.context_lens.sub_(inputs.dropped)
+            inputs.block_table.copy_(self._window.table(batch.block_table, inputs.dropped))
+            host_lengths = host_lengths - self._window.dropped(host_lengths)
         if size > num_reqs:
             self._pad(num_reqs, size)
-        host_lengths: list[int] = batch.progress.context_lens.tolist()
-        return host_lengths + [0] * (size - num_reqs)
+        return [*host_lengths.tolist(), *[0] * (size - num_reqs)]
 
     def _pad(self, start: int, stop: int) -> None:
         inputs = self._buffers.rows(stop)
@@ -128,6 +139,9 @@ class Dispatcher:
 
     def _run_eagerly(self, host_lengths: list[int]) -> tuple[Tensor, ...]:
         inputs = self._buffers.rows(len(host_lengths))
-        # No shape is fixed here, so the table can end where the longest context does.
-        blocks = max(host_lengths) // self._reader.block_size + 1
-        return self._round(inputs._replace(block_table=inputs.block_table[:, :blocks]), host_lengths)
+        # No shape is fixed here, so the table can end where the longest context does. Not under a window, where the
+        # host's upper bound may have dropped a block more than the true length.
+        if self._window is None:
+            blocks = max(host_lengths) // self._reader.block_size + 1
+            inputs = inputs._replace(block_table=inputs.block_table[:, :blocks])
+        return self._round(inputs, host_lengths)

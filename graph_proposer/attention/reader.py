@@ -14,7 +14,7 @@ class Context(NamedTuple):
 
     block_table: Tensor  # [num_reqs, max_blocks] int32; entries past a request's last block are stale
     lengths: Tensor  # [num_reqs] int32; 0 in a padded row
-    host_lengths: list[int]  # at least `lengths`; frozen at capture unless the backend updates them
+    host_lengths: list[int]  # exact only on some platforms, and frozen at capture unless the backend updates them
 
 
 class Attended(NamedTuple):

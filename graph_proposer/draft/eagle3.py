@@ -44,6 +44,12 @@ class Eagle3Weights:
     norm_before_residual: bool = False
     norm_output: bool = False
 
+    @property
+    def is_plain(self) -> bool:
+        """Whether every layer is plain tensors. A compiler cannot be trusted to see all that a callable does."""
+        linears = self.fc, self.qkv_proj, self.o_proj, self.gate_up_proj, self.down_proj
+        return not any(map(callable, (*linears, self.embed_tokens.layer, self.lm_head.layer)))
+
 
 class Eagle3:
     """The head's maths in the pieces that a round needs. Activations are [num_reqs, length, width]."""

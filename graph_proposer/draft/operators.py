@@ -9,6 +9,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 Layer = Callable[[Tensor], Tensor]
+# The largest of a layer's outputs, and its index.
+MaxLayer = Callable[[Tensor], tuple[Tensor, Tensor]]
 
 
 class Dense(NamedTuple):
@@ -25,6 +27,11 @@ class Operators:
     def linear(self, dense: Dense) -> Layer:
         """Called once a layer, at load: the place to repack weights."""
         return partial(F.linear, weight=dense.weight, bias=dense.bias)
+
+    def linear_max(self, dense: Dense) -> MaxLayer:
+        """For the output layer, whose logits a kernel need not store."""
+        linear = self.linear(dense)
+        return lambda x: linear(x).max(-1)
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         wide = x.float()

@@ -26,7 +26,8 @@ class RoundInputs(NamedTuple):
     query_starts: Tensor  # [num_reqs] int32: where each request's tokens start among the packed ones
     next_tokens: Tensor  # [num_reqs] int64: the token after the last surviving position
     survived: Tensor  # [num_reqs, k + 1] bool: the tail's mask, true in the first n columns
-    context_lens: Tensor  # [num_reqs] int32: c
+    dropped: Tensor  # [num_reqs] int32: leading positions that a window has cut from the two below; otherwise 0
+    context_lens: Tensor  # [num_reqs] int32: c, less those
     block_table: Tensor  # [num_reqs, max_blocks] int32
 
 
@@ -53,7 +54,7 @@ def draft_round(head: Eagle3, reader: Reader, inputs: RoundInputs, host_lengths:
 
     # Position p pairs the target's state at p with the token at p + 1.
     tokens = torch.where(columns < last, unpack(inputs.token_ids, shift=1), inputs.next_tokens[:, None])
-    positions = inputs.context_lens[:, None] + columns
+    positions = (inputs.dropped + inputs.context_lens)[:, None] + columns
     x, residual = head.before_attention(tokens, head.combine(unpack(inputs.states)))
     query, keys, values = head.qkv(x, positions, last_row)
     residual, position = last_row(residual), last_row(positions)

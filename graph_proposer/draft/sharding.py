@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from graph_proposer.draft.operators import Dense, Layer, Operators
+from graph_proposer.draft.operators import Dense, Layer, MaxLayer, Operators
 
 
 @dataclass(frozen=True)
@@ -54,13 +54,14 @@ def embedding(shard: VocabShard, ranks: Ranks) -> Layer:
 
 def greedy_pick(shard: VocabShard, operators: Operators, ranks: Ranks) -> Layer:
     """States [num_reqs, 1, hidden] -> the best draft id [num_reqs, 1], the same on every rank."""
-    logits_of = column_parallel(shard.layer, operators)
+    layer, count = shard.layer, max(shard.count, 1)  # a tiny vocabulary can leave a rank only padding
+    best = operators.linear_max(layer.rows(0, count)) if isinstance(layer, Dense) else _max_of(layer, count)
     if ranks.size == 1:
-        return lambda x: logits_of(x)[..., : shard.count].argmax(-1)
+        return lambda x: best(x)[1]
 
     def pick(x: Tensor) -> Tensor:
-        # Each rank offers its best token, so logits never travel. A tiny vocabulary can leave a rank only padding.
-        score, index = logits_of(x)[..., : max(shard.count, 1)].max(-1)
+        # Each rank offers its best token, so logits never travel.
+        score, index = best(x)
         score = score.float() if shard.count else torch.full_like(score, torch.finfo(score.dtype).min).float()
         offer = torch.stack([score, (index + shard.start).float()], -1)  # float32 holds ids up to 2 ** 24
         mine = torch.arange(ranks.size, device=x.device)[:, None] == ranks.rank
@@ -68,3 +69,7 @@ def greedy_pick(shard: VocabShard, operators: Operators, ranks: Ranks) -> Layer:
         return offers[..., 1].gather(1, offers[..., 0].argmax(1, keepdim=True)).long()
 
     return pick
+
+
+def _max_of(layer: Layer, count: int) -> MaxLayer:
+    return lambda x: layer(x)[..., :count].max(-1)

@@ -11,6 +11,7 @@ from vllm.platforms import current_platform  # noqa: E402
 from vllm.v1.worker.gpu.spec_decode.eagle.config import Eagle3SpeculatorConfig  # noqa: E402
 
 from capture.backend import resolve_backend  # noqa: E402
+from graph_proposer.devices import check_quantization  # noqa: E402
 from graph_proposer.serving.metrics import publish_metrics  # noqa: E402
 from graph_proposer.serving.options import Options  # noqa: E402
 
@@ -18,7 +19,11 @@ _NAME_A_HEAD = 'Set "model" in --speculative-config to the folder or Hugging Fac
 
 
 class GraphEagle3Config(Eagle3SpeculatorConfig):
-    speculator_class = "graph_proposer.serving.speculator.GraphEagle3Speculator"
+    speculator_class = (
+        "graph_proposer.serving.ascend.AscendGraphEagle3Speculator"
+        if current_platform.device_type == "npu"
+        else "graph_proposer.serving.speculator.GraphEagle3Speculator"
+    )
     supported_options = Eagle3SpeculatorConfig.supported_options | {"speculator_options"}
 
     @classmethod
@@ -30,7 +35,10 @@ class GraphEagle3Config(Eagle3SpeculatorConfig):
 
     @classmethod
     def configure(cls, spec: Any) -> None:
-        resolve_backend(Options.parse(spec.speculator_options).backend, current_platform.device_type)
+        options = Options.parse(spec.speculator_options)
+        backend = resolve_backend(options.backend, current_platform.device_type)
+        if current_platform.device_type != "npu":  # where every backend has Ascend's int8 matmul
+            check_quantization(backend, options.quantization)
         if spec.model is None:
             raise ValueError(f"graph_eagle3 was given no head. {_NAME_A_HEAD}")
         try:

@@ -13,6 +13,9 @@ def _is_count(value: object) -> bool:
 class Options:
     backend: str = "auto"
     buckets: list[int] | None = None  # None follows --compilation-config
+    quantization: str | None = None
+    window: int | None = None
+    torchair_mode: str = "ge"
 
     @staticmethod
     def parse(given: Mapping[str, Any] | None) -> "Options":
@@ -27,3 +30,9 @@ class Options:
             raise ValueError(
                 f"speculator_options.buckets must list positive request counts, such as [1, 2, 8], not {buckets!r}."
             )
+        if self.window is not None and not _is_count(self.window):
+            raise ValueError(f"speculator_options.window must be a positive number of tokens, not {self.window!r}.")
+        for name, choices in (("quantization", (None, "int8")), ("torchair_mode", ("ge", "npugraph_ex"))):
+            if (value := getattr(self, name)) not in choices:
+                allowed = " or ".join(repr(choice) for choice in choices if choice)
+                raise ValueError(f"speculator_options.{name} must be {allowed}, not {value!r}.")

@@ -4,24 +4,26 @@ The stock speculator stays underneath: it loads the head, owns its cache, and ta
 serve. Another platform mixes GraphDrafting into its own stock class and overrides the `create_*` methods.
 """
 
-from typing import TYPE_CHECKING, Any
+from contextlib import nullcontext
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 from vllm.config import CUDAGraphMode
+from vllm.distributed.parallel_state import graph_capture
 from vllm.logger import init_logger
 from vllm.v1.worker.gpu.spec_decode.eagle.speculator import EagleSpeculator
 
 from capture.backend import Backend, create_backend, resolve_backend
 from capture.buckets import fit_buckets, thin_buckets
-from graph_proposer.attention.gather import GATHER_BUDGET_BYTES, GatherReader
+from graph_proposer.attention.gather import GATHER_BUDGET_BYTES
 from graph_proposer.attention.reader import Reader
 from graph_proposer.attention.state import Progress
 from graph_proposer.batch import Batch
+from graph_proposer.devices import operators_for, reader_for
 from graph_proposer.draft.eagle3 import Eagle3
-from graph_proposer.draft.operators import Operators
 from graph_proposer.proposer import GraphProposer
 from graph_proposer.serving.borrow import borrow_eagle3, split_cache, tensor_parallel_ranks
 from graph_proposer.serving.handover import handover_reason
@@ -37,6 +39,9 @@ else:
 
 
 class GraphDrafting(_Stock):
+    # For the benchmark, which times both speculators in one engine.
+    also_capture_stock: ClassVar[bool] = False
+
     def __init__(self, vllm_config: Any, device: torch.device) -> None:
         super().__init__(vllm_config, device)
         self.options = Options.parse(self.speculative_config.speculator_options)
@@ -45,13 +50,17 @@ class GraphDrafting(_Stock):
         self.proposer: GraphProposer | None = None
         self._backend: Backend | None = None
 
+    def handover_reason(self) -> str | None:
+        return handover_reason(self)
+
     def create_head(self) -> Eagle3:
-        return Eagle3(borrow_eagle3(self.model), Operators(), tensor_parallel_ranks())
+        operators = operators_for(self._kernels_of(), self.options.quantization)
+        return Eagle3(borrow_eagle3(self.model), operators, tensor_parallel_ranks())
 
     def create_reader(self, attention: Any) -> Reader | None:
         """For the cache of the draft's attention layer, or None if its layout is unknown."""
         views = split_cache(attention)
-        return None if views is None else GatherReader(*views)
+        return None if views is None else reader_for(self._kernels_of(), *views)
 
     def create_backend(self) -> Backend:
         return create_backend(self.backend_name)
@@ -62,12 +71,14 @@ class GraphDrafting(_Stock):
 
     def load_model(self, target_model: torch.nn.Module) -> None:
         super().load_model(target_model)
-        if reason := handover_reason(self):
+        if reason := self.handover_reason():
             self._hand_over(reason)
             return
         self._head = self.create_head()
         self._counts = create_counts(tensor_parallel_ranks().rank)
-        if setting := self._setting_without_graphs():
+        if self.backend_name in ("inductor", "cuda") and not self._head.weights.is_plain:
+            self._hand_over(f"a head with quantized or custom layers on the {self.backend_name} backend")
+        elif setting := self._setting_without_graphs():
             logger.info("graph-proposer drafts eagerly, with no graphs, because of %s.", setting)
         else:
             self._backend = self.create_backend()
@@ -78,10 +89,12 @@ class GraphDrafting(_Stock):
 
     def capture(self) -> None:
         proposer = self._current_proposer()
-        if proposer is None:
+        if proposer is None or self.also_capture_stock:
             super().capture()
-        elif self._backend is not None:
-            proposer.dummy_run(self._backend, self._buckets(), show_progress=tensor_parallel_ranks().rank == 0)
+        if proposer is not None and self._backend is not None:
+            # vLLM's CUDA collectives must know that they are being captured.
+            with graph_capture(self.device) if self.backend_name == "cuda" else nullcontext():
+                proposer.dummy_run(self._backend, self._buckets(), show_progress=tensor_parallel_ranks().rank == 0)
             logger.info("graph-proposer captured buckets %s on %s.", proposer.dispatcher.buckets, self.backend_name)
 
     @torch.inference_mode()
@@ -146,7 +159,7 @@ class GraphDrafting(_Stock):
             (group,) = (group.kv_cache_group_id for groups in self.attn_groups for group in groups)
             self._block_table = self.block_tables.input_block_tables[group]
             reader = self.create_reader(self.model.model.layers[0].self_attn.attn)
-            if reader is None or reader.block_size != self.block_tables.kernel_block_sizes[group]:
+            if reader is None or reader.block_size != self.block_tables.block_sizes[group]:
                 self._hand_over("this KV cache layout")
                 return None
             self.proposer = GraphProposer(
@@ -156,12 +169,17 @@ class GraphDrafting(_Stock):
                 max_num_reqs=self.max_num_reqs,
                 max_blocks=self._block_table.shape[1],
                 counts=self._counts,
+                **({"window": self.options.window} if self.options.window else {}),
             )
         return self.proposer
 
     def _hand_over(self, reason: str) -> None:
         self.handed_over = reason
         logger.warning("graph-proposer does not serve %s, so vLLM's stock eagle3 speculator drafts.", reason)
+
+    def _kernels_of(self) -> str:
+        """Whose kernels to use. A run without graphs keeps to plain torch, and so needs no compiler, unless for int8."""
+        return "eager" if self._setting_without_graphs() and not self.options.quantization else self.backend_name
 
     def _setting_without_graphs(self) -> str | None:
         settings = {

@@ -8,6 +8,7 @@ from hypothesis import given
 
 from capture.backend import create_backend
 from graph_proposer.attention.gather import GatherReader
+from graph_proposer.devices import operators_for, reader_for
 from tests.support import matrix
 from tests.support.heads import EVERY_VARIANT, random_head
 from tests.support.rig import Rig
@@ -20,7 +21,8 @@ BACKENDS = ["eager", "replay", pytest.param("inductor", marks=pytest.mark.slow)]
 @cache
 def rigs(backend, k):
     head = random_head()
-    return Rig(head, k, create_backend(backend), BUCKETS[backend]), Rig(head, k)
+    kernels = {"operators": operators_for(backend), "reader": partial(reader_for, backend)}
+    return Rig(head, k, create_backend(backend), BUCKETS[backend], **kernels), Rig(head, k)
 
 
 @pytest.mark.parametrize("scenario", matrix.SCENARIOS)
@@ -58,8 +60,18 @@ def test_head_variants(variant):
 
 
 @pytest.mark.parametrize("scenario", matrix.SCENARIOS)
-def test_bfloat16_up_to_ties(scenario):
-    scenario(Simulation(Rig(random_head(), 3, create_backend("replay"), [2, 8], dtype=torch.bfloat16)))
+@pytest.mark.parametrize("kernels_of", ["eager", pytest.param("inductor", marks=pytest.mark.slow)])
+def test_bfloat16_up_to_ties(kernels_of, scenario):
+    kernels = {"operators": operators_for(kernels_of), "reader": partial(reader_for, kernels_of)}
+    scenario(Simulation(Rig(random_head(), 3, create_backend("replay"), [2, 8], dtype=torch.bfloat16, **kernels)))
+
+
+@pytest.mark.parametrize("scenario", [matrix.the_length_limit, matrix.block_boundaries])
+@pytest.mark.parametrize("window", [1, 16, 17, 500])
+def test_a_window_drops_whole_leading_blocks(window, scenario):
+    head = random_head()
+    graph, eager = Rig(head, 3, create_backend("replay"), [4], window=window), Rig(head, 3, window=window)
+    scenario(Simulation(graph, eager, host_slack=3))
 
 
 def test_a_gather_over_budget_reads_in_parts():

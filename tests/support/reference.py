@@ -13,19 +13,15 @@ class Reference:
         draft_ids = torch.arange(len(self.tensors["lm_head.weight"]))
         self.target_ids = draft_ids + self.tensors.get("d2t", 0)
 
-    def drafts(self, states, tokens, k):
-        """`states` [n, width] are the target's, and `tokens` are the n + 1 of the text so far."""
-        drafts = []
-        for _ in range(k):
-            drafts.append(int(self.scores(states, tokens, drafts)[-1].argmax()))
-        return drafts
+    def scores(self, states, tokens, drafts, first_visible=0):
+        """[len(drafts) + 1, vocab]: each step's logits in the target's vocabulary, given the drafts before it.
 
-    def scores(self, states, tokens, drafts):
-        """[len(drafts) + 1, vocab]: each step's logits in the target's vocabulary, given the drafts before it."""
+        `states` [n, width] are the target's, and `tokens` are the n + 1 of the text so far.
+        """
         hidden, text = self._combine(states), [*tokens[1:], *drafts]
         scores = torch.full((len(drafts) + 1, self.config["vocab_size"]), -torch.inf, dtype=torch.float64)
         for step in scores:
-            x = self._layer(hidden, text[: len(hidden)])
+            x = self._layer(hidden, text[: len(hidden)], first_visible)
             normed = self._norm("norm", x)
             step[self.target_ids] = self._linear("lm_head", normed)
             hidden = torch.cat([hidden, (normed if self.config.get("norm_output") else x)[None]])
@@ -50,10 +46,10 @@ class Reference:
         query, key, value = (self._linear(f"midlayer.self_attn.{name}_proj", x).view(shape) for name in "qkv")
         return self._rotate(query), self._rotate(key), value
 
-    def _layer(self, hidden, tokens):
+    def _layer(self, hidden, tokens, first_visible):
         """The last position's output."""
         query, key, value = self._qkv(hidden, tokens)
-        key, value = (x.repeat_interleave(query.shape[1] // key.shape[1], 1) for x in (key, value))
+        key, value = (x[first_visible:].repeat_interleave(query.shape[1] // key.shape[1], 1) for x in (key, value))
         weights = (torch.einsum("hd,nhd->hn", query[-1], key) / key.shape[-1] ** 0.5).softmax(-1)
         x = self._norm("midlayer.hidden_norm", hidden[-1]) if self.config.get("norm_before_residual") else hidden[-1]
         x = x + self._linear("midlayer.self_attn.o_proj", torch.einsum("hn,nhd->hd", weights, value).flatten())

@@ -30,9 +30,10 @@ class Rig:
         allocate=vllm_cache,
         reader=GatherReader,
         operators=None,
+        window=None,
     ):
         self.checkpoint, self.k, self.block_size = checkpoint.to(device, dtype), k, block_size
-        self.dtype, self.device = dtype, device
+        self.dtype, self.device, self.window = dtype, device, window
         config = checkpoint.config
         self.max_model_len = config["max_position_embeddings"]
         self.max_blocks = -(-self.max_model_len // block_size)
@@ -41,7 +42,7 @@ class Rig:
         self.wipe()
         self.head = Eagle3(weights_of(self.checkpoint), operators or Operators())
         self.proposer = GraphProposer(
-            self.head, reader(self.keys, self.values), k=k, max_num_reqs=MAX_NUM_REQS, max_blocks=self.max_blocks
+            self.head, reader(self.keys, self.values), k=k, max_num_reqs=MAX_NUM_REQS, max_blocks=self.max_blocks, **({"window": window} if window else {})
         )
         if backend is not None:
             self.proposer.dummy_run(backend, buckets, show_progress=False)

@@ -141,9 +141,11 @@ class Simulation:
 
     def _check_drafts(self, rows, results):
         tie = 0 if self.rig.dtype == torch.float32 else 24 * torch.finfo(self.rig.dtype).eps
-        for index, (request, _, _) in enumerate(rows):
+        for index, (request, query_len, rejected) in enumerate(rows):
+            context = request.length + rejected - min(query_len, self.k + 1)
+            edges = range(0, context - self.rig.window + 1, self.block_size) if self.rig.window else ()
             candidates = {tuple(drafts[index]) for drafts in results}
             for drafts in candidates:
-                scores = self.reference.scores(*self._text(request), drafts[:-1])
+                scores = self.reference.scores(*self._text(request), drafts[:-1], max(edges, default=0))
                 shortfall = scores.max(1).values - scores[range(self.k), drafts]
                 assert shortfall.max() <= tie, f"row {index} drafted {drafts}, not {scores.argmax(1).tolist()}"

@@ -1,0 +1,26 @@
+"""Limits the context to about its last positions, by dropping whole leading blocks. No kernel has to know."""
+
+from typing import TypeVar
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+Lengths = TypeVar("Lengths", Tensor, NDArray[np.int32])
+
+
+class Window:
+    def __init__(self, size: int, block_size: int) -> None:
+        self._size, self._block_size = size, block_size
+        self.blocks = -(-(size + block_size - 1) // block_size)  # the most that can remain
+
+    def dropped(self, context_lens: Lengths) -> Lengths:
+        """The most positions that can go, in whole blocks, while `size` remain."""
+        return (context_lens - self._size).clip(min=0) // self._block_size * self._block_size
+
+    def table(self, block_table: Tensor, dropped: Tensor) -> Tensor:
+        """[num_reqs, at most `blocks`]: the entries that remain."""
+        width = block_table.shape[1]
+        columns = torch.arange(min(width, self.blocks), device=block_table.device)
+        return block_table.gather(1, (dropped[:, None] // self._block_size + columns).clamp(max=width - 1))

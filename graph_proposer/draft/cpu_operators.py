@@ -1,0 +1,75 @@
+"""Linear layers on the CPU kernels, over weights that are packed once. Inductor fuses the small operators."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from graph_proposer.draft.operators import Dense, Layer, MaxLayer, Operators
+from graph_proposer.kernels.cpu import cpu_kernels, pack
+
+MANY_ROWS = 128  # from here on arithmetic costs more than reading the weights
+
+
+def narrowest(weight: Tensor) -> Tensor:
+    """In bfloat16 if that loses nothing, which halves what a step reads.
+
+    Heads are published in 16 bits, so a float32 engine often holds weights whose lower halves are all zero.
+    """
+    narrow = weight.bfloat16()
+    parts = zip(narrow.split(64), weight.split(64), strict=True)
+    return narrow if all(torch.equal(a.to(b.dtype), b) for a, b in parts) else weight.float().contiguous()
+
+
+def quantize_rows(x: Tensor) -> tuple[Tensor, Tensor]:
+    """[rows, width] -> int8, padded to whole words, and a scale [rows, 1]. No row depends on another."""
+    x = x.float()
+    scale = x.abs().amax(-1, keepdim=True).clamp(min=1e-30) / 127
+    quantized = (x / scale).round().to(torch.int8)
+    return (F.pad(quantized, (0, -x.shape[1] % 4)) if x.shape[1] % 4 else quantized), scale
+
+
+class PackedLinear:
+    def __init__(self, dense: Dense, int8: bool) -> None:
+        self._dense, self._columns = dense, len(dense.weight)
+        self._scales: Tensor | None = None
+        if int8:
+            parts = [quantize_rows(rows) for rows in dense.weight.split(256)]  # in parts that stay in the cache
+            self.panels, self._scales = pack(torch.cat([p[0] for p in parts])), torch.cat([p[1] for p in parts])[:, 0]
+        else:
+            self.panels = pack(narrowest(dense.weight))
+        # Where the CPU multiplies bfloat16 natively, oneDNN does a prompt's arithmetic faster than float32 sums can.
+        has_bfloat16 = torch.cpu.get_capabilities().get("avx512_bf16", False)
+        self._prompts_to_torch = has_bfloat16 and dense.weight.dtype == torch.bfloat16 and not int8
+
+    def __call__(self, x: Tensor) -> Tensor:
+        if self._prompts_to_torch and x.shape[:-1].numel() >= MANY_ROWS:
+            return F.linear(x, *self._dense)
+        rows, scale = self._rows(x)
+        product: Tensor = cpu_kernels().linear(rows, self.panels, self._scales, self._columns)
+        if scale is not None:
+            product = product * scale
+        if self._dense.bias is not None:
+            product = product + self._dense.bias
+        return product.to(x.dtype).view(*x.shape[:-1], self._columns)
+
+    def max(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        if self._dense.bias is not None:
+            return self(x).max(-1)
+        rows, scale = self._rows(x)
+        score, index = cpu_kernels().linear_max(rows, self.panels, self._scales, self._columns)
+        return (score if scale is None else score * scale[:, 0]).view(x.shape[:-1]), index.view(x.shape[:-1])
+
+    def _rows(self, x: Tensor) -> tuple[Tensor, Tensor | None]:
+        rows = x.flatten(0, -2)
+        return (rows.float(), None) if self._scales is None else quantize_rows(rows)
+
+
+class CpuOperators(Operators):
+    def __init__(self, *, int8: bool = False) -> None:
+        self._int8 = int8
+
+    def linear(self, dense: Dense) -> Layer:
+        return PackedLinear(dense, self._int8)
+
+    def linear_max(self, dense: Dense) -> MaxLayer:
+        return PackedLinear(dense, self._int8).max

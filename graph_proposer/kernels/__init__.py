@@ -1,0 +1,1 @@
+"""Kernels for devices whose libraries lack them: matrix products of few rows, and paged attention."""

@@ -1,0 +1,131 @@
+// The CPU kernels as torch operators, so that a compiled graph calls them without Python. cpu.py has the shapes.
+#include <omp.h>
+#include <torch/csrc/stable/library.h>
+#include <torch/csrc/stable/ops.h>
+#include <torch/csrc/stable/tensor.h>
+#include <torch/headeronly/util/BFloat16.h>
+#include <torch/headeronly/util/Half.h>
+
+#include "linear.h"
+#include "paged_attention.h"
+
+using torch::headeronly::ScalarType;
+using torch::stable::contiguous;
+using torch::stable::get_num_threads;
+using torch::stable::new_empty;
+using torch::stable::Tensor;
+
+namespace {
+
+template <typename T>
+T* data(const Tensor& tensor) {
+  return static_cast<T*>(tensor.data_ptr());
+}
+
+// Returns a function that every thread of a team calls with its sink. `scales` has a factor for each column.
+auto product(const Tensor& x, const Tensor& panels, const std::optional<Tensor>& scales, int64_t columns) {
+  const ScalarType format = panels.scalar_type();
+  const bool is_int8 = format == ScalarType::Char;
+  const int64_t rows = x.size(0), depth = panels.size(1);
+  STD_TORCH_CHECK(x.scalar_type() == (is_int8 ? format : ScalarType::Float) && x.size(1) == depth * (is_int8 ? 4 : 1) &&
+                  columns <= panels.size(0) * PANEL, "the input does not fit the weights");
+  return [=, input = x.data_ptr(), weights = panels.data_ptr(), factors = scales ? data<float>(*scales) : nullptr](auto sink) {
+    const auto scaled = [&](int64_t row, int64_t column, float* values, int64_t count) {
+      for (int64_t j = 0; factors && j < count; ++j) values[j] *= factors[column + j];
+      sink(row, column, values, count);
+    };
+    if (is_int8)
+      multiply(input, rows, static_cast<Int8Row*>(weights), depth, columns, scaled);
+    else if (format == ScalarType::Float)
+      multiply(input, rows, static_cast<WideRow*>(weights), depth, columns, scaled);
+    else
+      multiply(input, rows, static_cast<NarrowRow*>(weights), depth, columns, scaled);
+  };
+}
+
+Tensor linear(Tensor x, Tensor panels, std::optional<Tensor> scales, int64_t columns) {
+  x = contiguous(x);
+  Tensor result = new_empty(x, {x.size(0), columns}, ScalarType::Float);
+  float* out = data<float>(result);
+  const auto run = product(x, panels, scales, columns);
+#pragma omp parallel num_threads(get_num_threads())
+  run([=](int64_t row, int64_t column, const float* values, int64_t count) {
+    std::copy_n(values, count, out + row * columns + column);
+  });
+  return result;
+}
+
+// The largest element of each row of the product, and its first index. The product itself is never stored.
+std::tuple<Tensor, Tensor> linear_max(Tensor x, Tensor panels, std::optional<Tensor> scales, int64_t columns) {
+  x = contiguous(x);
+  const int64_t rows = x.size(0), threads = get_num_threads();
+  std::vector<std::pair<float, int64_t>> found(threads * rows, {-INFINITY, 0});
+  const auto run = product(x, panels, scales, columns);
+#pragma omp parallel num_threads(threads)
+  run([mine = &found[omp_get_thread_num() * rows]](int64_t row, int64_t column, const float* values, int64_t count) {
+    for (int64_t j = 0; j < count; ++j)
+      if (values[j] > mine[row].first) mine[row] = {values[j], column + j};
+  });
+  Tensor scores = new_empty(x, {rows}, ScalarType::Float), indices = new_empty(x, {rows}, ScalarType::Long);
+  for (int64_t row = 0; row < rows; ++row) {
+    auto best = found[row];
+    for (int64_t thread = 1; thread < threads; ++thread)
+      if (found[thread * rows + row].first > best.first) best = found[thread * rows + row];
+    std::tie(data<float>(scores)[row], data<int64_t>(indices)[row]) = best;
+  }
+  return {scores, indices};
+}
+
+template <typename Scalar>
+Pages<Scalar> pages_of(const Tensor& cache) {
+  STD_TORCH_CHECK(cache.stride(3) == 1, "a head's elements must be adjacent in the cache");
+  return {data<Scalar>(cache), nullptr, cache.size(1), cache.stride(0), cache.stride(1), cache.size(3)};
+}
+
+template <typename Scalar>
+void attend_all(const Tensor& query, const Tensor& keys, const Tensor& values, const Tensor& table,
+                const Tensor& lengths, const Tensor& out, const Tensor& lse) {
+  const int64_t kv_heads = query.size(1), items = query.size(0) * kv_heads, count = query.size(2), dim = query.size(3);
+  const int64_t width = table.size(1), key_head = keys.stride(2), value_head = values.stride(2);
+  const auto all_keys = pages_of<Scalar>(keys), all_values = pages_of<Scalar>(values);
+  float *queries = data<float>(query), *outs = data<float>(out), *lses = data<float>(lse);
+  const int32_t *tables = data<int32_t>(table), *length = data<int32_t>(lengths);
+#pragma omp parallel for schedule(dynamic) num_threads(get_num_threads())
+  for (int64_t item = 0; item < items; ++item) {
+    const int64_t row = item / kv_heads, head = item % kv_heads;
+    auto k = all_keys, v = all_values;
+    k.base += head * key_head, v.base += head * value_head, k.table = v.table = tables + row * width;
+    const int64_t visible = std::clamp<int64_t>(length[row], 0, width * k.block_size);
+    attend(queries + item * count * dim, count, k, v, visible, outs + item * count * dim, lses + item * count);
+  }
+}
+
+std::tuple<Tensor, Tensor> paged_attention(Tensor query, Tensor keys, Tensor values, Tensor table, Tensor lengths) {
+  STD_TORCH_CHECK(table.scalar_type() == ScalarType::Int && lengths.scalar_type() == ScalarType::Int, "need int32");
+  Tensor out = new_empty(query, query.sizes()), lse = new_empty(query, {query.size(0), query.size(1), query.size(2), 1});
+  const ScalarType type = keys.scalar_type();
+  const auto run = type == ScalarType::Float      ? attend_all<float>
+                   : type == ScalarType::BFloat16 ? attend_all<torch::headeronly::BFloat16>
+                                                  : attend_all<torch::headeronly::Half>;
+  run(contiguous(query), keys, values, contiguous(table), contiguous(lengths), out, lse);
+  return {out, lse};
+}
+
+std::tuple<int64_t, int64_t> layout() { return {PANEL, GROUP}; }
+
+}  // namespace
+
+STABLE_TORCH_LIBRARY(graph_proposer, library) {
+  library.def("layout() -> (int, int)");
+  library.def("linear(Tensor x, Tensor panels, Tensor? scales, int columns) -> Tensor");
+  library.def("linear_max(Tensor x, Tensor panels, Tensor? scales, int columns) -> (Tensor, Tensor)");
+  library.def("paged_attention(Tensor query, Tensor keys, Tensor values, Tensor table, Tensor lengths) -> (Tensor, Tensor)");
+}
+
+STABLE_TORCH_LIBRARY_IMPL(graph_proposer, CompositeExplicitAutograd, library) { library.impl("layout", TORCH_BOX(&layout)); }
+
+STABLE_TORCH_LIBRARY_IMPL(graph_proposer, CPU, library) {
+  library.impl("linear", TORCH_BOX(&linear));
+  library.impl("linear_max", TORCH_BOX(&linear_max));
+  library.impl("paged_attention", TORCH_BOX(&paged_attention));
+}

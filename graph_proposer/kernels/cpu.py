@@ -1,0 +1,58 @@
+"""Builds the C++ kernels for this CPU, once, and tells tracers their shapes."""
+
+import subprocess
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from capture.build_cache import cached_build, compiler
+
+_HERE = Path(__file__).parent
+_FLAGS = ["-O2", "-ftree-vectorize", "-march=native", "-std=c++20", "-ffp-contract=fast", "-fno-math-errno", "-fopenmp", "-shared", "-fPIC"]
+
+
+def _build(library: Path) -> None:
+    torch_folder = Path(torch.__file__).parent
+    paths = [f"-I{torch_folder / 'include'}", f"-L{torch_folder / 'lib'}", "-ltorch_cpu"]
+    command = [compiler(), *_FLAGS, str(_HERE / "cpu.cpp"), *paths, "-o", str(library)]
+    result = subprocess.run(command, capture_output=True, text=True, errors="replace")
+    if result.returncode:
+        raise RuntimeError(f"{command[0]} cannot build the CPU kernels, which need C++20 and OpenMP:\n{result.stderr}")
+
+
+@cache
+def cpu_kernels() -> Any:
+    """The operators' namespace."""
+    sources = [path.read_text() for path in [_HERE / "cpu.cpp", *sorted(_HERE.glob("*.h"))]]
+    torch.ops.load_library(cached_build("".join(sources + _FLAGS), ".so", _build))
+    for name, shapes in {"linear": _linear, "linear_max": _linear_max, "paged_attention": _paged_attention}.items():
+        torch.library.register_fake(f"graph_proposer::{name}", shapes)
+    return torch.ops.graph_proposer
+
+
+def pack(weight: Tensor) -> Tensor:
+    """[out, in] in float32, bfloat16 or int8 -> the panels of linear.h. An int8 row must fill whole words."""
+    panel, group = cpu_kernels().layout()
+    if len(weight) % group:
+        weight = F.pad(weight, (0, 0, 0, -len(weight) % group))
+    if weight.dtype == torch.bfloat16:
+        return weight.unflatten(0, (-1, 2, panel // 2)).permute(0, 3, 2, 1).contiguous().flatten(2)
+    return weight.view(torch.int32).unflatten(0, (-1, panel)).mT.contiguous().view(weight.dtype)
+
+
+def _linear(x: Tensor, panels: Tensor, scales: Tensor | None, columns: int) -> Tensor:
+    # x: [rows, in], int8 for int8 panels and otherwise float32; scales: [columns] float32
+    return x.new_empty(x.shape[0], columns, dtype=torch.float32)
+
+
+def _linear_max(x: Tensor, panels: Tensor, scales: Tensor | None, columns: int) -> tuple[Tensor, Tensor]:
+    return x.new_empty(x.shape[0], dtype=torch.float32), x.new_empty(x.shape[0], dtype=torch.int64)
+
+
+def _paged_attention(query: Tensor, keys: Tensor, values: Tensor, table: Tensor, lengths: Tensor) -> tuple[Tensor, ...]:
+    # query: [num_reqs, kv_heads, queries, dim] float32; keys and values: [blocks, block_size, kv_heads, dim]
+    return query.new_empty(query.shape), query.new_empty(*query.shape[:3], 1)

@@ -1,0 +1,80 @@
+"""Attention over a paged context on a GPU, read where it lies, whatever the cache's strides."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+PROGRAMS = 128  # about as many as a GPU runs at once; a small batch reaches it by splitting each context
+MAX_SPLITS = 16
+
+
+@triton.jit
+def _attend_to_split(  # type: ignore[no-untyped-def]
+    query, keys, values, table, lengths, out, lse, table_stride, block_stride, position_stride, head_stride, scale,
+    QUERIES: tl.constexpr, DIM: tl.constexpr, BLOCK_SIZE: tl.constexpr,
+    PADDED_QUERIES: tl.constexpr, PADDED_DIM: tl.constexpr, PIECE: tl.constexpr,
+):  # fmt: skip
+    row, head, split = tl.program_id(0), tl.program_id(1), tl.program_id(2)
+    item = row * tl.num_programs(1) + head
+    queries, dims = tl.arange(0, PADDED_QUERIES), tl.arange(0, PADDED_DIM)
+    tile, in_tile = queries[:, None] * DIM + dims, (queries < QUERIES)[:, None] & (dims < DIM)
+    q = tl.load(query + item * QUERIES * DIM + tile, in_tile, 0.0)
+
+    # The splits share the real length, which the kernel reads on the device, so one graph serves every length.
+    length = tl.load(lengths + row)
+    share = tl.cdiv(tl.cdiv(length, tl.num_programs(2)), PIECE) * PIECE
+    end = tl.minimum(length, (split + 1) * share)
+    largest = tl.full([PADDED_QUERIES], -1e30, tl.float32)  # HIDDEN in attention/reader.py
+    total = tl.zeros([PADDED_QUERIES], tl.float32)
+    sums = tl.zeros([PADDED_QUERIES, PADDED_DIM], tl.float32)
+    for start in range(split * share, end, PIECE):
+        positions = start + tl.arange(0, PIECE)
+        live = positions < end
+        blocks = tl.load(table + row * table_stride + positions // BLOCK_SIZE, live, 0).to(tl.int64)
+        offsets = blocks * block_stride + positions % BLOCK_SIZE * position_stride + head.to(tl.int64) * head_stride
+        where, wanted = offsets[:, None] + dims, live[:, None] & (dims < DIM)
+        k, v = tl.load(keys + where, wanted, 0.0), tl.load(values + where, wanted, 0.0)
+        scores = tl.where(live[None, :], tl.dot(q, tl.trans(k), input_precision="ieee") * scale, -1e30)
+        best = tl.maximum(largest, tl.max(scores, 1))
+        weights, shrink = tl.exp(scores - best[:, None]), tl.exp(largest - best)
+        total = total * shrink + tl.sum(weights, 1)
+        sums = sums * shrink[:, None] + tl.dot(weights.to(v.dtype), v, input_precision="ieee")
+        largest = best
+
+    total = tl.maximum(total, 1.0)  # only an empty split has less
+    result = item * tl.num_programs(2) + split
+    tl.store(out + result * QUERIES * DIM + tile, sums / total[:, None], in_tile)
+    tl.store(lse + result * QUERIES + queries, largest + tl.log(total), queries < QUERIES)
+
+
+def _results(query: Tensor, keys: Tensor, values: Tensor, table: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
+    num_reqs, kv_heads, queries, dim = query.shape
+    splits = max(1, min(MAX_SPLITS, PROGRAMS // (num_reqs * kv_heads), table.shape[1] * keys.shape[1] // 128))
+    out = query.new_empty(num_reqs, kv_heads, splits, queries, dim, dtype=torch.float32)
+    return out, out.new_empty(num_reqs, kv_heads, splits, queries, 1)
+
+
+@torch.library.custom_op("graph_proposer_gpu::paged_attention", mutates_args=())
+def paged_attention(
+    query: Tensor, keys: Tensor, values: Tensor, table: Tensor, lengths: Tensor
+) -> tuple[Tensor, Tensor]:
+    """For each split of each context, the attention [num_reqs, kv_heads, splits, queries, dim] and its log-sum-exp.
+
+    `query` is [num_reqs, kv_heads, queries, dim]; `keys` and `values` are [blocks, block_size, kv_heads, dim].
+    """
+    if keys.stride() != values.stride() or keys.stride(3) != 1:
+        raise ValueError("Keys and values must share their strides, and a head's elements must be adjacent.")
+    out, lse = _results(query, keys, values, table, lengths)
+    queries, dim = query.shape[2:]
+    table = table.contiguous()
+    _attend_to_split[out.shape[:3]](
+        query.contiguous(), keys, values, table, lengths, out, lse, table.stride(0), *keys.stride()[:3], dim**-0.5,
+        QUERIES=queries, DIM=dim, BLOCK_SIZE=keys.shape[1], PIECE=32,
+        # tl.dot takes powers of two, from 16 up.
+        PADDED_QUERIES=max(16, triton.next_power_of_2(queries)), PADDED_DIM=max(16, triton.next_power_of_2(dim)),
+    )  # fmt: skip
+    return out, lse
+
+
+paged_attention.register_fake(_results)

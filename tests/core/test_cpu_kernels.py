@@ -1,0 +1,66 @@
+"""The C++ kernels against plain torch, at the sizes where their tiles and pieces end."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from graph_proposer.attention.cpu import CpuReader
+from graph_proposer.draft.cpu_operators import CpuOperators, quantize_rows
+from graph_proposer.draft.operators import Dense
+from tests.support.readers import READER_CASES, assert_reads_as_gathering_does
+
+pytestmark = pytest.mark.slow  # the first use compiles them
+
+
+@pytest.fixture(autouse=True)
+def two_threads():
+    torch.manual_seed(0)
+    before = torch.get_num_threads()
+    torch.set_num_threads(2)
+    yield
+    torch.set_num_threads(before)
+
+
+def dequantized(x):
+    quantized, scale = quantize_rows(x)
+    return quantized[:, : x.shape[1]] * scale
+
+
+@pytest.mark.parametrize("rows", [1, 2, 3, 4, 5, 6, 7, 13, 96, 97, 200])
+@pytest.mark.parametrize("shape", [(1, 5), (64, 64), (130, 37), (333, 192)], ids=str)
+@pytest.mark.parametrize("stored", [torch.float32, torch.bfloat16, torch.int8])
+def test_linear_and_its_maximum(stored, shape, rows):
+    weight, bias, x = torch.randn(shape), torch.randn(shape[0]), torch.randn(rows, shape[1])
+    if stored == torch.bfloat16:
+        weight = weight.bfloat16().float()
+    operators = CpuOperators(int8=stored == torch.int8)
+    expected = F.linear(*map(dequantized, (x, weight))) if stored == torch.int8 else F.linear(x, weight)
+
+    linear = operators.linear(Dense(weight, bias))
+    assert linear.panels.dtype == stored
+    torch.testing.assert_close(linear(x), expected + bias, atol=1e-4, rtol=1e-4)
+    torch.testing.assert_close(operators.linear_max(Dense(weight))(x), tuple(expected.max(-1)), atol=1e-4, rtol=1e-4)
+
+
+def test_int8_stays_within_a_percent_or_two():
+    weight, x = torch.randn(100, 256), torch.randn(3, 256) * torch.tensor([[1e-3], [1], [1e3]])
+    error = CpuOperators(int8=True).linear(Dense(weight))(x) - F.linear(x, weight)
+    assert (error.norm(dim=1) / F.linear(x, weight).norm(dim=1)).max() < 0.02
+
+
+def test_int8_does_not_saturate_at_its_extremes():
+    x = torch.tensor([[1.0] * 64, [-1.0] * 64])
+    torch.testing.assert_close(CpuOperators(int8=True).linear(Dense(x))(x), x @ x.T)
+
+
+@pytest.mark.parametrize("int8", [False, True])
+def test_the_maximum_takes_the_first_of_equals_and_survives_nan(int8):
+    x = torch.tensor([[1.0, 1.0], [-1.0, -1.0], [torch.nan, 1.0]])
+    _, index = CpuOperators(int8=int8).linear_max(Dense(torch.ones(300, 2)))(x)
+    assert index.tolist() == [0, 0, 0]  # padding columns score 0, which would win the second row
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("case", READER_CASES, ids=str)
+def test_paged_attention(case, dtype):
+    assert_reads_as_gathering_does(CpuReader, dtype, **case)
