@@ -37,9 +37,17 @@ class GraphProposer:
 
     @torch.inference_mode()
     def __init__(
-        self, head: Eagle3, reader: Reader, *, k: int, max_num_reqs: int, max_blocks: int, counts: Counts | None = None
+        self,
+        head: Eagle3,
+        reader: Reader,
+        *,
+        k: int,
+        max_num_reqs: int,
+        max_blocks: int,
+        window: int | None = None,
+        counts: Counts | None = None,
     ) -> None:
-        self.dispatcher = Dispatcher(head, reader, k, max_num_reqs, max_blocks)
+        self.dispatcher = Dispatcher(head, reader, k, max_num_reqs, max_blocks, window)
         self.counts = counts or Counts()
         self._max_num_reqs = max_num_reqs
 

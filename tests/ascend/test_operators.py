@@ -1,0 +1,135 @@
+"""Ascend's operators against the portable ones, the readers' limits, and that the CPU kernels enforce theirs."""
+
+import pytest
+import torch
+import torch_npu
+
+from capture.acl import AclBackend
+from graph_proposer.attention.ascend import AscendReader, as_pages, fused_attention_obstacle
+from graph_proposer.draft.ascend import AscendInt8Operators, AscendOperators
+from graph_proposer.draft.operators import Dense, Operators
+from tests.ascend.support import kernels
+from tests.ascend.support.no_device import DEVICE
+from tests.ascend.support.rigs import ascend_rig, interleaved, needs_stand_in, small_head
+from tests.support.rig import vllm_cache
+from tests.support.simulation import Simulation
+
+
+def randn(*shape, dtype=torch.float16):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(sum(shape))).to(DEVICE, dtype)
+
+
+def test_rotary_takes_more_rows_than_its_operator_does():
+    x, angles = randn(1024, 2, 4, 64), randn(1024, 2, 1, 64)
+    found, expected = (each.rotary(x, angles.cos(), angles.sin()) for each in (AscendOperators(), Operators()))
+    torch.testing.assert_close(found, expected, atol=1e-2, rtol=1e-2)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_int8_is_close_in_every_channel_whatever_its_size(dtype):
+    sizes = torch.tensor([0, 0.01, 1, 30], dtype=dtype, device=DEVICE).repeat(16)
+    dense, x = Dense(randn(64, 256, dtype=dtype) * sizes[:, None], randn(64, dtype=dtype) * sizes), randn(3, 2, 256)
+    found, expected = (each.linear(dense)(x.to(dtype)).float() for each in (AscendInt8Operators(), Operators()))
+    assert ((found - expected).abs() <= 0.05 * 256**0.5 * sizes).all()  # of a typical output
+    assert not torch.equal(found, expected)
+
+
+def test_int8_leaves_a_layer_that_its_operator_cannot_take():
+    dense, x = Dense(randn(65_536, 16)), randn(1, 1, 16)
+    assert torch.equal(AscendInt8Operators().linear(dense)(x), Operators().linear(dense)(x))
+
+
+def test_int8_refuses_float32():
+    with pytest.raises(ValueError, match="float16 or bfloat16"):
+        AscendInt8Operators().linear(Dense(randn(16, 16, dtype=torch.float32)))
+
+
+def test_an_int8_graph_mostly_drafts_what_the_plain_head_does():
+    head = small_head()
+    rigs = ascend_rig(head, 3, AclBackend(), [10], operators=AscendInt8Operators()), ascend_rig(head, 3)
+    sim = Simulation(*rigs)
+    requests = [sim.request(length) for length in range(5, 15)]
+    agreed = []
+    for step in range(6):
+        batch = sim.advance([request.verify(3, step % 4) if step else request.prefill() for request in requests])
+        quantized, plain = (rig.proposer.propose(batch)[:, 0] for rig in rigs)
+        agreed += (quantized == plain).tolist()
+    assert sum(agreed) >= 0.85 * len(agreed)
+
+
+def test_pages_are_views_of_the_cache():
+    keys, values = interleaved(5, 128, 2, 64, dtype=torch.float16, device=DEVICE)
+    pages = as_pages(keys, values)
+    assert pages.step == 2 and pages.keys.is_contiguous() and pages.values.is_contiguous()
+    assert (pages.keys[6].data_ptr(), pages.values[8].data_ptr()) == (keys[3].data_ptr(), values[4].data_ptr())
+
+
+def test_another_cache_layout_is_refused():
+    with pytest.raises(ValueError, match="not made of whole pages"):
+        AscendReader(*vllm_cache(5, 128, 2, 64))
+
+
+@pytest.mark.parametrize(
+    ("change", "obstacle"),
+    [
+        ({}, None),
+        ({"dtype": torch.float32}, "a cache of torch.float32"),
+        ({"block_size": 24}, "blocks of 24 positions"),
+        ({"dim": 576}, "heads of size 576"),
+        ({"heads": 128, "kv_heads": 1}, "128 heads over 1 KV heads"),
+        ({"context": 262_145}, "contexts of 262145 positions"),
+        ({"blocks": 8193}, "a cache of 2 ** 31 elements or more"),
+    ],
+)
+def test_what_fused_attention_cannot_take(change, obstacle):
+    case = {"blocks": 8192, "block_size": 128, "kv_heads": 8, "dim": 128, "heads": 32, "context": 262_144} | change
+    shape = (case[name] for name in ("blocks", "block_size", "kv_heads", "dim"))
+    pages = as_pages(*interleaved(*shape, dtype=case.get("dtype", torch.bfloat16), device="meta"))
+    assert fused_attention_obstacle(pages, case["heads"], case["context"]) == obstacle
+
+
+def attend(query=(2, 1, 4, 64), cache=(4, 128, 128), dtype=torch.float16, stride=1, **changes):
+    options = {
+        "input_layout": "BSND", "num_heads": query[-2], "num_key_value_heads": 2, "block_size": cache[1],
+        "block_table": torch.zeros(2, 1, dtype=torch.int32), "actual_seq_lengths_kv": [1, 8],
+    }  # fmt: skip
+    pages = torch.zeros(cache, dtype=dtype)[::stride]
+    torch_npu.npu_fused_infer_attention_score(torch.zeros(query, dtype=dtype), pages, pages, **options | changes)
+
+
+def scatter(slots=(0, -1), dtype=torch.int32, cache_mode="Norm"):
+    rows, caches = torch.zeros(2, 2, 64), interleaved(2, 128, 2, 64)
+    torch_npu.npu_scatter_pa_kv_cache(rows, rows, *caches, torch.tensor(slots, dtype=dtype), cache_mode=cache_mode)
+
+
+BREACHES = {
+    "float16 or bfloat16": lambda: attend(dtype=torch.float32),
+    "contiguous": lambda: attend(stride=2),
+    "head counts": lambda: attend(query=(2, 1, 130, 64)),
+    "head size of at most 512": lambda: attend(query=(2, 1, 4, 576), cache=(4, 128, 1152)),
+    "128 or 192 in TND": lambda: attend(query=(2, 4, 64), input_layout="TND", actual_seq_lengths=[1, 2]),
+    "a cache .blocks": lambda: attend(cache=(4, 128, 2, 64)),
+    "multiple of 16": lambda: attend(cache=(4, 24, 128)),
+    "one length a row": lambda: attend(actual_seq_lengths_kv=[1, 1, 1]),
+    "covers the longest row": lambda: attend(actual_seq_lengths_kv=[1, 129]),
+    "int32 block table": lambda: attend(block_table=torch.zeros(2, 1, dtype=torch.int64)),
+    "block ids": lambda: attend(block_table=torch.full((2, 1), 4, dtype=torch.int32)),
+    "no mask": lambda: attend(atten_mask=torch.zeros(2, 128, dtype=torch.bool)),
+    "cache_mode Norm": lambda: scatter(cache_mode="PA_NZ"),
+    "one int32 slot": lambda: scatter(dtype=torch.int64),
+    "no repeated slot": lambda: scatter(slots=(3, 3)),
+    "slots inside": lambda: scatter(slots=(0, 256)),
+    "one floating dtype": lambda: torch_npu.npu_rms_norm(randn(2, 8), torch.ones(8)),
+    "terms of one shape": lambda: torch_npu.npu_add_rms_norm(randn(2, 8), randn(1, 8), randn(8)),
+    "fewer than 1,000": lambda: torch_npu.npu_rotary_mul(*[randn(1000, 1, 1, 8)] * 3),
+    "full-width tables": lambda: torch_npu.npu_rotary_mul(randn(1, 1, 2, 8), *[randn(1, 1, 1, 4)] * 2),
+    "a contiguous floating input": lambda: torch_npu.npu_swiglu(randn(4, 8)[:, :4]),
+    "half by int8": lambda: torch_npu.npu_weight_quant_batchmatmul(randn(2, 8), randn(8, 4), randn(4)),
+}
+
+
+@needs_stand_in
+@pytest.mark.parametrize("limit", BREACHES)
+def test_a_kernel_refuses_what_its_documentation_rules_out(limit):
+    with pytest.raises(kernels.LimitError, match=limit):
+        BREACHES[limit]()
