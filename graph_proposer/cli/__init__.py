@@ -1,0 +1,17 @@
+"""The `graph-proposer` command."""
+
+import argparse
+from collections.abc import Sequence
+
+from graph_proposer.cli import bench
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(prog="graph-proposer")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    bench.add_arguments(commands.add_parser("bench", help="time a draft round", description=bench.__doc__))
+    args = parser.parse_args(argv)
+    try:
+        args.run(args)
+    except (ValueError, OSError) as error:
+        parser.exit(1, f"graph-proposer: {error}\n")

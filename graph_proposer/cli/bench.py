@@ -1,0 +1,90 @@
+"""Time our `propose` and the stock speculator's in turns, inside vLLM. Without vLLM, compare backends instead."""
+
+import argparse
+import os
+from importlib.util import find_spec
+from pathlib import Path
+
+import torch
+
+from graph_proposer.cli.bare_bench import bench_bare
+from graph_proposer.cli.report import Report
+from graph_proposer.cli.shapes import SHAPES
+
+
+def _count(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a positive whole number")
+    return int(text)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.set_defaults(run=run)
+    what = parser.add_mutually_exclusive_group()
+    what.add_argument("--shape", choices=SHAPES, default="small", help="a head of this shape, with random weights")
+    what.add_argument("--model", help="your own target; needs --head")
+    parser.add_argument("--head", help="your own EAGLE-3 head")
+    parser.add_argument("--stored", choices=["bfloat16", "float32"], default="bfloat16", help="a --shape's checkpoint")
+    parser.add_argument("--dtype", choices=["bfloat16", "float16", "float32"], help="default: bfloat16 where native")
+    parser.add_argument("-k", type=_count, default=3, help="draft tokens a round")
+    parser.add_argument("--batch", type=_count, nargs="+", default=[1, 8], help="batch sizes; each gets a graph")
+    parser.add_argument("--context", type=_count, nargs="+", default=[200], help="context lengths")
+    parser.add_argument("--prefill", type=_count, help="also time a prompt of this many tokens; needs vLLM")
+    parser.add_argument("--max-model-len", type=_count, nargs="+", help="several only with --bare")
+    parser.add_argument("--backend", nargs="+", default=["auto"], help="several only with --bare, which adds eager")
+    parser.add_argument("--quantization", choices=["int8"])
+    parser.add_argument("--window", type=_count)
+    parser.add_argument("--rounds", type=_count, default=21, help="turns for each contender")
+    parser.add_argument("--bare", action="store_true", help="leave vLLM out even if it is installed")
+    parser.add_argument("--json", type=Path, help="write the report here too")
+    parser.add_argument("--chart", type=Path, help="draw it here, as .svg or .png; needs matplotlib")
+
+
+def _check(args: argparse.Namespace) -> None:
+    """Everything that would otherwise fail after minutes of measuring."""
+    if bool(args.model) != bool(args.head):
+        raise ValueError("--model and --head go together.")
+    if args.bare and (args.model or args.prefill):
+        raise ValueError("--model and --prefill need vLLM, and do not go with --bare.")
+    if not args.bare and (len(args.max_model_len) > 1 or len(args.backend) > 1):
+        raise ValueError("An engine has one --backend and one --max-model-len. Add --bare to compare several.")
+    if min(args.max_model_len) < _length_needed(args):
+        raise ValueError(f"--max-model-len must be at least {_length_needed(args)} for these contexts.")
+    if args.chart and (args.chart.suffix.lower() not in (".svg", ".png") or find_spec("matplotlib") is None):
+        raise ValueError("--chart needs a name that ends in .svg or .png, and matplotlib installed.")
+    for path in filter(None, (args.json, args.chart)):
+        if not path.parent.is_dir() or path.is_dir():
+            raise ValueError(f"Cannot write {str(path)!r}: name a file in a folder that exists.")
+
+
+def _length_needed(args: argparse.Namespace) -> int:
+    return int(max(*args.context, args.prefill or 0) + 4 * (args.k + 1))
+
+
+def run(args: argparse.Namespace) -> None:
+    args.bare = args.bare or find_spec("vllm") is None
+    args.max_model_len = args.max_model_len or [max(512, _length_needed(args))]
+    _check(args)
+    has_accelerator = torch.accelerator.is_available()
+    is_native = has_accelerator or any(torch.cpu.get_capabilities().get(name) for name in ("avx512_bf16", "bf16"))
+    args.dtype = args.dtype or ("bfloat16" if is_native else "float32")
+
+    report = Report.describing(args)
+    if args.bare:
+        bench_bare(args, report)
+    else:
+        os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"  # the speculator has to be in this process
+        os.environ.setdefault("VLLM_LOGGING_LEVEL", "WARNING")
+        os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
+        if not has_accelerator:
+            os.environ.update(GRAPH_PROPOSER_HOST="1", TRITON_INTERPRET="1")
+            os.environ.setdefault("OMP_NUM_THREADS", str(torch.get_num_threads()))  # or vLLM would use one
+        from graph_proposer.cli.engine_bench import bench_engine
+
+        bench_engine(args, report)
+
+    print(report.table())
+    if args.json:
+        args.json.write_text(report.json())
+    if args.chart:
+        report.draw(args.chart)

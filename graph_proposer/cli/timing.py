@@ -1,0 +1,92 @@
+"""Fair timing on a noisy machine, and the floor that memory sets."""
+
+import statistics
+import time
+from collections.abc import Callable, Hashable, Mapping
+from typing import NamedTuple, TypeVar
+
+import torch
+
+from graph_proposer.draft.cpu_operators import narrowest
+from graph_proposer.draft.eagle3 import Eagle3Weights
+from graph_proposer.draft.operators import Dense
+from graph_proposer.kernels.cpu import cpu_kernels
+
+Key = TypeVar("Key", bound=Hashable)
+PROBE_BYTES = 256 << 20  # larger than a last-level cache
+
+
+class Timing(NamedTuple):
+    """In milliseconds."""
+
+    median: float
+    lower_quartile: float
+    upper_quartile: float
+
+    @staticmethod
+    def of(seconds: list[float]) -> "Timing":
+        lower, median, upper = statistics.quantiles(
+            seconds * 2, n=4, method="inclusive"
+        )  # doubled: one sample is legal
+        return Timing(1e3 * median, 1e3 * lower, 1e3 * upper)
+
+
+class Stopwatch:
+    """Contenders take turns, since runs made one after the other can differ by half. Each turn starts with cold
+    caches, as a round does after the target's step. The reads that evict them also measure the bandwidth."""
+
+    def __init__(self, device: torch.device, backend: str, clock: Callable[[], float] = time.perf_counter) -> None:
+        self._device, self._clock = device, clock
+        block = torch.ones(PROBE_BYTES // 4 // 2048, 2048, device=device)
+        # The fastest of these counts, so that a slow library cannot flatter the floor.
+        self._probes: list[Callable[[], object]] = [block.sum, lambda: block @ block[0]]
+        if backend == "inductor":
+            panels = block.view(-1, 2048, cpu_kernels().layout()[0])
+            self._probes.append(lambda: cpu_kernels().linear_max(block[:1], panels, None, len(block)))
+
+    def seconds(self, call: Callable[[], object]) -> float:
+        self._wait()
+        start = self._clock()
+        call()
+        self._wait()
+        return self._clock() - start
+
+    def take_turns(
+        self, contenders: Mapping[Key, Callable[[], object]], rounds: int, reset: Callable[[], object] = lambda: None
+    ) -> tuple[dict[Key, Timing], float]:
+        """Each contender's timing, and the memory bandwidth in bytes a millisecond."""
+        names = list(contenders)
+        samples: dict[Key, list[float]] = {name: [] for name in names}
+        reads: list[list[float]] = [[] for _ in self._probes]
+        for turn in range(-1, rounds):  # the first warms up
+            for place in range(len(names)):
+                name, probe = names[(turn + place) % len(names)], (turn * len(names) + place) % len(reads)
+                reset()
+                reads[probe].append(self.seconds(self._probes[probe]))
+                samples[name].append(self.seconds(contenders[name]))
+        reset()
+        fastest_read = min(Timing.of(seconds).median for seconds in reads if seconds)
+        return {name: Timing.of(seconds[1:]) for name, seconds in samples.items()}, PROBE_BYTES / fastest_read
+
+    def _wait(self) -> None:
+        if self._device.type != "cpu":
+            torch.accelerator.synchronize()
+
+
+class Floor:
+    """The bytes that a round must read. Weights count at the width that we keep them in, however narrow."""
+
+    def __init__(self, weights: Eagle3Weights, k: int, backend: str, quantization: str | None) -> None:
+        def size(layer: object) -> int:
+            if not isinstance(layer, Dense):
+                return 0
+            if quantization:
+                return layer.weight.numel()
+            return (narrowest(layer.weight) if backend == "inductor" else layer.weight).nbytes
+
+        steps = weights.qkv_proj, weights.o_proj, weights.gate_up_proj, weights.down_proj, weights.lm_head.layer
+        self._k, self._weights = k, size(weights.fc) + k * sum(map(size, steps))
+        self._head_bytes = weights.cos_sin[0].nbytes
+
+    def bytes(self, cached_positions: int, kv_heads: int) -> int:
+        return self._weights + self._k * cached_positions * 2 * kv_heads * self._head_bytes
