@@ -12,9 +12,17 @@ from pathlib import Path
 import torch
 
 
+def _compiler_name() -> str:
+    return os.environ.get("CXX", "g++")
+
+
+def has_compiler() -> bool:
+    return shutil.which(_compiler_name()) is not None
+
+
 def compiler() -> str:
-    name = os.environ.get("CXX", "g++")
-    if shutil.which(name) is None:
+    name = _compiler_name()
+    if not has_compiler():
         raise RuntimeError(
             f"The inductor backend needs a C++ compiler, and {name!r} was not found. "
             "Install g++, point CXX at a compiler, or choose the eager backend."

@@ -53,5 +53,5 @@ class _NoDataDependence(TorchDispatchMode):
 
 @contextmanager
 def forbid_host_sync() -> Iterator[None]:
-    with _NoHostReads(), _NoDataDependence():
+    with _NoHostReads(), _NoDataDependence():  # type: ignore[no-untyped-call]
         yield

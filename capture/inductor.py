@@ -8,7 +8,7 @@ from torch import Tensor, fx
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from capture.backend import Backend, BuffersT, Function, HostLengths, Replay
-from capture.build_cache import cached_build, compiler
+from capture.build_cache import cached_build
 
 SETTINGS = {
     "cpp.min_chunk_size": 16384,  # waking a thread costs more than a smaller loop does
@@ -48,9 +48,6 @@ def _compile(module: fx.GraphModule, inputs: list[Tensor], package: Path) -> Non
 
 class InductorBackend(Backend):
     max_default_buckets = 4
-
-    def __init__(self) -> None:
-        compiler()  # fail before the slow part of start-up
 
     def capture(self, function: Function[BuffersT], buffers: BuffersT, host_lengths: HostLengths) -> Replay:
         module, inputs = trace(function, buffers, host_lengths)

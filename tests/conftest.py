@@ -1,16 +1,12 @@
 import os
+from pathlib import Path
 
 from hypothesis import HealthCheck, settings
 
-# Before anything imports Triton, which reads the first of these once.
-os.environ.update(
-    TRITON_INTERPRET="1",
-    VLLM_NO_USAGE_STATS="1",
-    DO_NOT_TRACK="1",
-    VLLM_HOST_IP="127.0.0.1",
-    GLOO_SOCKET_IFNAME="lo",
-)
+os.environ.update(VLLM_NO_USAGE_STATS="1", DO_NOT_TRACK="1", VLLM_HOST_IP="127.0.0.1", GLOO_SOCKET_IFNAME="lo")
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # the models are tiny, and threads would only wait for each other
+if not Path("/dev/nvidiactl").exists():  # before anything imports Triton, which reads this once
+    os.environ["TRITON_INTERPRET"] = "1"
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, max_examples=25, suppress_health_check=list(HealthCheck)

@@ -10,11 +10,11 @@ from graph_proposer.attention.reader import HIDDEN, Attended
 
 def group_heads(x: Tensor, kv_heads: int) -> Tensor:
     """[num_reqs, query_len, heads, dim] -> [num_reqs, kv_heads, query_len * group, dim], so no KV head is repeated."""
-    return x.unflatten(2, (kv_heads, -1)).transpose(1, 2).flatten(2, 3)
+    return torch.unflatten(x, 2, (kv_heads, -1)).transpose(1, 2).flatten(2, 3)
 
 
 def ungroup_heads(x: Tensor, query_len: int) -> Tensor:
-    return x.unflatten(2, (query_len, -1)).transpose(1, 2).flatten(2, 3)
+    return torch.unflatten(x, 2, (query_len, -1)).transpose(1, 2).flatten(2, 3)
 
 
 class Tail(NamedTuple):

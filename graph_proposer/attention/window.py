@@ -17,7 +17,8 @@ class Window:
 
     def dropped(self, context_lens: Lengths) -> Lengths:
         """The most positions that can go, in whole blocks, while `size` remain."""
-        return (context_lens - self._size).clip(min=0) // self._block_size * self._block_size
+        blocks: Lengths = (context_lens - self._size).clip(min=0) // self._block_size
+        return blocks * self._block_size
 
     def table(self, block_table: Tensor, dropped: Tensor) -> Tensor:
         """[num_reqs, at most `blocks`]: the entries that remain."""

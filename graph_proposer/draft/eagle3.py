@@ -1,9 +1,9 @@
 """EAGLE-3: one decoder layer over the target's hidden states, with a vocabulary of its own.
 
-    h = fc([low, middle, high])                      the target's states at position p
-    x = h + attention([norm(embed(t)), norm(h)])     t is the token at p + 1
-    x = x + mlp(norm(x))
-    i = argmax(lm_head(norm(x)))                     the draft for p + 2 is i + d2t[i], and x is the next step's h
+h = fc([low, middle, high])                      the target's states at position p
+x = h + attention([norm(embed(t)), norm(h)])     t is the token at p + 1
+x = x + mlp(norm(x))
+i = argmax(lm_head(norm(x)))                     the draft for p + 2 is i + d2t[i], and x is the next step's h
 """
 
 from collections.abc import Sequence

@@ -18,11 +18,11 @@ class Ranks:
 
 
 class VocabShard(NamedTuple):
-    """This rank's part of an embedding or an output layer: `count` tokens from `start` on, then padding."""
+    """This rank's part of an embedding or an output layer: `size` tokens from `start` on, then padding."""
 
     layer: Dense | Layer
     start: int
-    count: int
+    size: int
 
 
 def column_parallel(layer: Dense | Layer, operators: Operators) -> Layer:
@@ -46,7 +46,7 @@ def embedding(shard: VocabShard, ranks: Ranks) -> Layer:
 
     def embed(tokens: Tensor) -> Tensor:
         local = tokens - shard.start
-        mine = (local >= 0) & (local < shard.count)
+        mine = (local >= 0) & (local < shard.size)
         return ranks.all_reduce(torch.where(mine[..., None], F.embedding(torch.where(mine, local, 0), table.weight), 0))
 
     return embed
@@ -54,7 +54,7 @@ def embedding(shard: VocabShard, ranks: Ranks) -> Layer:
 
 def greedy_pick(shard: VocabShard, operators: Operators, ranks: Ranks) -> Layer:
     """States [num_reqs, 1, hidden] -> the best draft id [num_reqs, 1], the same on every rank."""
-    layer, count = shard.layer, max(shard.count, 1)  # a tiny vocabulary can leave a rank only padding
+    layer, count = shard.layer, max(shard.size, 1)  # a tiny vocabulary can leave a rank only padding
     best = operators.linear_max(layer.rows(0, count)) if isinstance(layer, Dense) else _max_of(layer, count)
     if ranks.size == 1:
         return lambda x: best(x)[1]
@@ -62,7 +62,7 @@ def greedy_pick(shard: VocabShard, operators: Operators, ranks: Ranks) -> Layer:
     def pick(x: Tensor) -> Tensor:
         # Each rank offers its best token, so logits never travel.
         score, index = best(x)
-        score = score.float() if shard.count else torch.full_like(score, torch.finfo(score.dtype).min).float()
+        score = score.float() if shard.size else torch.full_like(score, torch.finfo(score.dtype).min).float()
         offer = torch.stack([score, (index + shard.start).float()], -1)  # float32 holds ids up to 2 ** 24
         mine = torch.arange(ranks.size, device=x.device)[:, None] == ranks.rank
         offers = ranks.all_reduce(torch.where(mine, offer, 0))  # [num_reqs, ranks, 2]

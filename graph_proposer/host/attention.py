@@ -66,7 +66,9 @@ class SdpaImpl(backend.AttentionImpl):
         kv_cache[slots // block_size, :, slots % block_size] = torch.cat([key, value], -1)[live]
 
         starts, lengths = attn_metadata.query_start_loc.tolist(), attn_metadata.seq_lens.tolist()
-        for table, length, start, end in zip(attn_metadata.block_table_tensor, lengths, starts, starts[1:], strict=False):
+        for table, length, start, end in zip(
+            attn_metadata.block_table_tensor, lengths, starts, starts[1:], strict=False
+        ):
             if length and end > start:
                 pages = kv_cache.index_select(0, table[: -(-length // block_size)])
                 keys, values = pages.transpose(0, 1).flatten(1, 2)[None, :, :length].chunk(2, -1)

@@ -16,7 +16,9 @@ from vllm.v1.worker import gpu_worker
 from vllm.v1.worker.gpu.cudagraph_utils import CudaGraphManager
 from vllm.v1.worker.worker_base import CompilationTimes
 
+from capture.build_cache import has_compiler
 from graph_proposer.host import kernels
+from graph_proposer.host.linear import pack_linears
 
 KV_CACHE_BYTES = 1 << 30  # unless --kv-cache-memory-bytes is given
 
@@ -50,6 +52,8 @@ class HostWorker(gpu_worker.Worker):
 
     def compile_or_warm_up_model(self) -> Any:
         if not self.model_config.enforce_eager:
+            if has_compiler():  # the platform itself must run without one
+                pack_linears(self.model_runner.model)
             self.model_runner.capture_model()
         return CompilationTimes(language_model=0.0, encoder=0.0)
 

@@ -12,7 +12,17 @@ from torch import Tensor
 from capture.build_cache import cached_build, compiler
 
 _HERE = Path(__file__).parent
-_FLAGS = ["-O2", "-ftree-vectorize", "-march=native", "-std=c++20", "-ffp-contract=fast", "-fno-math-errno", "-fopenmp", "-shared", "-fPIC"]
+_FLAGS = [
+    "-O2",
+    "-ftree-vectorize",
+    "-march=native",
+    "-std=c++20",
+    "-ffp-contract=fast",
+    "-fno-math-errno",
+    "-fopenmp",
+    "-shared",
+    "-fPIC",
+]
 
 
 def _build(library: Path) -> None:
@@ -29,8 +39,9 @@ def cpu_kernels() -> Any:
     """The operators' namespace."""
     sources = [path.read_text() for path in [_HERE / "cpu.cpp", *sorted(_HERE.glob("*.h"))]]
     torch.ops.load_library(cached_build("".join(sources + _FLAGS), ".so", _build))
-    for name, shapes in {"linear": _linear, "linear_max": _linear_max, "paged_attention": _paged_attention}.items():
-        torch.library.register_fake(f"graph_proposer::{name}", shapes)
+    torch.library.register_fake("graph_proposer::linear", _linear)
+    torch.library.register_fake("graph_proposer::linear_max", _linear_max)
+    torch.library.register_fake("graph_proposer::paged_attention", _paged_attention)
     return torch.ops.graph_proposer
 
 
@@ -40,8 +51,8 @@ def pack(weight: Tensor) -> Tensor:
     if len(weight) % group:
         weight = F.pad(weight, (0, 0, 0, -len(weight) % group))
     if weight.dtype == torch.bfloat16:
-        return weight.unflatten(0, (-1, 2, panel // 2)).permute(0, 3, 2, 1).contiguous().flatten(2)
-    return weight.view(torch.int32).unflatten(0, (-1, panel)).mT.contiguous().view(weight.dtype)
+        return torch.unflatten(weight, 0, (-1, 2, panel // 2)).permute(0, 3, 2, 1).contiguous().flatten(2)
+    return torch.unflatten(weight.view(torch.int32), 0, (-1, panel)).mT.contiguous().view(weight.dtype)
 
 
 def _linear(x: Tensor, panels: Tensor, scales: Tensor | None, columns: int) -> Tensor:

@@ -9,7 +9,7 @@ PROGRAMS = 128  # about as many as a GPU runs at once; a small batch reaches it 
 MAX_SPLITS = 16
 
 
-@triton.jit
+@triton.jit  # type: ignore[untyped-decorator]
 def _attend_to_split(  # type: ignore[no-untyped-def]
     query, keys, values, table, lengths, out, lse, table_stride, block_stride, position_stride, head_stride, scale,
     QUERIES: tl.constexpr, DIM: tl.constexpr, BLOCK_SIZE: tl.constexpr,

@@ -93,6 +93,6 @@ def _on_packed_tokens(layer: Callable[[Tensor], Any]) -> Layer:
 
     def call(x: Tensor) -> Tensor:
         result = layer(x.flatten(0, 1))
-        return Tensor.unflatten(result[0] if isinstance(result, tuple) else result, 0, x.shape[:2])  # type: ignore[no-any-return]
+        return torch.unflatten(result[0] if isinstance(result, tuple) else result, 0, x.shape[:2])
 
     return call

@@ -1,9 +1,9 @@
 """Carries a worker's counts to the API server's /metrics, through prometheus_client's multi-process files."""
 
+import atexit
 import os
 import shutil
 import tempfile
-import weakref
 from functools import cache
 from pathlib import Path
 
@@ -23,9 +23,9 @@ _FALLBACKS = "graph_proposer_fallbacks_total", "reason", "Proposals that did eag
 def publish_metrics() -> None:
     """Call in the front end before it starts the workers, which inherit the folder's name."""
     folder = os.environ[_FOLDER_VARIABLE] = tempfile.mkdtemp(prefix="graph-proposer-metrics-")
-    owner = os.getpid()  # a forked worker inherits the finalizer
-    collector = MultiProcessCollector(REGISTRY, folder)  # type: ignore[no-untyped-call]
-    weakref.finalize(collector, lambda: os.getpid() == owner and shutil.rmtree(folder, ignore_errors=True))
+    owner = os.getpid()  # a forked worker inherits the exit handler
+    MultiProcessCollector(REGISTRY, folder)  # type: ignore[no-untyped-call]
+    atexit.register(lambda: shutil.rmtree(folder, ignore_errors=True) if os.getpid() == owner else None)
 
 
 class PublishedCounts(Counts):

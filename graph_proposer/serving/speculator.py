@@ -4,8 +4,9 @@ The stock speculator stays underneath: it loads the head, owns its cache, and ta
 serve. Another platform mixes GraphDrafting into its own stock class and overrides the `create_*` methods.
 """
 
+import time
 from contextlib import nullcontext
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -14,10 +15,12 @@ from torch import Tensor
 from vllm.config import CUDAGraphMode
 from vllm.distributed.parallel_state import graph_capture
 from vllm.logger import init_logger
+from vllm.platforms import current_platform
 from vllm.v1.worker.gpu.spec_decode.eagle.speculator import EagleSpeculator
 
 from capture.backend import Backend, create_backend, resolve_backend
 from capture.buckets import fit_buckets, thin_buckets
+from capture.build_cache import compiler
 from graph_proposer.attention.gather import GATHER_BUDGET_BYTES
 from graph_proposer.attention.reader import Reader
 from graph_proposer.attention.state import Progress
@@ -32,23 +35,21 @@ from graph_proposer.serving.options import Options
 
 logger = init_logger("vllm.graph_proposer")
 
-if TYPE_CHECKING:
-    _Stock = EagleSpeculator
-else:
-    _Stock = object
 
-
-class GraphDrafting(_Stock):
+class GraphDrafting(EagleSpeculator):
     # For the benchmark, which times both speculators in one engine.
     also_capture_stock: ClassVar[bool] = False
 
     def __init__(self, vllm_config: Any, device: torch.device) -> None:
         super().__init__(vllm_config, device)
         self.options = Options.parse(self.speculative_config.speculator_options)
-        self.backend_name = resolve_backend(self.options.backend, device.type)
+        self.backend_name = resolve_backend(self.options.backend, current_platform.device_type)
         self.handed_over: str | None = None
         self.proposer: GraphProposer | None = None
         self._backend: Backend | None = None
+        self.start_up_seconds = 0.0  # packing weights and capturing
+        if self._kernels_of() == "inductor":
+            compiler()  # fail before any weights load
 
     def handover_reason(self) -> str | None:
         return handover_reason(self)
@@ -74,9 +75,11 @@ class GraphDrafting(_Stock):
         if reason := self.handover_reason():
             self._hand_over(reason)
             return
-        self._head = self.create_head()
+        start = time.perf_counter()
+        self.head = self.create_head()
+        self.start_up_seconds += time.perf_counter() - start
         self._counts = create_counts(tensor_parallel_ranks().rank)
-        if self.backend_name in ("inductor", "cuda") and not self._head.weights.is_plain:
+        if self.backend_name in ("inductor", "cuda") and not self.head.weights.is_plain:
             self._hand_over(f"a head with quantized or custom layers on the {self.backend_name} backend")
         elif setting := self._setting_without_graphs():
             logger.info("graph-proposer drafts eagerly, with no graphs, because of %s.", setting)
@@ -92,10 +95,13 @@ class GraphDrafting(_Stock):
         if proposer is None or self.also_capture_stock:
             super().capture()
         if proposer is not None and self._backend is not None:
+            start = time.perf_counter()
             # vLLM's CUDA collectives must know that they are being captured.
             with graph_capture(self.device) if self.backend_name == "cuda" else nullcontext():
                 proposer.dummy_run(self._backend, self._buckets(), show_progress=tensor_parallel_ranks().rank == 0)
-            logger.info("graph-proposer captured buckets %s on %s.", proposer.dispatcher.buckets, self.backend_name)
+            self.start_up_seconds += time.perf_counter() - start
+            buckets, seconds = proposer.dispatcher.buckets, self.start_up_seconds
+            logger.info("graph-proposer captured buckets %s on %s in %.1f s.", buckets, self.backend_name, seconds)
 
     @torch.inference_mode()
     def propose(
@@ -117,7 +123,7 @@ class GraphDrafting(_Stock):
         if proposer is None:
             if step.get("is_profile") and not self.handed_over:
                 torch.empty(2 * GATHER_BUDGET_BYTES, dtype=torch.uint8, device=self.device)  # gathered, then masked
-            return super().propose(
+            return self.stock_propose(
                 input_batch, attn_metadata, slot_mappings, last_hidden_states, aux_hidden_states,
                 num_sampled, num_rejected, last_sampled, next_prefill_tokens, *sampling, **step,
             )  # fmt: skip
@@ -148,6 +154,9 @@ class GraphDrafting(_Stock):
         )
         return proposer.propose(batch, wants_drafts=step.get("num_speculative_tokens") != 0)
 
+    def stock_propose(self, *args: Any, **kwargs: Any) -> Any:
+        return super().propose(*args, **kwargs)
+
     def shutdown(self) -> None:
         self.proposer = self._backend = None
         super().shutdown()
@@ -163,13 +172,13 @@ class GraphDrafting(_Stock):
                 self._hand_over("this KV cache layout")
                 return None
             self.proposer = GraphProposer(
-                self._head,
+                self.head,
                 reader,
                 k=self.num_speculative_steps,
                 max_num_reqs=self.max_num_reqs,
                 max_blocks=self._block_table.shape[1],
                 counts=self._counts,
-                **({"window": self.options.window} if self.options.window else {}),
+                window=self.options.window,
             )
         return self.proposer
 
@@ -178,7 +187,7 @@ class GraphDrafting(_Stock):
         logger.warning("graph-proposer does not serve %s, so vLLM's stock eagle3 speculator drafts.", reason)
 
     def _kernels_of(self) -> str:
-        """Whose kernels to use. A run without graphs keeps to plain torch, and so needs no compiler, unless for int8."""
+        """Whose kernels to use. Without graphs or int8 a run keeps to plain torch, and so needs no compiler."""
         return "eager" if self._setting_without_graphs() and not self.options.quantization else self.backend_name
 
     def _setting_without_graphs(self) -> str | None:
@@ -186,7 +195,7 @@ class GraphDrafting(_Stock):
             "enforce_eager": self.vllm_config.model_config.enforce_eager,
             "enforce_eager in --speculative-config": self.speculative_config.enforce_eager,
             "cudagraph_mode NONE": self.vllm_config.compilation_config.cudagraph_mode == CUDAGraphMode.NONE,
-            f"backend {self.options.backend}, which is eager on {self.device.type}": self.backend_name == "eager",
+            "the eager backend": self.backend_name == "eager",
         }
         return next((setting for setting, is_set in settings.items() if is_set), None)
 
@@ -206,5 +215,5 @@ class GraphDrafting(_Stock):
         return thin_buckets(buckets, limit)
 
 
-class GraphEagle3Speculator(GraphDrafting, EagleSpeculator):
+class GraphEagle3Speculator(GraphDrafting):
     pass

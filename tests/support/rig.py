@@ -31,6 +31,7 @@ class Rig:
         reader=GatherReader,
         operators=None,
         window=None,
+        head=None,
     ):
         self.checkpoint, self.k, self.block_size = checkpoint.to(device, dtype), k, block_size
         self.dtype, self.device, self.window = dtype, device, window
@@ -40,9 +41,14 @@ class Rig:
         shape = 1 + MAX_NUM_REQS * self.max_blocks, block_size, config["num_key_value_heads"], config["head_dim"]
         self.keys, self.values = allocate(*shape, dtype=dtype, device=device)
         self.wipe()
-        self.head = Eagle3(weights_of(self.checkpoint), operators or Operators())
+        self.head = head or Eagle3(weights_of(self.checkpoint), operators or Operators())
         self.proposer = GraphProposer(
-            self.head, reader(self.keys, self.values), k=k, max_num_reqs=MAX_NUM_REQS, max_blocks=self.max_blocks, **({"window": window} if window else {})
+            self.head,
+            reader(self.keys, self.values),
+            k=k,
+            max_num_reqs=MAX_NUM_REQS,
+            max_blocks=self.max_blocks,
+            window=window,
         )
         if backend is not None:
             self.proposer.dummy_run(backend, buckets, show_progress=False)

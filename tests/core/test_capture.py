@@ -1,0 +1,128 @@
+"""The backends' own contract, on functions that have nothing to do with drafting."""
+
+from typing import NamedTuple
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from capture import build_cache
+from capture.backend import create_backend, resolve_backend
+from capture.buckets import fit_buckets, select_bucket, thin_buckets
+from capture.buffers import StaticBuffers
+from capture.host_sync import HostSyncError
+
+
+class Inputs(NamedTuple):
+    x: torch.Tensor
+
+
+def test_a_replay_reads_memory_and_not_python():
+    state = {"weight": torch.tensor([1.0, 2.0]), "bias": torch.zeros(2), "factor": 1}
+    buffers = Inputs(torch.ones(2))
+
+    def function(inputs, host_lengths):
+        return ((inputs.x * state["weight"]).add_(state["bias"])[None] * state["factor"] * host_lengths[0],)
+
+    replay = create_backend("replay").capture(function, buffers, [1])
+    buffers.x.fill_(10)
+    state["weight"].add_(1)
+    (first,) = replay([1])
+    assert first.tolist() == [[20, 30]]
+
+    state.update(weight=torch.zeros(2), factor=5)
+    state["bias"].data = torch.ones(2)
+    (second,) = replay([7])
+    assert second.tolist() == [[20, 30]] and second.data_ptr() == first.data_ptr()
+
+
+SYNCS = {
+    "item": lambda x: x[0].item(),
+    "int": lambda x: int(x[0]),
+    "bool": lambda x: bool(x[0] > 0),
+    "tolist": lambda x: x.tolist(),
+    "numpy": lambda x: x.numpy(),
+    "cpu": lambda x: x.cpu(),
+    "nonzero": lambda x: x.nonzero(),
+    "where": lambda x: torch.where(x > 0),
+    "mask": lambda x: x[x > 0],
+    "unique": lambda x: x.unique(),
+    "equal": lambda x: torch.equal(x, x),
+    "slice": lambda x: x[: x[0].long()],
+}
+
+
+@pytest.mark.parametrize("inference", [False, True])
+@pytest.mark.parametrize("name", SYNCS)
+def test_a_host_sync_raises_in_capture(name, inference):
+    with torch.inference_mode(inference), pytest.raises(HostSyncError):
+        create_backend("replay").capture(lambda inputs, _: (SYNCS[name](inputs.x),), Inputs(torch.ones(3)), [])
+
+
+def test_buckets_share_one_allocation():
+    buffers = StaticBuffers(Inputs(torch.zeros(8, 2)))
+    buffers.rows(3).x.fill_(1)
+    assert buffers.rows(8).x[:, 0].tolist() == [1, 1, 1, 0, 0, 0, 0, 0]
+
+
+@given(st.lists(st.integers(1, 300), min_size=1), st.integers(1, 300), st.integers(1, 6))
+def test_a_batch_gets_the_smallest_bucket_that_fits(sizes, max_size, limit):
+    buckets = fit_buckets(sizes, max_size)
+    thinned = thin_buckets(buckets, limit)
+    assert set(thinned) <= set(buckets) and len(thinned) <= limit and thinned[-1] == min(max(sizes), max_size)
+    for size in range(1, max_size + 1):
+        assert select_bucket(thinned, size) == min((bucket for bucket in thinned if bucket >= size), default=None)
+
+
+def test_thinning_spaces_buckets_by_ratio():
+    assert thin_buckets([1, 2, 4, *range(8, 65, 8)], 4) == [1, 4, 16, 64]
+
+
+def test_auto_follows_the_device():
+    assert [resolve_backend("auto", kind) for kind in ("cpu", "cuda", "npu", "xpu")] == [
+        "inductor",
+        "cuda",
+        "acl",
+        "eager",
+    ]
+    with pytest.raises(ValueError, match="no backend 'inductor' for npu devices"):
+        resolve_backend("inductor", "npu")
+
+
+def test_a_build_is_cached_until_something_changes(monkeypatch, tmp_path):
+    monkeypatch.setenv("GRAPH_PROPOSER_CACHE_DIR", str(tmp_path / "a cache"))
+    builds = []
+
+    def builds_again(source="graph"):
+        count = len(builds)
+        path = build_cache.cached_build(source, ".so", lambda path: builds.append(path.write_text("code")))
+        assert path.read_text() == "code"
+        return len(builds) > count
+
+    assert builds_again() and not builds_again()
+    next((tmp_path / "a cache").iterdir()).write_text("cod")
+    assert builds_again() and not builds_again()
+    assert builds_again("another graph")
+    monkeypatch.setattr(torch, "__version__", "99")
+    assert builds_again()
+    monkeypatch.setattr(build_cache, "_processor", lambda: "another CPU")
+    assert builds_again()
+
+
+def test_an_unwritable_cache_names_the_setting(monkeypatch, tmp_path):
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("GRAPH_PROPOSER_CACHE_DIR", str(tmp_path / "file"))
+    with pytest.raises(OSError, match="Set GRAPH_PROPOSER_CACHE_DIR"):
+        build_cache.cached_build("graph", ".so", lambda path: path.touch())
+
+
+@pytest.mark.slow
+def test_inductor_reuses_a_graph_for_other_weights_of_the_same_shape(monkeypatch, tmp_path):
+    monkeypatch.setenv("GRAPH_PROPOSER_CACHE_DIR", str(tmp_path))
+    buffers, backend = Inputs(torch.ones(2)), create_backend("inductor")
+    first, second = torch.tensor([1.0, 2.0]), torch.tensor([3.0, 4.0])
+    replays = [backend.capture(lambda inputs, _, w=w: (inputs.x * w,), buffers, []) for w in (first, second)]
+    assert len(list(tmp_path.iterdir())) == 1
+    first.add_(10)  # borrowed, not copied
+    assert [replay([])[0].tolist() for replay in replays] == [[11, 12], [3, 4]]

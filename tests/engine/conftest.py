@@ -1,0 +1,38 @@
+import gc
+import os
+from functools import cache
+
+import pytest
+
+from tests.engine import models
+from tests.engine.harness import run_engine
+from tests.support.heads import EVERY_VARIANT, random_head
+
+# The engine runs in this process, which saves importing vLLM for each one.
+os.environ.update(GRAPH_PROPOSER_HOST="1", VLLM_ENABLE_V1_MULTIPROCESSING="0", VLLM_WORKER_MULTIPROC_METHOD="fork")
+
+HEADS = {
+    "none": random_head(),  # with its own embedding and a reduced vocabulary
+    "some": models.partial_head(),
+    "all": models.perfect_head(),
+    "variants": random_head(**EVERY_VARIANT),
+}
+
+
+@pytest.fixture(autouse=True)
+def no_forced_collections(monkeypatch):
+    """vLLM forces a dozen per engine to free device memory, which is a third of a tiny engine's life."""
+    monkeypatch.setattr(gc, "collect", lambda generation=2: 0)
+
+
+@pytest.fixture(scope="session")
+def folders(tmp_path_factory):
+    root = tmp_path_factory.mktemp("models with spaces")
+    saved = HEADS | {"all": models.without_shared(HEADS["all"]), "target": models.target()}
+    return {name: models.save(checkpoint, root / name) for name, checkpoint in saved.items()}
+
+
+@pytest.fixture(scope="session")
+def shared_run(folders):
+    """The default engine's run with a head and a method, made once."""
+    return cache(lambda head, method: run_engine(folders["target"], folders[head], method))

@@ -1,0 +1,62 @@
+"""A worker extension that records what any speculator is given and returns."""
+
+from contextlib import nullcontext
+from typing import NamedTuple
+
+import torch
+
+from capture.host_sync import forbid_host_sync
+
+
+class Proposal(NamedTuple):
+    request_id: str
+    start: int  # the first position of the step
+    states: torch.Tensor  # of the positions that survived
+    drafts: list
+    num_rejected: int
+
+
+class Recorder:
+    def start_recording(self):
+        speculator = self.model_runner.speculator
+        self.proposals, self.steps = [], []
+        propose = type(speculator).propose.__get__(speculator)
+
+        def recording(batch, metadata, slots, last, aux, num_sampled, num_rejected, *args, **kwargs):
+            proposer = getattr(speculator, "proposer", None)
+            before = proposer and (proposer.counts.replays.total(), proposer.counts.fallbacks.total())
+            with forbid_host_sync() if proposer else nullcontext():
+                drafts = propose(batch, metadata, slots, last, aux, num_sampled, num_rejected, *args, **kwargs)
+            wanted = kwargs["num_speculative_tokens"]
+            if proposer:
+                self.steps.append(
+                    {
+                        "steady": not batch.has_prefill and wanted > 0,
+                        "num_reqs": batch.num_reqs,
+                        "padded": batch.num_reqs_after_padding > batch.num_reqs,
+                        "replays": proposer.counts.replays.total() - before[0],
+                        "fallbacks": proposer.counts.fallbacks.total() - before[1],
+                    }
+                )
+            states = torch.cat(aux or [last], -1)
+            for row, request_id in enumerate(batch.req_ids):
+                first, end = batch.query_start_loc_np[row : row + 2]
+                rejected = int(num_rejected[row])
+                kept = drafts[row, : wanted if num_sampled[row] else 0].tolist()
+                start = int(batch.positions[first])
+                self.proposals.append(Proposal(request_id, start, states[first : end - rejected], kept, rejected))
+            return drafts
+
+        speculator.propose = recording
+
+    def recording(self):
+        speculator = self.model_runner.speculator
+        proposer = getattr(speculator, "proposer", None)
+        return {
+            "proposals": self.proposals,
+            "steps": self.steps,
+            "handed_over": getattr(speculator, "handed_over", None),
+            "buckets": proposer and proposer.dispatcher.buckets,
+            "fallbacks": proposer and {reason.value for reason in proposer.counts.fallbacks},
+            "stock_graphs": len(speculator.prefill_cudagraph_manager.graphs),
+        }

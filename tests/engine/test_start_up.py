@@ -1,0 +1,112 @@
+"""Bad input gets one clear message, and a run that does not ask for us is left alone."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+
+from graph_proposer.serving import plugin, versions
+from tests.engine import models
+from tests.engine.harness import run_engine
+from tests.support.heads import random_head
+
+pytestmark = pytest.mark.slow
+
+HOOK = "vllm.v1.worker.gpu.spec_decode.speculator_config"
+
+
+def configure(folders, **speculative):
+    from vllm.engine.arg_utils import EngineArgs
+
+    speculative = {"method": "graph_eagle3", "model": folders["none"], "num_speculative_tokens": 3} | speculative
+    return EngineArgs(
+        folders["target"], skip_tokenizer_init=True, speculative_config=speculative
+    ).create_engine_config()
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"bucket": [1]}, "no option 'bucket'. The options are backend, buckets"),
+        ({"backend": "tpu"}, "no backend 'tpu' for cpu devices. Use auto, eager, replay, inductor"),
+        ({"backend": "acl"}, "no backend 'acl' for cpu devices"),
+        ({"backend": ["eager"]}, "no backend"),
+        *(({"buckets": bad}, "must list positive request counts") for bad in (4, [], [0], [1.5], [True], "1,2")),
+        ({"window": 0}, "window must be a positive number of tokens"),
+        ({"quantization": "int4"}, "quantization must be 'int8', not 'int4'"),
+        ({"quantization": "int8", "backend": "replay"}, "replay backend has no int8 matmul. Drop"),
+    ],
+    ids=str,
+)
+def test_bad_options(folders, options, message):
+    with pytest.raises(ValueError, match=message):
+        configure(folders, speculator_options=options)
+
+
+def test_a_missing_head(folders, tmp_path):
+    with pytest.raises(ValueError, match=r'given no head\. Set "model"'):
+        configure(folders, model=None)
+    for folder in (tmp_path, tmp_path / "absent"):
+        with pytest.raises(ValueError, match=r'Cannot find the head .* Set "model"'):
+            configure(folders, model=str(folder))
+    models.save(random_head(), tmp_path)
+    (tmp_path / "model.safetensors").unlink()
+    with pytest.raises(ValueError, match="has a config but no weights"):
+        configure(folders, model=str(tmp_path))
+
+
+def test_a_head_of_another_hidden_size(folders, tmp_path):
+    with pytest.raises(ValueError, match=r"hidden size 128, but .* has 64\. Use a head that was trained for"):
+        configure(folders, model=models.save(random_head(hidden_size=128), tmp_path))
+
+
+def test_no_compiler(folders, monkeypatch):
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    with pytest.raises(RuntimeError, match=r"needs a C\+\+ compiler, and 'no-such-compiler' was not found\. Install"):
+        run_engine(folders["target"], folders["none"], options={"backend": "auto"})
+
+
+def test_an_unsupported_vllm_stops_only_runs_that_ask_for_us(folders, monkeypatch):
+    monkeypatch.setattr(versions, "version", lambda package: "0.36.1")
+    monkeypatch.delitem(sys.modules, "graph_proposer.serving.config", raising=False)
+    with pytest.raises(ValueError, match=r"needs vllm==0\.35\.\*, and vllm 0\.36\.1 is installed\. Install"):
+        configure(folders)
+    assert configure(folders, method="eagle3").speculative_config.custom_method is None
+
+
+@pytest.mark.parametrize("version", ["0.35.0", "0.35.1+empty", "0.35.0rc1", "0.35.1.dev7+g1234"])
+def test_builds_of_a_supported_release_pass(monkeypatch, version):
+    installed = {"vllm": version, "torch": "2.13.0+cpu"}
+    monkeypatch.setattr(versions, "version", installed.get)
+    versions.check_versions()
+    installed["torch"] = "2.9.1"
+    with pytest.raises(ValueError, match="needs torch"):
+        versions.check_versions()
+
+
+@pytest.mark.parametrize(
+    "asking", ['{"method": "graph_eagle3"}', "--speculative-config.method=graph_eagle3", "graph_eagle3"]
+)
+def test_a_vllm_without_the_hook(monkeypatch, asking):
+    monkeypatch.setitem(sys.modules, HOOK, None)
+    monkeypatch.setattr(versions, "version", lambda package: "0.11.0")
+    monkeypatch.setattr(sys, "argv", ["vllm", "serve", "/models/graph_eagle3_target", '{"method": "eagle3"}'])
+    plugin.register()
+    sys.argv.append(asking)
+    with pytest.raises(ValueError, match=r"vllm 0\.11\.0 is installed"):
+        plugin.register()
+
+
+def test_the_entry_points_do_nothing_unless_asked():
+    script = """
+import os, sys
+sys.modules["vllm"] = None
+before = dict(os.environ)
+from graph_proposer import host
+from graph_proposer.serving import plugin
+assert host.activate() is None and plugin.register() is None
+assert os.environ == before and "torch" not in sys.modules
+"""
+    environment = {name: value for name, value in os.environ.items() if name != "GRAPH_PROPOSER_HOST"}
+    subprocess.run([sys.executable, "-c", script], env=environment, check=True)

@@ -1,0 +1,58 @@
+"""The benchmark runs and reports. No test asserts a time."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+
+from graph_proposer.cli import main
+from graph_proposer.cli.report import Case, Report
+from graph_proposer.cli.timing import Timing
+
+TINY = ["bench", "--shape", "tiny", "--backend", "replay", "--rounds", "2", "--batch", "1", "3", "--context", "20"]
+
+
+def bench(folder, *arguments, prelude="pass"):
+    script = f"import sys; {prelude}; from graph_proposer.cli import main; main()"
+    command = [sys.executable, "-c", script, *TINY, "--json", folder / "report.json", *arguments]
+    table = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout
+    return table, json.loads((folder / "report.json").read_text())
+
+
+def test_with_only_torch_it_compares_backends(tmp_path):
+    table, report = bench(tmp_path, "--chart", tmp_path / "chart.svg", prelude="sys.modules['vllm'] = None")
+    assert [list(case["contenders"]) for case in report["cases"]] == [["eager", "replay"]] * 2
+    assert "batch 3, context 20" in table and "dispatcher" in table and "<svg" in (tmp_path / "chart.svg").read_text()
+
+
+@pytest.mark.slow
+def test_in_the_engine_it_compares_with_stock(tmp_path):
+    _, report = bench(tmp_path, "--prefill", "50")
+    assert [case["name"] for case in report["cases"]] == ["batch 1, context 20", "batch 3, context 20", "prefill of 50"]
+    assert all(list(case["contenders"]) == ["stock eagle3", "graph_eagle3"] for case in report["cases"])
+
+
+def test_the_report_does_its_sums_and_keeps_names_as_text(tmp_path):
+    case = Case("batch 1", {"stock": Timing.of([0.010, 0.012, 0.020]), "ours": Timing.of([0.003])}, floor_ms=2)
+    report = Report({"head": r"my $\head_{$", "dtype": "float32", "k": 3, "device": "CPU"}, cases=[case])
+    assert report.table().splitlines()[-1].split()[2:] == ["ours", "3.00", "3.00-3.00", "4.00x", "2.00", "1.50"]
+    report.draw(tmp_path / "chart.svg")
+    assert r"my $\head_{$" in (tmp_path / "chart.svg").read_text()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--batch", "0"], "not a positive whole number"),
+        (["--head", "h"], "go together"),
+        (["--max-model-len", "100"], "must be at least 216"),
+        (["--chart", "chart.txt"], "ends in .svg or .png"),
+        (["--json", "absent/report.json"], "a folder that exists"),
+        (["--bare", "--backend", "acl"], "no backend 'acl'"),
+    ],
+)
+def test_bad_arguments(capsys, arguments, message):
+    with pytest.raises(SystemExit):
+        main(["bench", *arguments])
+    assert message in capsys.readouterr().err

@@ -1,0 +1,53 @@
+"""The example head and its scripts, run as a user runs them."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+EXAMPLE = Path(__file__).parents[2] / "examples" / "smollm2-135m-eagle3"
+
+
+def run(script, *arguments):
+    # Without what the engine tests export, and with vllm on the path as in an activated environment.
+    environment = {name: value for name, value in os.environ.items() if name != "VLLM_ENABLE_V1_MULTIPROCESSING"}
+    environment["PATH"] = os.pathsep.join([str(Path(sys.executable).parent), environment["PATH"]])
+    command = [sys.executable, EXAMPLE / script, *arguments]
+    return subprocess.run(command, env=environment, stdout=subprocess.PIPE, text=True, check=True).stdout
+
+
+def test_the_head_is_small():
+    assert sum(path.stat().st_size for path in EXAMPLE.glob("*.*")) <= 25e6
+
+
+def test_no_training_prompt_is_among_the_unseen(monkeypatch):
+    monkeypatch.syspath_prepend(EXAMPLE / "training")
+    import prompts
+
+    templates = [template for _, kind in prompts.TEMPLATES for template in prompts.choices(kind)]
+    patterns = [re.sub(r"\\\{\w+\\\}", ".+", re.escape(template)) for template in templates]
+    unseen = (EXAMPLE / "unseen_prompts.txt").read_text().splitlines()
+    assert len(unseen) == 24 and any(re.search(pattern, "What is 2 + 2?") for pattern in patterns)
+    assert not [prompt for prompt in unseen for pattern in patterns if re.fullmatch(f"(.*[,.:!] )?{pattern}", prompt)]
+
+
+@pytest.mark.slow
+def test_the_demo():
+    output = run("demo.py")
+    assert "Paris" in output
+    assert re.search(r"Acceptance per position: [1-9]\d%, \d+%, \d+%", output)
+    assert re.search(r"Replays by bucket: 1: \d+, 4: \d+", output)
+    assert re.search(r"Fallbacks by reason: .*prefill: \d+", output) and "no_graphs" not in output
+
+
+@pytest.mark.slow
+def test_acceptance_on_unseen_prompts():
+    ours, stock = (
+        json.loads(run("acceptance.py", "--max-tokens", "48", *arguments).splitlines()[-1])["acceptance_length"]
+        for arguments in (["--options", '{"buckets": [24]}'], ["--method", "eagle3"])
+    )
+    assert ours >= 1.6 and ours == pytest.approx(stock, rel=0.01)
