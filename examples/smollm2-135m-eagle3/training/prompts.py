@@ -74,9 +74,13 @@ TEMPLATES = [
 ]  # fmt: skip
 
 
+def choices(text: str) -> list[str]:
+    return re.split(r"(?:\n\s*)?\|", text)
+
+
 def random_prompt(rng: random.Random) -> str:
-    def one_of(choices: str) -> str:
-        return rng.choice(re.split(r"(?:\n\s*)?\|", choices))
+    def one_of(text: str) -> str:
+        return rng.choice(choices(text))
 
     def fill(blank: re.Match[str]) -> str:
         return str(rng.randint(2, rng.choice([12, 100]))) if blank[1] == "number" else one_of(WORDS[blank[1]])

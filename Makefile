@@ -1,0 +1,39 @@
+PYTHON ?= python3
+EXAMPLE := examples/smollm2-135m-eagle3
+PIP := .venv/bin/python -m pip install --quiet --no-compile
+
+export PATH := $(CURDIR)/.venv/bin:$(PATH)
+# Without cached bytecode every start of vLLM takes twice as long.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: demo serve test test-fast lint setup
+
+demo: setup
+	.venv/bin/python $(EXAMPLE)/demo.py
+
+serve: setup
+	$(EXAMPLE)/serve.sh $(ARGS)
+
+test: lint
+	.venv/bin/pytest --numprocesses 2 --dist loadfile $(ARGS)
+
+test-fast: setup
+	.venv/bin/pytest -m 'not slow' $(ARGS)
+
+lint: setup
+	.venv/bin/ruff check .
+	.venv/bin/ruff format --check .
+	.venv/bin/mypy
+	.venv/bin/lint-imports
+
+setup: .venv/.ready
+
+.venv/.ready: requirements/vllm.txt requirements/dev.txt pyproject.toml
+	$(PYTHON) -m venv .venv
+	@# torch goes first and with its dependencies, which differ between its CPU and CUDA builds.
+	$(PIP) --constraint requirements/vllm.txt torch
+	$(PIP) --no-deps --requirement requirements/vllm.txt --requirement requirements/dev.txt
+	$(PIP) --no-deps --no-build-isolation --editable .
+	touch $@
+
+include ascend.mk

@@ -1,0 +1,67 @@
+"""Measure the head's acceptance length offline: greedy, k = 3, on prompts that training never saw."""
+
+import argparse
+import json
+import os
+import random
+from pathlib import Path
+from typing import Any
+
+from training.prompts import random_prompt
+
+HERE = Path(__file__).parent
+TARGET = "HuggingFaceTB/SmolLM2-135M-Instruct"
+PROMPTS = (HERE / "unseen_prompts.txt").read_text(encoding="utf-8").splitlines()
+
+
+def start_engine(method: str, max_num_seqs: int, options: dict[str, Any] | None = None) -> Any:
+    os.environ.setdefault("GRAPH_PROPOSER_HOST", "1")
+    os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
+    from vllm import LLM  # after the above, which vLLM reads as it loads
+
+    speculative = {"method": method, "model": str(HERE), "num_speculative_tokens": 3, "speculator_options": options}
+    return LLM(
+        TARGET,
+        dtype="float32",
+        max_model_len=4608,
+        max_num_seqs=max_num_seqs,
+        disable_log_stats=False,
+        speculative_config=None if method == "none" else speculative,
+    )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--method", default="graph_eagle3", choices=["graph_eagle3", "eagle3"])
+    parser.add_argument("--options", type=json.loads, help="speculator_options, as JSON")
+    parser.add_argument("--max-tokens", type=int, default=128)
+    parser.add_argument("--every", type=int, default=1, help="take every nth prompt")
+    parser.add_argument("--history", type=int, default=0, help="tokens of earlier conversation before each prompt")
+    args = parser.parse_args()
+
+    llm = start_engine(args.method, len(PROMPTS), args.options)
+    from vllm import SamplingParams
+
+    history = earlier_turns(llm.get_tokenizer(), args.history)
+    chats = [[*history, {"role": "user", "content": prompt}] for prompt in PROMPTS[:: args.every]]
+    llm.chat(chats, SamplingParams(temperature=0, max_tokens=args.max_tokens))
+    metrics = {metric.name: metric for metric in llm.get_metrics()}
+    rounds = metrics["vllm:spec_decode_num_drafts"].value
+    shares = [count / rounds for count in metrics["vllm:spec_decode_num_accepted_tokens_per_pos"].values]
+    print(json.dumps({"acceptance_length": 1 + sum(shares), "per_position": shares, "rounds": rounds}))
+
+
+def earlier_turns(tokenizer: Any, length: int) -> list[dict[str, str]]:
+    """One exchange in which the user pastes `length` tokens of notes."""
+    if not length:
+        return []
+    rng = random.Random(0)
+    notes = tokenizer.decode(tokenizer.encode("\n".join(random_prompt(rng) for _ in range(length)))[:length])
+    return [
+        {"role": "user", "content": f"Here are questions for another day:\n{notes}"},
+        {"role": "assistant", "content": "Noted. What would you like to ask now?"},
+    ]
+
+
+if __name__ == "__main__":
+    main()
