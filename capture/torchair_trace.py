@@ -6,7 +6,6 @@ torchair's disk cache checks no guards, so everything that the graph depends on 
 from hashlib import sha256
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor, fx
 from torch.fx.experimental.proxy_tensor import make_fx
 

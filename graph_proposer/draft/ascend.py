@@ -29,7 +29,7 @@ class AscendOperators(Operators):
 
 
 class AscendInt8Operators(AscendOperators):
-    """Weights as int8 with one scale an output channel, which halves what a step reads. Activations stay as they are."""
+    """Weights as int8 with one scale an output channel, which halves what a step reads. Activations stay wide."""
 
     def linear(self, dense: Dense) -> Layer:
         weight, bias = dense

@@ -36,7 +36,7 @@ SETUPS = {
 }
 
 
-def full_size_proposer(setup, k):
+def full_size_proposer(setup, k, max_num_reqs=8):
     """And its cache, which has more elements than any activation and a shape like no weight's."""
     hidden, heads, kv_heads, dim, mlp, vocab, max_model_len, _ = setup
 
@@ -61,4 +61,4 @@ def full_size_proposer(setup, k):
     )
     cache = interleaved(333, BLOCK_SIZE, kv_heads, dim, **WHERE)
     head, max_blocks = Eagle3(weights, AscendOperators()), max_model_len // BLOCK_SIZE
-    return GraphProposer(head, AscendReader(*cache), k=k, max_num_reqs=8, max_blocks=max_blocks), cache
+    return GraphProposer(head, AscendReader(*cache), k=k, max_num_reqs=max_num_reqs, max_blocks=max_blocks), cache

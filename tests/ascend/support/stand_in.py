@@ -49,6 +49,7 @@ class State:
         self.replays = 0
         self.graphs_left = float("inf")  # before the streams run out
         self.free_bytes = 32 << 30
+        self.refuses_host_reads = True
 
 
 state = State()
@@ -104,11 +105,20 @@ class Stalled(TorchFunctionMode):
         self.__exit__(None, None, None)
 
     def __torch_function__(self, func, types, args=(), kwargs=None):
-        if func.__name__ == "__get__":  # an attribute, such as a shape
+        # An attribute, such as a shape, or a slice: neither launches anything.
+        if func.__name__ == "__get__" or (func.__name__ == "__getitem__" and isinstance(args[1], slice)):
             return func(*args, **(kwargs or {}))
         require(state.updating is not None, f"missed update: the device hangs before {func.__name__}")
         state.updating.append(partial(func, *args, **kwargs))
         return kwargs["out"]
+
+
+class StreamRecorder(Recorder):
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if func.name() != "vllm::unified_attention_with_output":
+            return super().__torch_dispatch__(func, types, args, kwargs)
+        with self:  # Python behind an operator's name: a stream sees only what it launches
+            return func._op_dk(torch._C.DispatchKey.CPU, *args, **kwargs or {})
 
 
 class NPUGraph:
@@ -116,8 +126,9 @@ class NPUGraph:
         require(state.capturing is None, "one capture at a time")
         state.capturing, self._pool, self.awaited, self.reset_event = self, pool, None, None
         self._modes = ExitStack()
-        self.steps = self._modes.enter_context(Recorder()).launches
-        self._modes.enter_context(forbid_host_sync())
+        self.steps = self._modes.enter_context(StreamRecorder()).launches
+        if state.refuses_host_reads:
+            self._modes.enter_context(forbid_host_sync())
 
     def capture_end(self):
         self._modes.close()

@@ -1,0 +1,111 @@
+"""What vllm-ascend needs, beyond the CPU kernels and the stand-in, to import and run with no device."""
+
+import sys
+from functools import partial, wraps
+from importlib import import_module
+from types import ModuleType, SimpleNamespace
+
+import torch
+import torch_npu
+import triton.language as tl
+from torch.utils._python_dispatch import _disable_current_modes
+from triton.runtime.interpreter import GridExecutor
+
+from tests.ascend.support import stand_in
+
+
+def _absent(*args, **kwargs):
+    raise NotImplementedError("this needs CANN or triton-ascend")
+
+
+class _AbsentModule(ModuleType):
+    """Imported by models and features that these tests do not use. Calling anything in it raises."""
+
+    def __getattr__(self, name):
+        if name.startswith("__"):
+            raise AttributeError(name)
+        return _absent
+
+
+class Event:
+    """CPU operators finish as they are issued, so there is never anything to wait for."""
+
+    def __init__(self, *args, **kwargs):
+        self.record = self.wait = lambda stream=None: None
+        self.synchronize, self.query = stand_in.synchronize, lambda: True
+
+
+def _on_cpu(factory):
+    @wraps(factory)
+    def create(*args, pin_memory=False, **kwargs):
+        if kwargs.get("device") == 0 or str(kwargs.get("device")).startswith("npu"):
+            kwargs["device"] = "cpu"
+        return factory(*args, **kwargs)
+
+    return create
+
+
+def _capturable(launch):
+    """The interpreter works on raw memory, so a graph has to record a Triton kernel as one step."""
+
+    def launch_unseen(*args, **kwargs):
+        with torch._C.DisableTorchFunction(), _disable_current_modes():
+            launch(*args, **kwargs)
+
+    def record(*args, **kwargs):
+        if stand_in.state.capturing:
+            stand_in.state.capturing.steps.append(SimpleNamespace(rerun=partial(launch_unseen, *args, **kwargs)))
+        launch_unseen(*args, **kwargs)
+
+    return record
+
+
+def prepare():
+    for name in ("acl", "acl.rt", "fla_npu", "fla_npu.ops", "fla_npu.ops.ascendc"):
+        sys.modules[name] = _AbsentModule(name)
+    sys.modules["vllm.cumem_allocator"] = None  # needs CUDA, and vLLM on Ascend is built without it
+    tl.insert_slice = tl.extract_slice = tl.get_element = _absent
+    # The torchvision that pip offers is built for CUDA. Beside a CPU torch its import fails on these two alone.
+    for name in ("nms", "qnms"):
+        torch.library.define(f"torchvision::{name}", "(Tensor dets, Tensor scores, float iou_threshold) -> Tensor")
+    for name in ("empty", "zeros", "ones", "full", "tensor", "arange", "empty_like", "zeros_like"):
+        setattr(torch, name, _on_cpu(getattr(torch, name)))
+
+    torch.Tensor.pin_memory = lambda self: self
+    torch.Tensor.record_stream = lambda self, stream: None
+    torch.Event = torch_npu.npu.Event = Event
+    torch.Stream = stand_in.Stream
+    torch.accelerator.synchronize = stand_in.synchronize
+    torch.accelerator.empty_cache = torch.accelerator.empty_host_cache = stand_in.empty_cache
+    torch.accelerator.get_memory_info = stand_in.mem_get_info
+    torch.accelerator.current_stream = torch_npu.npu.default_stream = stand_in.current_stream
+    torch.accelerator.set_stream = torch_npu.npu.set_stream = partial(setattr, stand_in.state, "stream")
+    torch_npu.npu.set_device = torch_npu.npu.reset_peak_memory_stats = lambda device=None: None
+    torch_npu.npu.max_memory_allocated = torch_npu.npu.memory_allocated = lambda device=None: 0
+    stand_in.Stream.wait_event = lambda self, event: None
+    GridExecutor.__call__ = _capturable(GridExecutor.__call__)
+    tl.debug_barrier = lambda: None
+
+    from vllm.utils import torch_utils
+
+    register = torch_utils.direct_register_custom_op
+    torch_utils.direct_register_custom_op = lambda *args, **kwargs: register(*args, **kwargs | {"dispatch_key": "CPU"})
+
+    from vllm.model_executor.models import registry
+
+    registry._run_in_subprocess = lambda inspect: inspect()  # a child would have none of this
+
+    from vllm.platforms import current_platform
+
+    from graph_proposer.host import kernels
+
+    # The interpreter cannot run triton-ascend's sampling kernels, so vLLM's own stay.
+    type(current_platform).register_triton_kernel_overrides = staticmethod(kernels.install)
+
+    from vllm.plugins import load_general_plugins
+
+    # The slow imports, once for all the engines that fork from here.
+    load_general_plugins()
+    current_platform.pre_register_and_update()
+    for name in ("vllm.entrypoints.llm", "vllm_ascend.patch.worker", "vllm_ascend.worker.worker"):
+        import_module(name)

@@ -1,0 +1,111 @@
+"""Runs real vllm-ascend engines, each in a process of its own: python -m tests.ascend.support.engine JOBS FOLDER.
+
+JOBS is JSON, a name -> an LLM's settings. A job leaves FOLDER/name.log, and FOLDER/name.pickle if it succeeds.
+"""
+
+import json
+import multiprocessing
+import os
+import pickle
+import random
+import subprocess
+import sys
+from pathlib import Path
+
+from tests.ascend.support.examples import configure_example
+from tests.ascend.support.no_device import HAS_NPU, import_torch_npu
+
+K, MAX_MODEL_LEN, VOCAB = 3, 256, 256
+JOB_SECONDS = 1800 if HAS_NPU else 400
+DEFAULTS = {
+    "dtype": "float16",
+    "skip_tokenizer_init": True,
+    "max_model_len": MAX_MODEL_LEN,
+    "max_num_seqs": 4,
+    "max_num_batched_tokens": 96,
+    "kv_cache_memory_bytes": 32 << 20,
+    "gpu_memory_utilization": 0.8,  # the tests' own process holds some
+    "kernel_config": {"enable_jit_warmup": False},
+    "worker_extension_cls": "tests.ascend.support.recorder.Recorder",
+    "compilation_config": {"cudagraph_mode": "FULL_DECODE_ONLY", "decode_cudagraph_capture_request_sizes": [1, 4]},
+}
+
+
+def workload():
+    """(prompt, max_tokens): one token, a decode that crosses a block's edge, and a prompt of several chunks."""
+    rng = random.Random(0)
+    return [(rng.choices(range(VOCAB), k=length), count) for length, count in ((1, 14), (122, 12), (150, 8))]
+
+
+def generate(settings):
+    from vllm import LLM, SamplingParams
+
+    settings = DEFAULTS | settings
+    first = settings.pop("first", None)  # a method of the recorder
+    requests = settings.pop("requests", None) or workload()
+    if not HAS_NPU:
+        settings["worker_cls"] = "tests.ascend.support.worker.CpuNpuWorker"
+        settings["compilation_config"] |= {"mode": 0}  # compiling the target needs CANN
+    llm = LLM(**settings)
+    try:
+        for method in filter(None, [first, "start_recording"]):
+            llm.collective_rpc(method)
+        prompts = [prompt if isinstance(prompt, str) else {"prompt_token_ids": prompt} for prompt, _ in requests]
+        sampling = [SamplingParams(temperature=0, max_tokens=count, ignore_eos=True) for _, count in requests]
+        outputs = llm.generate(prompts, sampling, use_tqdm=False)
+        texts = {output.request_id: [*output.prompt_token_ids, *output.outputs[0].token_ids] for output in outputs}
+        return {"texts": texts, "ranks": [pickle.loads(report) for report in llm.collective_rpc("recording")]}
+    finally:
+        llm.llm_engine.engine_core.shutdown()
+
+
+def run_job(settings, stem):
+    with open(f"{stem}.log", "w") as log:
+        for stream in (1, 2):
+            os.dup2(log.fileno(), stream)
+    result = configure_example(**settings) if "example" in settings else generate(settings)
+    Path(f"{stem}.pickle").write_bytes(pickle.dumps(result))
+
+
+def main():
+    import_torch_npu()
+    if not HAS_NPU:
+        from tests.ascend.support import cpu_engine
+
+        cpu_engine.prepare()
+    processes = multiprocessing.get_context("spawn" if HAS_NPU else "fork")  # a fork saves importing again
+    for name, settings in json.loads(sys.argv[1]).items():
+        job = processes.Process(target=run_job, args=(settings, Path(sys.argv[2], name)))
+        job.start()
+        job.join(JOB_SECONDS)
+        if job.is_alive():  # such as a replay that waits for an update
+            job.kill()
+
+
+def run_engines(jobs, folder):
+    """From a test. Returns a function from a job's name to its result, with its log under "log"."""
+    import torch_npu
+
+    torch_npu.npu.empty_cache()
+    environment = os.environ | {
+        "PYTHONPATH": os.pathsep.join(filter(None, [str(Path(__file__).parents[3]), os.getenv("PYTHONPATH")])),
+        "ASCEND_PROCESS_LOG_PATH": str(folder),
+        "VLLM_CACHE_ROOT": str(folder),
+        "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
+        "VLLM_WORKER_MULTIPROC_METHOD": "spawn" if HAS_NPU else "fork",
+    }
+    if not HAS_NPU:
+        environment |= {"CUDA_VISIBLE_DEVICES": "", "HOME": str(folder)}  # vLLM keeps Triton only with no devices
+    # vllm-ascend writes into the working directory and the home folder.
+    subprocess.run([sys.executable, "-m", __name__, json.dumps(jobs), folder], env=environment, cwd=folder, check=True)
+
+    def result(name):
+        log, saved = (folder / f"{name}.log").read_text(), folder / f"{name}.pickle"
+        assert saved.exists(), f"the engine {name!r} failed or hung:\n{log[-6000:]}"
+        return pickle.loads(saved.read_bytes()) | {"log": log}
+
+    return result
+
+
+if __name__ == "__main__":
+    main()

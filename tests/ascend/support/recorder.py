@@ -1,0 +1,144 @@
+"""A worker extension that records what a speculator drafts inside vllm-ascend, and what each proposal costs."""
+
+import pickle
+from collections import Counter
+from contextlib import ExitStack, nullcontext
+from unittest import mock
+
+import torch
+import torch_npu
+from torch.utils._python_dispatch import TorchDispatchMode
+from triton.runtime import KernelInterface
+from vllm_ascend.attention.attention_v1 import AscendAttentionMetadataBuilder
+
+from capture.host_sync import forbid_host_sync
+
+aten = torch.ops.aten
+_NO_LAUNCH = {aten.empty, aten.empty_like, aten.new_empty, aten.empty_strided, aten.lift_fresh, aten._unsafe_view}
+_MATMULS = {aten.mm, aten.addmm, aten.bmm, torch.ops.vllm.unquantized_gemm}
+
+
+class Costs(TorchDispatchMode):
+    """Counts from outside, so that both speculators are counted alike."""
+
+    def __init__(self):
+        super().__init__()
+        self.counts, self._patches, self._in_metadata_build = Counter(), ExitStack(), False
+
+    def __enter__(self):
+        self._count_calls("replays", torch_npu.npu.NPUGraph, "replay")
+        self._count_calls("task updates", torch_npu.npu, "graph_task_update_begin")
+        self._count_calls("eager launches", KernelInterface, "__getitem__")
+        build = AscendAttentionMetadataBuilder.build
+
+        def counted_build(*args, **kwargs):
+            self.counts["metadata builds"] += 1
+            with mock.patch.object(self, "_in_metadata_build", True):  # mostly work on host tensors
+                return build(*args, **kwargs)
+
+        self._patches.enter_context(mock.patch.object(AscendAttentionMetadataBuilder, "build", counted_build))
+        return super().__enter__()
+
+    def __exit__(self, *error):
+        self._patches.close()
+        return super().__exit__(*error)
+
+    def _count_calls(self, what, owner, name):
+        original = getattr(owner, name)
+
+        def counted(*args, **kwargs):
+            self.counts[what] += 1
+            return original(*args, **kwargs)
+
+        self._patches.enter_context(mock.patch.object(owner, name, counted))
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        kwargs = kwargs or {}
+        if func.namespace == "aten":  # inference mode delivers composite operators whole
+            super().__enter__()
+            result = func.decompose(*args, **kwargs)
+            super().__exit__(None, None, None)
+            if result is not NotImplemented:
+                return result
+        is_task = func is torch.ops.npu.npu_fused_infer_attention_score.out
+        if not (func.is_view or func.overloadpacket in _NO_LAUNCH or is_task or self._in_metadata_build):
+            self.counts["eager launches"] += 1
+            self.counts["eager projections"] += func.overloadpacket in _MATMULS
+            self.counts["int8 matmuls"] += func.overloadpacket is torch.ops.npu.npu_weight_quant_batchmatmul
+            self.counts["eager cache writes"] += func.overloadpacket is torch.ops.npu.npu_scatter_pa_kv_cache
+        return func(*args, **kwargs)
+
+
+class Recorder:
+    def stop_syncing_lengths(self):
+        """As a model does whose attention reads the device's lengths. Then set the draft up again."""
+        self.model_runner.model_state.can_skip_spec_cpu_length_sync = lambda: True
+        self.model_runner.speculator.proposer = None
+        self.model_runner.speculator.capture()
+
+    def start_recording(self):
+        speculator, self.steps = self.model_runner.speculator, []
+        propose, is_ours = speculator.propose, getattr(speculator, "handed_over", "stock") is None
+
+        def recording(batch, metadata, slots, last, aux, num_sampled, num_rejected, *args, **kwargs):
+            states, starts = torch.cat(aux, -1).cpu(), batch.query_start_loc_np[: batch.num_reqs + 1].tolist()
+            contexts = batch.positions[starts[:-1]].tolist()
+            costs = Costs()
+            with ExitStack() as modes:
+                if getattr(speculator, "backend_name", None) != "torchair":  # Dynamo would compile again under a mode
+                    modes.enter_context(costs)
+                    modes.enter_context(forbid_host_sync() if is_ours else nullcontext())
+                drafts = propose(batch, metadata, slots, last, aux, num_sampled, num_rejected, *args, **kwargs)
+            wanted, rejected = kwargs["num_speculative_tokens"], num_rejected.tolist()
+            rows = [
+                {
+                    "request": request_id.split("-")[0],
+                    "context": contexts[row],
+                    "states": states[starts[row] : starts[row + 1] - rejected[row]].clone(),
+                    "rejected": rejected[row],
+                    "drafts": drafts[row, : wanted if num_sampled[row] else 0].tolist(),
+                }
+                for row, request_id in enumerate(batch.req_ids)
+            ]
+            self.steps.append(
+                {
+                    "rows": rows,
+                    "steady": not batch.has_prefill and wanted > 0,
+                    "padded": batch.num_reqs_after_padding > batch.num_reqs,
+                    "costs": dict(+costs.counts),
+                    "host_contexts": speculator.host_context_lens(batch).tolist() if is_ours else None,
+                    "batch_class": type(batch).__name__,
+                }
+            )
+            return drafts
+
+        speculator.propose = recording
+
+    def recording(self):
+        """Pickled here, since a worker's reply takes only a few types."""
+        speculator = self.model_runner.speculator
+        proposer, (keys, _) = (
+            getattr(speculator, "proposer", None),
+            speculator.model.model.layers[0].self_attn.attn.kv_cache,
+        )
+        report = {
+            "steps": self.steps,
+            "classes": [type(each).__name__ for each in (self.model_runner, speculator, speculator.block_tables)],
+            "stock_graphs": len(speculator.prefill_cudagraph_manager.graphs),
+            "attn_architecture": speculator.attn_architecture,
+            "cache": (tuple(keys.shape), keys.stride()),
+            "handed_over": getattr(speculator, "handed_over", None),
+        }
+        if proposer is not None:
+            graphs = [getattr(replay, "__self__", None) for replay in proposer.dispatcher._graphs.values()]
+            report |= {
+                "backend": speculator.backend_name,
+                "reader": type(proposer.dispatcher._reader).__name__,
+                "plain_weights": speculator.head.weights.is_plain,
+                "buckets": proposer.dispatcher.buckets,
+                "fallbacks": {reason.value for reason in proposer.counts.fallbacks},
+                "on_runners_stream": [
+                    getattr(g, "update_stream", 0) is self.model_runner.update_stream for g in graphs
+                ],
+            }
+        return pickle.dumps(report)
