@@ -1,6 +1,7 @@
 """One CUDA graph over the kernels that Inductor fuses."""
 
 from collections.abc import Callable, Sequence
+from weakref import WeakSet
 
 import torch
 from torch import Tensor
@@ -21,15 +22,20 @@ class CudaBackend(Backend):
     max_default_buckets = 8
 
     def __init__(self) -> None:
-        # Not the target's pool, where a replay could overwrite tensors that the target still needs.
-        self._pool = torch.cuda.graph_pool_handle()
+        self._stream = torch.cuda.Stream()
+        self._graphs: WeakSet[torch.cuda.CUDAGraph] = WeakSet()
 
     def capture(self, function: Function[BuffersT], buffers: BuffersT, host_lengths: HostLengths) -> Replay:
-        run = fuse(function, buffers, host_lengths)
-        run()  # kernels are built and tuned on their first launch, which a capture cannot hold
-        graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph, pool=self._pool):
+        # Our graphs share a pool. It is not the target's, where a replay could overwrite tensors that the target still
+        # needs, nor that of graphs since destroyed, which torch cannot reuse.
+        pool = next((graph.pool() for graph in self._graphs), None)
+        run, graph = fuse(function, buffers, host_lengths), torch.cuda.CUDAGraph()
+        self._stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(self._stream):
+            run()  # a first launch builds kernels and the stream's workspaces, which a capture cannot hold
+        with torch.cuda.graph(graph, pool=pool, stream=self._stream):
             outputs = run()
+        self._graphs.add(graph)
 
         # `run` owns tensors that the graph reads, so it has to live as long.
         def replay(host_lengths: HostLengths, keep_alive: object = run) -> Outputs:

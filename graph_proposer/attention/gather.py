@@ -14,6 +14,12 @@ from graph_proposer.attention.tail import group_heads, ungroup_heads
 GATHER_BUDGET_BYTES = 256 << 20
 
 
+def gather_peak_bytes(num_reqs: int, positions: int, kv_width: int) -> int:
+    """The budget is spent on whole requests, at least one. Masking and scoring take as much again."""
+    request = 2 * positions * kv_width * torch.float32.itemsize
+    return 2 * max(request, min(num_reqs * request, GATHER_BUDGET_BYTES))
+
+
 class GatherReader(Reader):
     def __init__(self, keys: Tensor, values: Tensor, budget_bytes: int = GATHER_BUDGET_BYTES) -> None:
         # [blocks, block_size, kv_heads, dim] with any strides: views of the owner's cache, never copies.

@@ -74,7 +74,7 @@ def run(args: argparse.Namespace) -> None:
         bench_bare(args, report)
     else:
         os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"  # the speculator has to be in this process
-        os.environ.setdefault("VLLM_LOGGING_LEVEL", "WARNING")
+        os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
         os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
         if not has_accelerator:
             os.environ.update(GRAPH_PROPOSER_HOST="1", TRITON_INTERPRET="1")

@@ -92,8 +92,11 @@ class Eagle3:
 
     def pick(self, x: Tensor) -> Tensor:
         """The best token, in the target's vocabulary. Mapping one id is cheaper than scattering all the logits."""
-        draft_id = self._pick(x)
-        return draft_id if self.weights.d2t is None else draft_id + self.weights.d2t[draft_id]
+        draft_id, d2t = self._pick(x), self.weights.d2t
+        if d2t is None:
+            return draft_id
+        # While a graph warms up, vLLM's CUDA all-reduce returns uninitialized memory, so an id can be anything.
+        return draft_id + d2t[draft_id.clamp(0, len(d2t) - 1)]
 
     def _norm(self, x: Tensor, weight: Tensor) -> Tensor:
         return self._operators.rms_norm(x, weight, self.weights.eps)

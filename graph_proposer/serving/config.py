@@ -47,20 +47,8 @@ class GraphEagle3Config(Eagle3SpeculatorConfig):
             if spec.draft_model_config is not None or Path(spec.model, "config.json").is_file():
                 raise
             raise ValueError(f"Cannot find the head {spec.model!r}. {_NAME_A_HEAD} vLLM said: {error}") from None
-        _check_weights(spec)
         _check_hidden_size(spec)
         publish_metrics()
-
-
-def _check_weights(spec: Any) -> None:
-    folder = Path(spec.model)
-    is_random = spec.draft_load_config is not None and spec.draft_load_config.load_format == "dummy"
-    if (
-        folder.is_dir()
-        and not is_random
-        and not any(p.suffix in (".safetensors", ".bin", ".pt") for p in folder.rglob("*"))
-    ):
-        raise ValueError(f"The head {spec.model!r} has a config but no weights. Download its model.safetensors too.")
 
 
 def _check_hidden_size(spec: Any) -> None:

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from vllm.model_executor.models.llama_eagle3 import Eagle3LlamaForCausalLM
+from vllm.platforms import current_platform
 
 
 def _attention(speculator: Any) -> Any:
@@ -27,6 +28,8 @@ def _has_plain_rotary(speculator: Any) -> bool:
 
 # In order: a row may rely on those above it not matching.
 HANDOVERS: dict[str, Callable[[Any], object]] = {
+    "vLLM's own CPU build": lambda s: current_platform.is_cpu(),  # it discards weights once it has packed them
+    "weight updates": lambda s: s.vllm_config.weight_transfer_config is not None,  # packed copies would go stale
     "a KV connector": lambda s: s.vllm_config.kv_transfer_config and s.vllm_config.kv_transfer_config.kv_connector,
     "watermarking": lambda s: s.vllm_config.watermark_config is not None,
     "adaptive verification": lambda s: s.speculative_config.enable_adaptive_verification,

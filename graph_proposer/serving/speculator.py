@@ -21,7 +21,7 @@ from vllm.v1.worker.gpu.spec_decode.eagle.speculator import EagleSpeculator
 from capture.backend import Backend, create_backend, resolve_backend
 from capture.buckets import fit_buckets, thin_buckets
 from capture.build_cache import compiler
-from graph_proposer.attention.gather import GATHER_BUDGET_BYTES
+from graph_proposer.attention.gather import gather_peak_bytes
 from graph_proposer.attention.reader import Reader
 from graph_proposer.attention.state import Progress
 from graph_proposer.batch import Batch
@@ -122,7 +122,7 @@ class GraphDrafting(EagleSpeculator):
         proposer = None if step.get("skip_attn_for_dummy_run") else self._current_proposer()
         if proposer is None:
             if step.get("is_profile") and not self.handed_over:
-                torch.empty(2 * GATHER_BUDGET_BYTES, dtype=torch.uint8, device=self.device)  # gathered, then masked
+                self._reserve_for_gathering()
             return self.stock_propose(
                 input_batch, attn_metadata, slot_mappings, last_hidden_states, aux_hidden_states,
                 num_sampled, num_rejected, last_sampled, next_prefill_tokens, *sampling, **step,
@@ -181,6 +181,13 @@ class GraphDrafting(EagleSpeculator):
                 window=self.options.window,
             )
         return self.proposer
+
+    def _reserve_for_gathering(self) -> None:
+        """Shows the memory profile the peak of the gather reader, which any backend but these may use."""
+        if self._kernels_of() not in ("inductor", "cuda"):
+            attention = self.model.model.layers[0].self_attn
+            peak = gather_peak_bytes(self.max_num_reqs, self.max_model_len, attention.kv_size)
+            torch.empty(peak, dtype=torch.uint8, device=self.device)
 
     def _hand_over(self, reason: str) -> None:
         self.handed_over = reason

@@ -44,6 +44,9 @@ def test_parity_on_a_gpu(k, dtype, scenario):
 
 
 class RecordedGraph(Recorder):
+    def pool(self):
+        return id(self)
+
     def replay(self):
         for launch in self.launches:
             launch.rerun()
@@ -53,7 +56,7 @@ class RecordedGraph(Recorder):
 @pytest.mark.parametrize("scenario", [matrix.every_accepted_count, matrix.the_length_limit])
 def test_the_traced_round_on_a_stand_in_graph(monkeypatch, scenario):
     @contextmanager
-    def record(graph, pool):
+    def record(graph, pool, stream):
         with graph, forbid_host_sync():
             yield
 
@@ -61,10 +64,11 @@ def test_the_traced_round_on_a_stand_in_graph(monkeypatch, scenario):
         module, inputs = trace(*args)
         return lambda: tuple(module(*inputs))
 
-    for name, stand_in in {"CUDAGraph": RecordedGraph, "graph": record, "graph_pool_handle": object}.items():
+    streams = {name: getattr(torch.cpu, name) for name in ("Stream", "stream", "current_stream")}
+    for name, stand_in in (streams | {"CUDAGraph": RecordedGraph, "graph": record}).items():
         monkeypatch.setattr(torch.cuda, name, stand_in)
     monkeypatch.setattr(cuda, "fuse", unfused)
-    scenario(Simulation(Rig(random_head(), 2, cuda.CudaBackend(), [3], reader=TritonReader), host_slack=2))
+    scenario(Simulation(Rig(random_head(), 2, cuda.CudaBackend(), [1, 3], reader=TritonReader), host_slack=2))
 
 
 @pytest.mark.slow

@@ -7,10 +7,14 @@ import torch
 from hypothesis import given
 
 from capture.backend import create_backend
+from graph_proposer.attention.cpu import CpuReader
 from graph_proposer.attention.gather import GatherReader
 from graph_proposer.devices import operators_for, reader_for
+from graph_proposer.draft.eagle3 import Eagle3
+from graph_proposer.draft.operators import Operators
+from graph_proposer.draft.sharding import Ranks
 from tests.support import matrix
-from tests.support.heads import EVERY_VARIANT, random_head
+from tests.support.heads import EVERY_VARIANT, random_head, weights_of
 from tests.support.rig import Rig
 from tests.support.simulation import Simulation
 
@@ -68,10 +72,30 @@ def test_bfloat16_up_to_ties(kernels_of, scenario):
 
 @pytest.mark.parametrize("scenario", [matrix.the_length_limit, matrix.block_boundaries])
 @pytest.mark.parametrize("window", [1, 16, 17, 500])
-def test_a_window_drops_whole_leading_blocks(window, scenario):
+@pytest.mark.parametrize("reader", [GatherReader, pytest.param(CpuReader, marks=pytest.mark.slow)])
+def test_a_window_drops_whole_leading_blocks(reader, window, scenario):
     head = random_head()
-    graph, eager = Rig(head, 3, create_backend("replay"), [4], window=window), Rig(head, 3, window=window)
+    graph, eager = (
+        Rig(head, 3, create_backend("replay"), [4], window=window, reader=reader),
+        Rig(head, 3, window=window),
+    )
     scenario(Simulation(graph, eager, host_slack=3))
+
+
+@pytest.mark.slow
+def test_int8_compiled_is_int8_eager_and_near_the_reference():
+    kernels = {"operators": operators_for("inductor", "int8"), "reader": CpuReader}
+    graph, eager = Rig(random_head(), 2, create_backend("inductor"), [8], **kernels), Rig(random_head(), 2, **kernels)
+    for scenario in matrix.SCENARIOS:
+        scenario(Simulation(graph, eager, rounding=2**-7))  # int8 keeps as many bits as bfloat16
+        # The two round differently, which now and then moves an input to the neighbouring integer.
+        torch.testing.assert_close(graph.cache(), eager.cache(), equal_nan=True, atol=0.02, rtol=0)
+
+
+def test_junk_from_a_collective_indexes_nothing_out_of_range():
+    checkpoint = random_head()
+    head = Eagle3(weights_of(checkpoint), Operators(), Ranks(0, 2, lambda x: torch.full_like(x, -3.7e5)))
+    assert Rig(checkpoint, 3, create_backend("replay"), [2], head=head).proposer.dispatcher.buckets == [2]
 
 
 def test_a_gather_over_budget_reads_in_parts():

@@ -101,6 +101,13 @@ def test_configs_that_only_stock_can_vouch_for(folders, tmp_path, config):
     assert ours.drafts() == stock.drafts()
 
 
+def test_k_that_changes_with_the_batch_size(folders):
+    schedule = {"num_speculative_tokens_per_batch_size": [(1, 2, K), (3, 3, 0), (4, 6, 1)]}
+    run = run_engine(folders["target"], folders["some"], speculative=schedule)
+    assert {len(drafts) for drafts in run.drafts().values()} == {1, K} and "no_drafts" in run.report["fallbacks"]
+    run.assert_matches_reference(HEADS["some"])
+
+
 def test_a_handover_is_the_stock_speculator_with_its_graphs(folders, shared_run):
     run = run_engine(folders["target"], folders["some"], speculative={"draft_sample_method": "probabilistic"})
     stock = shared_run("some", "eagle3")

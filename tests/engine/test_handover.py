@@ -23,6 +23,8 @@ def settings():
 
     parallel = "vllm_config.parallel_config"
     return {
+        "vLLM's own CPU build": ("platform.is_cpu", lambda: True),
+        "weight updates": ("vllm_config.weight_transfer_config", object()),
         "a KV connector": ("vllm_config.kv_transfer_config", KVTransferConfig("ExampleConnector", kv_role="kv_both")),
         "watermarking": ("vllm_config.watermark_config", object()),
         "adaptive verification": ("speculative_config.enable_adaptive_verification", True),
@@ -49,8 +51,9 @@ def speculator(folders):
 
 
 def test_every_row_matches_its_setting(speculator):
-    from graph_proposer.serving.handover import HANDOVERS
+    from graph_proposer.serving.handover import HANDOVERS, current_platform
 
+    speculator.platform = current_platform
     assert settings().keys() == HANDOVERS.keys()
     for reason, (path, value) in settings().items():
         assert speculator.handover_reason() is None

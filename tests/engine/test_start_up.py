@@ -52,8 +52,8 @@ def test_a_missing_head(folders, tmp_path):
             configure(folders, model=str(folder))
     models.save(random_head(), tmp_path)
     (tmp_path / "model.safetensors").unlink()
-    with pytest.raises(ValueError, match="has a config but no weights"):
-        configure(folders, model=str(tmp_path))
+    with pytest.raises(RuntimeError, match="Cannot find any model weights"):
+        run_engine(folders["target"], str(tmp_path))
 
 
 def test_a_head_of_another_hidden_size(folders, tmp_path):

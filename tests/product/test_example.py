@@ -21,7 +21,7 @@ def run(script, *arguments):
 
 
 def test_the_head_is_small():
-    assert sum(path.stat().st_size for path in EXAMPLE.glob("*.*")) <= 25e6
+    assert 1e6 < (EXAMPLE / "model.safetensors").stat().st_size <= 25e6
 
 
 def test_no_training_prompt_is_among_the_unseen(monkeypatch):
@@ -46,8 +46,9 @@ def test_the_demo():
 
 @pytest.mark.slow
 def test_acceptance_on_unseen_prompts():
-    ours, stock = (
-        json.loads(run("acceptance.py", "--max-tokens", "48", *arguments).splitlines()[-1])["acceptance_length"]
-        for arguments in (["--options", '{"buckets": [24]}'], ["--method", "eagle3"])
-    )
-    assert ours >= 1.6 and ours == pytest.approx(stock, rel=0.01)
+    def acceptance_length(*arguments):
+        return json.loads(run("acceptance.py", "--max-tokens", "48", *arguments).splitlines()[-1])["acceptance_length"]
+
+    ours = acceptance_length("--options", '{"buckets": [24]}')
+    assert ours >= 1.6 and ours == pytest.approx(acceptance_length("--method", "eagle3"), rel=0.01)
+    assert acceptance_length("--options", '{"buckets": [24], "quantization": "int8"}') >= 0.98 * ours

@@ -30,8 +30,12 @@ def wheel(folder):
     return next(folder.glob("*.whl"))
 
 
-@pytest.mark.parametrize("source", [wheel, lambda folder: f"git+{ROOT.as_uri()}"], ids=["wheel", "git"])
-def test_an_installed_copy_serves(source, tmp_path):
+def git(folder):
+    return f"git+{ROOT.as_uri()}"
+
+
+@pytest.mark.parametrize(("source", "workers"), [(wheel, "spawn"), (git, "fork")])
+def test_an_installed_copy_serves(source, workers, tmp_path):
     # A new environment that sees this one's packages, but not its editable link to the checkout.
     venv.create(tmp_path / "env")
     python, (packages,) = tmp_path / "env/bin/python", tmp_path.glob("env/lib/*/site-packages")
@@ -49,7 +53,7 @@ def test_an_installed_copy_serves(source, tmp_path):
         *(python, "-m", "vllm.entrypoints.cli.main", "serve", target, "--host", "127.0.0.1", "--skip-tokenizer-init"),
         *("--dtype", "float32", "--max-num-seqs", "1", "--speculative-config", json.dumps(speculative)),
     ]
-    environment = os.environ | {"GRAPH_PROPOSER_HOST": "1", "VLLM_WORKER_MULTIPROC_METHOD": "fork"}
+    environment = os.environ | {"GRAPH_PROPOSER_HOST": "1", "VLLM_WORKER_MULTIPROC_METHOD": workers}
     environment.pop("VLLM_ENABLE_V1_MULTIPROCESSING", None)
     demo = runpy.run_path(EXAMPLE / "demo.py")
     with demo["serving"](command, cwd=tmp_path, env=environment) as client:

@@ -43,12 +43,13 @@ class Simulation:
     `host_slack` is how far the host's lengths of decoding requests may overshoot, as under async scheduling.
     """
 
-    def __init__(self, *rigs, seed=0, host_slack=0):
+    def __init__(self, *rigs, seed=0, host_slack=0, rounding=None):
         self.rigs, self.rig = rigs, rigs[0]
         self.k, self.max_model_len, self.block_size = self.rig.k, self.rig.max_model_len, self.rig.block_size
         self.reference = Reference(self.rig.checkpoint)
         self.states_width = weights_of(self.rig.checkpoint).states_width
         self.random, self.host_slack = random.Random(seed), host_slack
+        self.rounding = rounding or (0 if self.rig.dtype == torch.float32 else torch.finfo(self.rig.dtype).eps)
         self.num_blocks = len(self.rig.keys)
         self.free_blocks = self.random.sample(range(1, self.num_blocks), self.num_blocks - 1)
         for rig in rigs:
@@ -131,7 +132,7 @@ class Simulation:
         return request.states[: request.length], request.tokens[: request.length + 1]
 
     def _check_cache(self, rows, slots, before, after):
-        tolerance = 1e-4 if self.rig.dtype == torch.float32 else 16 * torch.finfo(self.rig.dtype).eps
+        tolerance = 16 * self.rounding or 1e-4
         for request, _, _ in rows:
             expected = torch.stack(self.reference.keys_values(*self._text(request)), 1)
             found = after[self._slots(request, 0, request.length)]
@@ -140,7 +141,7 @@ class Simulation:
         assert torch.equal(before.nan_to_num(1e9), after.nan_to_num(1e9)), "a slot outside the batch changed"
 
     def _check_drafts(self, rows, results):
-        tie = 0 if self.rig.dtype == torch.float32 else 24 * torch.finfo(self.rig.dtype).eps
+        tie = 24 * self.rounding
         for index, (request, query_len, rejected) in enumerate(rows):
             context = request.length + rejected - min(query_len, self.k + 1)
             edges = range(0, context - self.rig.window + 1, self.block_size) if self.rig.window else ()
