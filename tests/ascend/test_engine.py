@@ -1,6 +1,5 @@
 """The speculator inside vllm-ascend's real engine, worker and model runner, from loading to the last decode."""
 
-import os
 import re
 from pathlib import Path
 
@@ -50,8 +49,7 @@ def engine(tmp_path_factory):
         for mode in ("ge", "npugraph_ex"):
             jobs[mode] = job(options={"speculator_options": {"backend": "torchair", "torchair_mode": mode}})
     jobs |= {example: {"example": example, "model": long, "head": head} for example in EXAMPLES}
-    only = os.environ.get("ONLY")
-    return run_engines({k: v for k, v in jobs.items() if not only or re.search(only, k)}, folder)
+    return run_engines(jobs, folder)
 
 
 def rows(run, rank=0):
@@ -142,6 +140,15 @@ def test_nz_layers_are_called_whole_and_inexact_lengths_are_not_used(engine):
     assert re.search("steps down from torchair to acl, because .* NZ-format layers", run["log"])
     assert any(step["host_contexts"] != [row["context"] for row in step["rows"]] for step in report["steps"])
     assert_drafts_match_the_reference(run)
+
+
+def test_what_the_round_does_not_serve_on_ascend_is_left_to_stock(engine):
+    assert engine("ours")["ranks"][0]["refusals"] == {
+        "norm bias": "norms with a bias",
+        "vocabulary": "a vocabulary that is not split by tensor parallelism",
+        "VWN head": "this draft architecture",
+        "reader for heads first": None,
+    }
 
 
 def test_int8_with_no_graphs(engine):

@@ -1,5 +1,6 @@
 """What vllm-ascend needs, beyond the CPU kernels and the stand-in, to import and run with no device."""
 
+import gc
 import sys
 from functools import partial, wraps
 from importlib import import_module
@@ -109,3 +110,4 @@ def prepare():
     current_platform.pre_register_and_update()
     for name in ("vllm.entrypoints.llm", "vllm_ascend.patch.worker", "vllm_ascend.worker.worker"):
         import_module(name)
+    gc.freeze()  # vLLM collects garbage many times as it starts

@@ -10,6 +10,7 @@ import torch_npu
 from torch.utils._python_dispatch import TorchDispatchMode
 from triton.runtime import KernelInterface
 from vllm_ascend.attention.attention_v1 import AscendAttentionMetadataBuilder
+from vllm_ascend.models.llama_eagle3_vwn import Eagle3VwnLlamaForCausalLM
 
 from capture.host_sync import forbid_host_sync
 
@@ -67,6 +68,24 @@ class Costs(TorchDispatchMode):
             self.counts["int8 matmuls"] += func.overloadpacket is torch.ops.npu.npu_weight_quant_batchmatmul
             self.counts["eager cache writes"] += func.overloadpacket is torch.ops.npu.npu_scatter_pa_kv_cache
         return func(*args, **kwargs)
+
+
+def _refusals(speculator):
+    """What the loaded speculator says when one thing about its draft is different."""
+    model, attention = speculator.model, speculator.model.model.layers[0].self_attn.attn
+    found = {}
+    for name, owner, attribute, value in (
+        ("norm bias", model.model.norm, "bias_loaded", True),
+        ("vocabulary", model.lm_head, "tp_size", 8),
+    ):
+        with mock.patch.object(owner, attribute, value):
+            found[name] = speculator.handover_reason()
+    loaded_class, model.__class__ = type(model), Eagle3VwnLlamaForCausalLM
+    found["VWN head"], model.__class__ = speculator.handover_reason(), loaded_class
+    heads_first = tuple(cache[:2].transpose(1, 2).contiguous() for cache in attention.kv_cache)
+    with mock.patch.object(attention, "kv_cache", heads_first):
+        found["reader for heads first"] = speculator.create_reader(attention)
+    return found
 
 
 class Recorder:
@@ -132,6 +151,7 @@ class Recorder:
         if proposer is not None:
             graphs = [getattr(replay, "__self__", None) for replay in proposer.dispatcher._graphs.values()]
             report |= {
+                "refusals": _refusals(speculator),
                 "backend": speculator.backend_name,
                 "reader": type(proposer.dispatcher._reader).__name__,
                 "plain_weights": speculator.head.weights.is_plain,
