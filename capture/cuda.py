@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from capture.backend import Backend, BuffersT, Function, HostLengths, Outputs, Replay
-from capture.inductor import trace
+from capture.trace import trace
 
 
 def fuse(function: Function[BuffersT], buffers: BuffersT, host_lengths: HostLengths) -> Callable[[], Outputs]:

@@ -5,38 +5,15 @@ from pathlib import Path
 
 import torch
 from torch import Tensor, fx
-from torch.fx.experimental.proxy_tensor import make_fx
 
 from capture.backend import Backend, BuffersT, Function, HostLengths, Replay
 from capture.build_cache import cached_build
+from capture.trace import trace
 
 SETTINGS = {
     "cpp.min_chunk_size": 16384,  # waking a thread costs more than a smaller loop does
     "compile_threads": 1,  # the graph is one file, so a pool of compiler processes would only idle
 }
-
-
-def trace(
-    function: Function[BuffersT], buffers: BuffersT, host_lengths: HostLengths
-) -> tuple[fx.GraphModule, list[Tensor]]:
-    """The function's operators, and the inputs to call them with.
-
-    Tensors that the function closes over become inputs too. Left as constants, the compiler would copy them, and a
-    graph must go on reading the memory that its owner writes.
-    """
-    module = make_fx(lambda *tensors: tuple(function(type(buffers)(*tensors), host_lengths)))(*buffers)
-    graph, inputs = module.graph, list[Tensor](buffers)
-    last_input = graph.find_nodes(op="placeholder")[-1]
-    lifted: dict[str, fx.Node] = {}
-    for node in graph.find_nodes(op="get_attr"):
-        if node.target not in lifted:
-            with graph.inserting_after(last_input):
-                last_input = lifted[node.target] = graph.placeholder(f"closure_{len(lifted)}")
-            inputs.append(getattr(module, node.target))
-        node.replace_all_uses_with(lifted[node.target])
-        graph.erase_node(node)
-    graph.set_codegen(fx.graph.CodeGen())
-    return fx.GraphModule({}, graph), inputs
 
 
 def _compile(module: fx.GraphModule, inputs: list[Tensor], package: Path) -> None:

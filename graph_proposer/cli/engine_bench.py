@@ -100,10 +100,10 @@ def _race(
 
 
 def bench_engine(args: argparse.Namespace, report: Report) -> None:
-    from graph_proposer.serving.speculator import GraphDrafting
+    from graph_proposer.serving.speculator import GraphEagle3Speculator
 
     with ExitStack() as stack:
-        stack.enter_context(patch.object(GraphDrafting, "also_capture_stock", True))
+        stack.enter_context(patch.object(GraphEagle3Speculator, "also_capture_stock", True))
         llm = _start_engine(args, Path(stack.enter_context(tempfile.TemporaryDirectory())))
         stack.callback(llm.llm_engine.engine_core.shutdown)
         (speculator,) = llm.collective_rpc(lambda worker: worker.model_runner.speculator)

@@ -26,7 +26,7 @@ from graph_proposer.attention.reader import Reader
 from graph_proposer.draft.ascend import AscendInt8Operators, AscendOperators
 from graph_proposer.draft.eagle3 import Eagle3
 from graph_proposer.serving.borrow import borrow_eagle3, is_unquantized, tensor_parallel_ranks
-from graph_proposer.serving.speculator import GraphDrafting, logger
+from graph_proposer.serving.speculator import GraphEagle3Speculator, logger
 
 # Beside the portable table. vllm-ascend has subclasses of the Llama head with other maths.
 ASCEND_HANDOVERS: dict[str, Callable[[Any], object]] = {
@@ -54,7 +54,7 @@ def _on_any_rank(condition: bool) -> bool:
     return bool(votes)
 
 
-class AscendGraphEagle3Speculator(GraphDrafting, AscendEagleSpeculator):
+class AscendGraphEagle3Speculator(GraphEagle3Speculator, AscendEagleSpeculator):
     def handover_reason(self) -> str | None:
         own = (reason for reason, matches in ASCEND_HANDOVERS.items() if matches(self))
         return super().handover_reason() or next(own, None)

@@ -1,7 +1,7 @@
 """vLLM's speculator life cycle, mapped onto GraphProposer.
 
 The stock speculator stays underneath: it loads the head, owns its cache, and takes over whatever the round does not
-serve. Another platform mixes GraphDrafting into its own stock class and overrides the `create_*` methods.
+serve. Another platform derives from this class and its own stock one, and overrides the `create_*` methods.
 """
 
 import time
@@ -36,7 +36,7 @@ from graph_proposer.serving.options import Options
 logger = init_logger("vllm.graph_proposer")
 
 
-class GraphDrafting(EagleSpeculator):
+class GraphEagle3Speculator(EagleSpeculator):
     # For the benchmark, which times both speculators in one engine.
     also_capture_stock: ClassVar[bool] = False
 
@@ -220,7 +220,3 @@ class GraphDrafting(EagleSpeculator):
             *(len(buckets), limit, self.backend_name),
         )
         return thin_buckets(buckets, limit)
-
-
-class GraphEagle3Speculator(GraphDrafting):
-    pass

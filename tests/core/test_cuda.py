@@ -8,8 +8,8 @@ import torch
 
 from capture import cuda
 from capture.host_sync import forbid_host_sync
-from capture.inductor import trace
 from capture.replay import Recorder
+from capture.trace import trace
 from graph_proposer.attention.cuda import TritonReader
 from tests.support import matrix
 from tests.support.heads import random_head

@@ -18,15 +18,21 @@ from tests.support.heads import EVERY_VARIANT, random_head, weights_of
 from tests.support.rig import Rig
 from tests.support.simulation import Simulation
 
-BUCKETS = {"eager": (1, 2, 4, 8), "replay": (1, 2, 4, 8), "inductor": (1, 4)}
 BACKENDS = ["eager", "replay", pytest.param("inductor", marks=pytest.mark.slow)]
+
+
+def buckets(backend, k):
+    """Each compiled graph costs half a minute."""
+    if backend == "inductor":
+        return [1, 4] if k == 3 else [4]
+    return [1, 2, 4, 8]
 
 
 @cache
 def rigs(backend, k):
     head = random_head()
     kernels = {"operators": operators_for(backend), "reader": partial(reader_for, backend)}
-    return Rig(head, k, create_backend(backend), BUCKETS[backend], **kernels), Rig(head, k)
+    return Rig(head, k, create_backend(backend), buckets(backend, k), **kernels), Rig(head, k)
 
 
 @pytest.mark.parametrize("scenario", matrix.SCENARIOS)
@@ -39,7 +45,7 @@ def test_graph_matches_eager_and_the_reference(backend, k, scenario):
     torch.testing.assert_close(graph.cache(), eager.cache(), equal_nan=True, atol=1e-5, rtol=1e-5)
     assert graph.proposer.counts.replays and not eager.proposer.counts.replays
     if scenario is matrix.every_batch_size:
-        assert sorted(graph.proposer.counts.replays) == list(BUCKETS[backend])
+        assert sorted(graph.proposer.counts.replays) == buckets(backend, k)
 
 
 @pytest.mark.parametrize("backend", BACKENDS)

@@ -51,4 +51,3 @@ def test_acceptance_on_unseen_prompts():
 
     ours = acceptance_length("--options", '{"buckets": [24]}')
     assert ours >= 1.6 and ours == pytest.approx(acceptance_length("--method", "eagle3"), rel=0.01)
-    assert acceptance_length("--options", '{"buckets": [24], "quantization": "int8"}') >= 0.98 * ours

@@ -1,0 +1,54 @@
+"""Runs a function once and writes down its operators, as a module for a compiler.
+
+Every start-up traces, since the trace is the key to the compile cache. make_fx would take ten times as long, working
+out metadata that the compiler works out again.
+"""
+
+import operator
+from typing import Any
+
+from torch import Tensor, fx
+from torch._ops import OpOverload
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map_only
+from torch.utils.weak import WeakIdKeyDictionary
+
+from capture.backend import BuffersT, Function, HostLengths
+from capture.host_sync import forbid_host_sync
+
+
+class _Tracer(TorchDispatchMode):
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.graph, self.inputs = fx.Graph(), list[Tensor]()
+        self._nodes: Any = WeakIdKeyDictionary()
+        self._first_call: fx.Node | None = None
+
+    def node_of(self, tensor: Tensor) -> Any:
+        """A tensor that no operator made is an input. As a constant, the compiler would copy it."""
+        if tensor not in self._nodes:
+            with self.graph.inserting_before(self._first_call or self.graph._root):
+                self._nodes[tensor] = self.graph.placeholder(f"input_{len(self.inputs)}")
+            self.inputs.append(tensor)
+        return self._nodes[tensor]
+
+    def __torch_dispatch__(self, func: OpOverload, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        node = self.graph.call_function(func, *tree_map_only(Tensor, self.node_of, (args, kwargs or {})))
+        self._first_call = self._first_call or node
+        result = func(*args, **(kwargs or {}))
+        if isinstance(result, Tensor):
+            self._nodes[result] = node
+        else:
+            for index, part in enumerate(result or ()):
+                self._nodes[part] = self.graph.call_function(operator.getitem, (node, index))
+        return result
+
+
+def trace(
+    function: Function[BuffersT], buffers: BuffersT, host_lengths: HostLengths
+) -> tuple[fx.GraphModule, list[Tensor]]:
+    """The module, and its inputs: the buffers and whatever the function closes over, such as weights and the cache."""
+    with _Tracer() as tracer, forbid_host_sync():
+        outputs = function(buffers, host_lengths)
+    tracer.graph.output(tuple(map(tracer.node_of, outputs)))
+    return fx.GraphModule({}, tracer.graph), tracer.inputs
