@@ -7,7 +7,7 @@ ASCEND_PIP := $(ASCEND_ENV)/bin/python -m pip install --quiet --no-compile --no-
 ifeq ($(wildcard /dev/davinci_manager),)
 
 test-ascend: $(ASCEND_ENV)/.ready
-	$(ASCEND_ENV)/bin/python -m pytest tests/ascend $(ARGS)
+	$(ASCEND_ENV)/bin/python -m pytest tests/ascend --numprocesses 2 --dist loadfile $(ARGS)
 
 # Apart from .venv, because with torch_npu installed and no CANN a plain `import torch` fails.
 $(ASCEND_ENV)/.ready: requirements/vllm.txt requirements/dev.txt requirements/ascend.txt pyproject.toml

@@ -86,15 +86,12 @@ def test_preemption_without_async_scheduling(folders):
     run.assert_matches_reference(HEADS["some"])
 
 
-@pytest.mark.parametrize(
-    "config",
-    [
-        {"rope_scaling": {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32}},
-        {"eagle_config": {"use_aux_hidden_state": False}, "head_dim": 16, "max_position_embeddings": 32},
-    ],
-    ids=["yarn", "no aux states, another head_dim, few positions"],
-)
-def test_configs_that_only_stock_can_vouch_for(folders, tmp_path, config):
+def test_a_config_that_only_stock_can_vouch_for(folders, tmp_path):
+    config = {
+        "rope_scaling": {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32},
+        "eagle_config": {"use_aux_hidden_state": False},
+        "head_dim": 16,  # so its cache pages differ from the target's
+    }
     head = models.save(random_head(**config), tmp_path)
     ours, stock = (run_engine(folders["target"], head, method) for method in ("graph_eagle3", "eagle3"))
     assert ours.report["handed_over"] is None

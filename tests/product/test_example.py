@@ -47,7 +47,8 @@ def test_the_demo():
 @pytest.mark.slow
 def test_acceptance_on_unseen_prompts():
     def acceptance_length(*arguments):
-        return json.loads(run("acceptance.py", "--max-tokens", "48", *arguments).splitlines()[-1])["acceptance_length"]
+        output = run("acceptance.py", "--max-tokens", "48", *arguments)  # among vLLM's log lines
+        return json.loads(re.search(r'{"acceptance_length".*}', output)[0])["acceptance_length"]
 
-    ours = acceptance_length("--options", '{"buckets": [24]}')
+    ours = acceptance_length("--options", '{"backend": "replay", "buckets": [24]}')  # spares a compile
     assert ours >= 1.6 and ours == pytest.approx(acceptance_length("--method", "eagle3"), rel=0.01)
