@@ -50,5 +50,5 @@ def test_acceptance_on_unseen_prompts():
         output = run("acceptance.py", "--max-tokens", "48", *arguments)  # among vLLM's log lines
         return json.loads(re.search(r'{"acceptance_length".*}', output)[0])["acceptance_length"]
 
-    ours = acceptance_length("--options", '{"backend": "replay", "buckets": [24]}')  # spares a compile
+    ours = acceptance_length("--options", '{"backend": "eager"}')  # spares a compile; parity holds the graphs to it
     assert ours >= 1.6 and ours == pytest.approx(acceptance_length("--method", "eagle3"), rel=0.01)
