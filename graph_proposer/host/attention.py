@@ -42,9 +42,10 @@ class SdpaImpl(backend.AttentionImpl):
         *args: Any,
         **kwargs: Any,
     ) -> None:
-        if alibi_slopes is not None or sliding_window or logits_soft_cap or kv_cache_dtype != "auto":
-            raise NotImplementedError("The host platform has only plain causal attention over an unquantized cache.")
+        if alibi_slopes is not None or logits_soft_cap or kv_cache_dtype != "auto":
+            raise NotImplementedError("The host platform has no ALiBi, soft cap or quantized KV cache.")
         self.num_heads, self.head_size, self.scale, self.kv_cache_dtype = num_heads, head_size, scale, kv_cache_dtype
+        self._window = sliding_window
 
     def forward(
         self,
@@ -72,7 +73,8 @@ class SdpaImpl(backend.AttentionImpl):
             if length and end > start:
                 pages = kv_cache.index_select(0, table[: -(-length // block_size)])
                 keys, values = pages.transpose(0, 1).flatten(1, 2)[None, :, :length].chunk(2, -1)
-                visible = torch.arange(length) <= torch.arange(length - (end - start), length)[:, None]
+                distance = torch.arange(length - (end - start), length)[:, None] - torch.arange(length)
+                visible = (distance >= 0) & (distance < (self._window or length))
                 output[start:end] = F.scaled_dot_product_attention(
                     query[None, start:end].transpose(1, 2), keys, values, visible, scale=self.scale, enable_gqa=True
                 )[0].transpose(0, 1)

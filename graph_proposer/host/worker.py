@@ -17,7 +17,7 @@ from vllm.v1.worker.gpu.cudagraph_utils import CudaGraphManager
 from vllm.v1.worker.worker_base import CompilationTimes
 
 from capture.build_cache import has_compiler
-from graph_proposer.host import kernels
+from graph_proposer.host import experts, kernels
 from graph_proposer.host.linear import pack_linears
 
 KV_CACHE_BYTES = 1 << 30  # unless --kv-cache-memory-bytes is given
@@ -39,6 +39,7 @@ def _rerun_in_place_of_graphs(manager: Any, create_forward_fn: Callable[..., Any
 class HostWorker(gpu_worker.Worker):
     def init_device(self) -> None:
         kernels.install()
+        experts.install()
         CudaGraphManager.capture = _rerun_in_place_of_graphs
         self.device = torch.device("cpu")
         gpu_worker.init_worker_distributed_environment(
