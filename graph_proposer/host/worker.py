@@ -17,7 +17,7 @@ from vllm.v1.worker.gpu.cudagraph_utils import CudaGraphManager
 from vllm.v1.worker.worker_base import CompilationTimes
 
 from capture.build_cache import has_compiler
-from graph_proposer.host import experts, kernels
+from graph_proposer.host import experts, kernels, step
 from graph_proposer.host.linear import pack_linears
 
 KV_CACHE_BYTES = 1 << 30  # unless --kv-cache-memory-bytes is given
@@ -39,6 +39,7 @@ def _rerun_in_place_of_graphs(manager: Any, create_forward_fn: Callable[..., Any
 class HostWorker(gpu_worker.Worker):
     def init_device(self) -> None:
         kernels.install()
+        step.install()
         experts.install()
         CudaGraphManager.capture = _rerun_in_place_of_graphs
         self.device = torch.device("cpu")
@@ -56,6 +57,9 @@ class HostWorker(gpu_worker.Worker):
             if has_compiler():  # the platform itself must run without one
                 pack_linears(self.model_runner.model)
             self.model_runner.capture_model()
+        # As on a GPU, this is where an eager speculator first sees attention metadata and the cache.
+        limits = self.scheduler_config
+        self.model_runner._dummy_run(min(limits.max_num_seqs, limits.max_num_batched_tokens), skip_eplb=True)
         return CompilationTimes(language_model=0.0, encoder=0.0)
 
     def _maybe_get_memory_pool_context(self, tag: str) -> AbstractContextManager[None]:

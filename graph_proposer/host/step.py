@@ -1,0 +1,75 @@
+"""Keeps Triton's interpreter out of a greedy engine step, with or without speculation."""
+
+from collections.abc import Callable
+from functools import cache, partial
+from inspect import signature
+from itertools import pairwise
+from pkgutil import resolve_name
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from vllm.triton_utils.dispatcher import register_kernels
+
+from graph_proposer.host.numpy_kernel import NumpyKernel
+
+_RUNNER = "vllm.v1.worker.gpu"
+_BOOKKEEPING = (
+    "buffer_utils._apply_write_kernel",
+    "block_table._gather_block_tables_kernel",
+    "block_table._compute_slot_mappings_kernel",
+    "input_batch._prepare_prefill_inputs_kernel",
+    "input_batch._prepare_pos_seq_lens_kernel",
+    "input_batch._combine_sampled_and_draft_tokens_kernel",
+    "input_batch._expand_idx_mapping_kernel",
+    "input_batch._get_num_sampled_and_rejected_kernel",
+    "input_batch._post_update_kernel",
+    "spec_decode.rejection_sampler._gather_draft_sampled_kernel",
+    "spec_decode.target_dependent_ar.speculator._prepare_prefill_inputs_kernel",
+    "spec_decode.target_dependent_ar.speculator._prepare_decode_inputs_kernel",
+    "spec_decode.target_dependent_ar.speculator._update_draft_inputs_kernel",
+)
+
+
+def _sample(call: SimpleNamespace) -> Any:
+    # A draft's call may be part of a graph, which cannot branch on a temperature.
+    if call.is_drafting or call.bias is not None or call.temperature[call.expanded_idx_mapping].any():
+        return None
+    return call.logits.argmax(-1)
+
+
+def _verify(call: SimpleNamespace) -> Any:
+    if call.synthetic_conditional_rates is not None or call.fly_window_size or call.temperature[call.idx_mapping].any():
+        return None
+    best, drafts = call.target_logits.argmax(-1).tolist(), call.draft_sampled[1:].tolist()
+    rows, counts = [], []
+    for start, end in pairwise(call.cu_num_logits.tolist()):
+        last = next((i for i in range(start, end - 1) if best[i] != drafts[i]), end - 1)
+        counts.append(last + 1 - start)
+        rows.append(best[start : last + 1] + [0] * (call.num_speculative_steps + 1 - counts[-1]))
+    return torch.tensor(rows), torch.tensor(counts, dtype=torch.int32)
+
+
+def _with_shortcut(shortcut: Callable[[SimpleNamespace], Any], stock: Callable[..., Any]) -> Callable[..., Any]:
+    """`shortcut` gets the arguments by name, and returns None to leave the call to `stock`."""
+    parameters = signature(stock)
+
+    def run(*args: Any, **kwargs: Any) -> Any:
+        bound = parameters.bind(*args, **kwargs)
+        bound.apply_defaults()
+        result = shortcut(SimpleNamespace(**bound.arguments))
+        return stock(*args, **kwargs) if result is None else result
+
+    return run
+
+
+@cache  # a process may start several engines
+def install() -> dict[str, tuple[Any, Any]]:
+    """Returns what it replaced and the replacement, by name."""
+    replacers: dict[str, Callable[[Any], Any]] = dict.fromkeys(_BOOKKEEPING, NumpyKernel)
+    replacers["sample.gumbel.gumbel_sample"] = partial(_with_shortcut, _sample)
+    replacers["spec_decode.rejection_sampler_utils.rejection_sample"] = partial(_with_shortcut, _verify)
+    stock = {name: resolve_name(f"{_RUNNER}.{name}") for name in replacers}
+    pairs = {f"{_RUNNER}.{name}": (stock[name], replace(stock[name])) for name, replace in replacers.items()}
+    register_kernels({name: ours for name, (_, ours) in pairs.items()})
+    return pairs
