@@ -16,6 +16,9 @@ class HostPlatform(Platform):
     def check_and_update_config(cls, vllm_config: Any) -> None:
         from vllm.config import CompilationMode, CUDAGraphMode  # vllm.config imports the platform
 
+        from graph_proposer.host import stores
+
+        stores.install()  # the front end holds one too
         compilation, parallel = vllm_config.compilation_config, vllm_config.parallel_config
         compilation.mode = CompilationMode.NONE
         compilation.custom_ops = ["none"]
@@ -32,6 +35,13 @@ class HostPlatform(Platform):
     @classmethod
     def get_device_communicator_cls(cls) -> str:
         return "graph_proposer.host.worker.HostCommunicator"
+
+    @classmethod
+    def get_punica_wrapper(cls) -> str:
+        return "vllm.lora.punica_wrapper.punica_cpu.PunicaWrapperCPU"
+
+    def is_sleep_mode_available(self) -> bool:
+        return True
 
     @classmethod
     def support_static_graph_mode(cls) -> bool:
