@@ -3,12 +3,13 @@
 import argparse
 from collections.abc import Sequence
 
-from graph_proposer.cli import bench
+from graph_proposer.cli import bench, check
 
 
 def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="graph-proposer")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    check.add_arguments(commands.add_parser("check", help="check a head against its target", description=check.__doc__))
     bench.add_arguments(commands.add_parser("bench", help="time a draft round", description=bench.__doc__))
     args = parser.parse_args(argv)
     try:

@@ -45,7 +45,8 @@ def test_an_installed_copy_serves(source, workers, tmp_path):
     assert output_of(python, "-c", "import capture; print(capture.__file__)", cwd=tmp_path).startswith(str(packages))
     (metadata,) = packages.glob("graph_proposer-*/METADATA")
     needs = {line.split(": ")[1] for line in metadata.read_text().splitlines() if line.startswith("Requires-Dist")}
-    assert {need for need in needs if "extra" not in need} == {"numpy", "packaging", "torch", "tqdm"}
+    vllm_needs_too = {"huggingface_hub", "numpy", "packaging", "safetensors", "torch", "tqdm", "transformers"}
+    assert {need for need in needs if "extra" not in need} == vllm_needs_too
 
     head, target = models.save(random_head(), tmp_path / "head"), models.save(models.target(), tmp_path / "target")
     speculative = {"method": "graph_eagle3", "model": head, "num_speculative_tokens": 1}

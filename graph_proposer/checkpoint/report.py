@@ -1,0 +1,80 @@
+"""What a check found."""
+
+import json
+import textwrap
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass, field
+from typing import Any, Literal
+
+_LABELS = {"aux_layers": "aux layers", "rope": "RoPE"}
+
+
+@dataclass
+class Problem:
+    severity: Literal["fault", "warning"]
+    code: str
+    message: str
+    cure: str
+    stops_start_up: bool
+
+    def __str__(self) -> str:
+        return f"{self.message} {self.cure}"
+
+
+@dataclass
+class Report:
+    target: str
+    head: str
+    family: str | None = None
+    facts: dict[str, dict[str, Any]] = field(default_factory=dict)
+    problems: list[Problem] = field(default_factory=list)
+
+    def fact(self, topic: str, summary: str, **values: Any) -> None:
+        self.facts[topic] = {"summary": summary, **values}
+
+    def fault(self, code: str, message: str, cure: str, *, stops_start_up: bool = True) -> None:
+        self.problems.append(Problem("fault", code, message, cure, stops_start_up))
+
+    def ignored(self, code: str, message: str, cure: str) -> None:
+        """vLLM serves such a head, though not as it was trained. It may still be worth having, so it may start."""
+        self.fault(code, message, cure, stops_start_up=False)
+
+    def warn(self, code: str, message: str, cure: str) -> None:
+        self.problems.append(Problem("warning", code, message, cure, False))
+
+    @property
+    def ok(self) -> bool:
+        return all(problem.severity != "fault" for problem in self.problems)
+
+    def json(self) -> str:
+        header = {"ok": self.ok, "target": self.target, "head": self.head, "family": self.family}
+        return json.dumps(header | self.facts | {"problems": list(map(asdict, self.problems))}, indent=2)
+
+    def text(self) -> str:
+        rows = {"target": repr(self.target), "head": repr(self.head), "family": self.family or "unknown"}
+        rows |= {_LABELS.get(topic, topic): fact["summary"] for topic, fact in self.facts.items()}
+        lines = [f"{label:<12}{value}" for label, value in rows.items()]
+        for problem in sorted(self.problems, key=lambda problem: problem.severity):
+            lines += ["", f"{problem.severity.upper():<12}{problem.message}", f"{'  cure':<12}{problem.cure}"]
+        faults = sum(problem.severity == "fault" for problem in self.problems)
+        return "\n".join([*lines, "", f"{count(faults, 'fault')}, {count(len(self.problems) - faults, 'warning')}"])
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number} {noun}{'' if number == 1 else 's'}"
+
+
+def some(names: Iterable[str]) -> str:
+    """Quoted, since a checkpoint's author chose them."""
+    quoted = list(map(repr, names))
+    return ", ".join(quoted[:4]) + (f" and {len(quoted) - 4} more" if len(quoted) > 4 else "")
+
+
+def size(nbytes: int) -> str:
+    unit, name = (2**30, "GiB") if nbytes >= 2**30 else (2**20, "MiB") if nbytes >= 2**20 else (2**10, "KiB")
+    return f"{nbytes / unit:.1f} {name}"
+
+
+def cause(error: Exception) -> str:
+    """A library's message, on one line."""
+    return textwrap.shorten(str(error), 300) or type(error).__name__
