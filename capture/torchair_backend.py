@@ -52,7 +52,10 @@ class TorchairBackend(Backend):
         if not self._is_ge:
             function(buffers, host_lengths)  # npugraph_ex captures with no warm-up of its own
         # The vendor's backends cannot be serialized, and vllm-ascend's worker switches this cache on.
-        with torch._functorch.config.patch(enable_autograd_cache=False, enable_remote_autograd_cache=False):
+        switches = ["enable_autograd_cache", "enable_remote_autograd_cache"]
+        # The vendor's out= attention returns its arguments. torch warns of that, but raises if the variable CI is set.
+        switches.append("error_on_custom_op_aliasing")
+        with torch._functorch.config.patch(dict.fromkeys(switches, False)):
             replay(host_lengths)  # compiles, or loads from the disk
         return replay
 

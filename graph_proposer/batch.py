@@ -14,7 +14,7 @@ class Batch(NamedTuple):
     """Real rows only: whoever builds a batch cuts off the target's padding."""
 
     # The step's tokens, packed end to end.
-    states: Sequence[Tensor]  # each [num_tokens, target_hidden]: the target layers that the head reads
+    states: Sequence[Tensor]  # each [num_tokens, target_hidden]: the target layers that the draft reads, if any
     token_ids: Tensor  # [num_tokens]; a rejected position may hold -1
     positions: Tensor  # [num_tokens]
     slots: Tensor  # [num_tokens]: block * block_size + offset, or -1 for no write

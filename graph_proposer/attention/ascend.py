@@ -61,6 +61,9 @@ class _PagedReader(Reader):
             key.contiguous(), value.contiguous(), self.keys, self.values, slots.int().contiguous(), cache_mode="Norm"
         )
 
+    def portable(self) -> Reader:
+        return self if isinstance(self, AscendGatherReader) else AscendGatherReader(self.keys, self.values)
+
 
 class AscendReader(_PagedReader):
     """Fused paged attention. It masks by the host's lengths, so they must be exact."""

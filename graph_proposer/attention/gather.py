@@ -22,23 +22,26 @@ def gather_peak_bytes(num_reqs: int, positions: int, kv_width: int) -> int:
 
 class GatherReader(Reader):
     def __init__(self, keys: Tensor, values: Tensor, budget_bytes: int = GATHER_BUDGET_BYTES) -> None:
-        # [blocks, block_size, kv_heads, dim] with any strides: views of the owner's cache, never copies.
         self.keys, self.values = keys, values
         self.block_size = keys.shape[1]
         self._budget_blocks = budget_bytes // (2 * keys[0].numel() * torch.float32.itemsize)
 
     def open(self, context: Context) -> Read:
-        table, lengths, _ = context
-        rows = max(1, self._budget_blocks // table.shape[1])
-        if len(table) <= rows:
-            return partial(_attend, *self._gather(table, lengths))
+        table, lengths, first_visible = context.block_table, context.lengths, context.first_visible
+        if table.numel() * context.num_layers <= self._budget_blocks:
+            return partial(_attend, *self._gather(table, lengths), first_visible)
 
         def read_in_parts(query: Tensor) -> Attended:
-            parts = zip(table.split(rows), lengths.split(rows), query.split(rows), strict=True)
-            results = [_attend(*self._gather(blocks, lens), queries) for blocks, lens, queries in parts]
+            size, results = max(1, self._budget_blocks // table.shape[1]), []
+            for rows in (slice(start, start + size) for start in range(0, len(table), size)):
+                first = None if first_visible is None else first_visible[rows]
+                results.append(_attend(*self._gather(table[rows], lengths[rows]), first, query[rows]))
             return Attended(torch.cat([part.out for part in results]), torch.cat([part.lse for part in results]))
 
         return read_in_parts
+
+    def portable(self) -> Reader:
+        return self if type(self).open is GatherReader.open else GatherReader(self.keys, self.values)
 
     def write(self, key: Tensor, value: Tensor, slots: Tensor) -> None:
         slots = slots.clamp(min=0)  # into the null block: leaving rows out would take a host sync
@@ -57,9 +60,12 @@ class GatherReader(Reader):
         return keys, values, visible
 
 
-def _attend(keys: Tensor, values: Tensor, visible: Tensor, query: Tensor) -> Attended:
-    _, query_len, _, dim = query.shape
+def _attend(keys: Tensor, values: Tensor, visible: Tensor, first_visible: Tensor | None, query: Tensor) -> Attended:
+    _, query_len, heads, dim = query.shape
     scores = group_heads(query.float(), keys.shape[1]) @ keys.mT * dim**-0.5
     scores = torch.where(visible[:, None, None], scores, HIDDEN)
+    if first_visible is not None:
+        first = group_heads(first_visible[:, :, None, None].expand(-1, -1, heads, 1), keys.shape[1])
+        scores = torch.where(torch.arange(keys.shape[2], device=keys.device) >= first, scores, HIDDEN)
     out, lse = scores.softmax(-1) @ values, scores.logsumexp(-1, keepdim=True)
     return Attended(ungroup_heads(out, query_len), ungroup_heads(lse, query_len)[..., 0])

@@ -15,6 +15,8 @@ class Context(NamedTuple):
     block_table: Tensor  # [num_reqs, max_blocks] int32; entries past a request's last block are stale
     lengths: Tensor  # [num_reqs] int32; 0 in a padded row
     host_lengths: list[int]  # exact only on some platforms, and frozen at capture unless the backend updates them
+    num_layers: int = 1  # that have this context open at once
+    first_visible: Tensor | None = None  # [num_reqs, query_len]; only a portable reader takes it
 
 
 class Attended(NamedTuple):
@@ -31,6 +33,8 @@ Read = Callable[[Tensor], Attended]
 class Reader(Protocol):
     """One layer's cache. Block 0 is the null block: it belongs to no request, and may hold anything."""
 
+    keys: Tensor  # [blocks, block_size, kv_heads, dim] with any strides, as is `values`: views of the owner's cache
+    values: Tensor
     block_size: int
 
     def open(self, context: Context) -> Read:
@@ -38,3 +42,6 @@ class Reader(Protocol):
 
     def write(self, key: Tensor, value: Tensor, slots: Tensor) -> None:
         """Store [num_tokens, kv_heads, dim] rows at block * block_size + offset. Slot -1 changes no real block."""
+
+    def portable(self) -> "Reader":
+        """A reader of the same cache that gathers, in plain torch. It may be this one."""

@@ -33,15 +33,20 @@ class Tail(NamedTuple):
         return Tail(torch.cat([self.keys, key], 1), torch.cat([self.values, value], 1), visible)
 
     def attend(self, query: Tensor, context: Attended) -> Tensor:
-        """Attention over context and tail together, for a query [num_reqs, 1, heads, dim].
+        """Attention over context and tail together. Queries are the tail's last visible row, or all of its rows.
 
         The context joins the tail's softmax as one more key, whose score is its `lse` and whose value is its `out`.
         """
-        num_reqs, _, _, dim = query.shape
-        grouped = (num_reqs, self.keys.shape[2], -1)  # [num_reqs, kv_heads, group]
-        scores = query.float().reshape(*grouped, dim) @ self.keys.float().permute(0, 2, 3, 1) * dim**-0.5
-        scores = torch.where(self.visible[:, None, None], scores, HIDDEN)
-        weights = torch.cat([context.lse.reshape(*grouped, 1), scores], -1).softmax(-1)
-        merged = weights[..., :1] * context.out.float().reshape(*grouped, dim)
+        _, query_len, heads, dim = query.shape
+        _, length, kv_heads, _ = self.keys.shape
+        visible = self.visible[:, None, None]
+        if query_len > 1:
+            group, device = heads // kv_heads, query.device
+            firsts = torch.arange(length, device=device) * group  # each position's first row among the grouped ones
+            visible = visible & (firsts <= torch.arange(query_len * group, device=device)[:, None])
+        scores = group_heads(query.float(), kv_heads) @ self.keys.float().permute(0, 2, 3, 1) * dim**-0.5
+        scores = torch.where(visible, scores, HIDDEN)  # [num_reqs, kv_heads, query_len * group, length]
+        weights = torch.cat([group_heads(context.lse[..., None], kv_heads), scores], -1).softmax(-1)
+        merged = weights[..., :1] * group_heads(context.out.float(), kv_heads)
         merged = merged + weights[..., 1:] @ self.values.float().transpose(1, 2)
-        return merged.reshape(query.shape).to(query.dtype)
+        return ungroup_heads(merged, query_len).to(query.dtype)

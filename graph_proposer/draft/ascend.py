@@ -31,6 +31,8 @@ class AscendOperators(Operators):
 class AscendInt8Operators(AscendOperators):
     """Weights as int8 with one scale an output channel, which halves what a step reads. Activations stay wide."""
 
+    copies_weights = True
+
     def linear(self, dense: Dense) -> Layer:
         weight, bias = dense
         if weight.dtype not in (torch.float16, torch.bfloat16):

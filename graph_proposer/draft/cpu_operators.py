@@ -65,6 +65,8 @@ class PackedLinear:
 
 
 class CpuOperators(Operators):
+    copies_weights = True
+
     def __init__(self, *, int8: bool = False) -> None:
         self._int8 = int8
 

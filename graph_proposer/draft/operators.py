@@ -24,6 +24,8 @@ class Dense(NamedTuple):
 
 
 class Operators:
+    copies_weights = False  # whether `linear` keeps a packed copy, which a reload leaves stale
+
     def linear(self, dense: Dense) -> Layer:
         """Called once a layer, at load: the place to repack weights."""
         return partial(F.linear, weight=dense.weight, bias=dense.bias)

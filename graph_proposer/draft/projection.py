@@ -1,19 +1,45 @@
 """From a layer's input to its rotated queries, keys and values."""
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
 from graph_proposer.draft.operators import Dense, Layer, Operators
+from graph_proposer.draft.rotary import Angles, Rotary
+
+
+def every_row(x: Tensor) -> Tensor:
+    return x
+
+
+class Projected(NamedTuple):
+    query: Tensor
+    keys: Tensor
+    values: Tensor
+    gate: Tensor | None  # the query's shape; scales the attention's output
 
 
 class Projection:
     """Inputs are [num_reqs, length, width], positions [num_reqs, length], results [num_reqs, length, heads, dim]."""
 
-    def __init__(self, qkv: Dense | Layer, num_heads: int, cos_sin: Tensor, operators: Operators) -> None:
-        self._cos_sin = cos_sin  # [positions, dim]: half a head of cosines, then half of sines
-        self._operators = operators
-        self._dim = cos_sin.shape[1]
-        self._query_width = num_heads * self._dim
+    def __init__(
+        self,
+        qkv: Dense | Layer,
+        num_heads: int,
+        cos_sin: Tensor,
+        operators: Operators,
+        *,
+        head_dim: int | None = None,
+        interleaved: bool = False,
+        gated: bool = False,
+        q_norm: Layer = every_row,
+        k_norm: Layer = every_row,
+    ) -> None:
+        self.rotary = Rotary(cos_sin, interleaved, operators)
+        self._dim, self._gated = head_dim or cos_sin.shape[1], gated
+        self._q_norm, self._k_norm = q_norm, k_norm
+        self._query_width = num_heads * self._dim * (2 if gated else 1)
         # Most positions are never a query, and queries are most of the weights: split them off where the format allows.
         self._query: Layer | None = None
         if isinstance(qkv, Dense):
@@ -23,20 +49,26 @@ class Projection:
             self._rest = qkv
 
     def keys_values(self, x: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
-        return self._split(self._rest(x), positions)
+        return self._split(self._rest(x), self.rotary.angles(positions))
 
-    def __call__(self, x: Tensor, positions: Tensor, query_row: Layer = lambda x: x) -> tuple[Tensor, Tensor, Tensor]:
-        """The query of the one row that `query_row` selects, and the keys and values of all."""
-        rest = self._rest(x)
-        query = query_row(rest)[..., : self._query_width] if self._query is None else self._query(query_row(x))
-        return self._rotate(query, query_row(positions)), *self._split(rest, positions)
+    def __call__(self, x: Tensor, positions: Tensor, query_row: Layer = every_row) -> tuple[Tensor, Tensor, Tensor]:
+        return self.project(x, self.rotary.angles(positions), query_row)[:3]
 
-    def _split(self, rest: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
+    def project(self, x: Tensor, angles: Angles, query_rows: Layer) -> Projected:
+        """The queries of the rows that `query_rows` selects, and the keys and values of all."""
+        rest, gate = self._rest(x), None
+        query = query_rows(rest)[..., : self._query_width] if self._query is None else self._query(query_rows(x))
+        if self._gated:
+            query, gate = torch.unflatten(query, -1, (-1, 2 * self._dim)).chunk(2, -1)
+        else:
+            query = self._by_head(query)
+        return Projected(
+            self.rotary.rotate(self._q_norm(query), angles.of(query_rows)), *self._split(rest, angles), gate
+        )
+
+    def _split(self, rest: Tensor, angles: Angles) -> tuple[Tensor, Tensor]:
         key, value = (rest[..., self._query_width :] if self._query is None else rest).chunk(2, -1)
-        return self._rotate(key, positions), value.unflatten(-1, (-1, self._dim))
+        return self.rotary.rotate(self._k_norm(self._by_head(key)), angles), self._by_head(value)
 
-    def _rotate(self, x: Tensor, positions: Tensor) -> Tensor:
-        # A request at the length limit drafts past the table. The scheduler drops those drafts.
-        cos, sin = self._cos_sin[positions.clamp(max=len(self._cos_sin) - 1)][:, :, None].chunk(2, -1)
-        heads = x.unflatten(-1, (-1, self._dim))
-        return self._operators.rotary(heads, torch.cat([cos, cos], -1), torch.cat([sin, sin], -1))
+    def _by_head(self, x: Tensor) -> Tensor:
+        return torch.unflatten(x, -1, (-1, self._dim))

@@ -23,6 +23,7 @@ class VocabShard(NamedTuple):
     layer: Dense | Layer
     start: int
     size: int
+    total: int | None = None  # over all ranks, if that is not `size`
 
 
 def column_parallel(layer: Dense | Layer, operators: Operators) -> Layer:

@@ -1,22 +1,21 @@
-"""The speculator that vllm-ascend builds: its own EAGLE class, with Ascend's readers, operators and graphs."""
+"""The speculators that vllm-ascend builds: its own classes, with Ascend's readers, operators and graphs."""
 
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 from torch import Tensor
 from vllm import envs
 from vllm.distributed import get_tp_group
 from vllm.model_executor.layers.linear import LinearBase
 from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
-from vllm.model_executor.models.llama_eagle3 import Eagle3LlamaForCausalLM
 from vllm_ascend.device.device_config import is_310p
-from vllm_ascend.models.llama_eagle3 import AscendEagle3LlamaForCausalLM
 from vllm_ascend.utils import is_deepseek_v41, is_internal_npu_format
 from vllm_ascend.worker.v2.spec_decode.eagle.speculator import AscendEagleSpeculator
+from vllm_ascend.worker.v2.spec_decode.mtp.speculator import AscendMTPSpeculator
+from vllm_ascend.worker.v2.spec_decode.standalone_ar.speculator import AscendStandaloneARSpeculator
 
 from capture.acl import AclBackend
 from capture.backend import Backend
@@ -24,44 +23,33 @@ from capture.torchair_backend import TorchairBackend
 from graph_proposer.attention.ascend import AscendGatherReader, AscendReader, as_pages, fused_attention_obstacle
 from graph_proposer.attention.reader import Reader
 from graph_proposer.draft.ascend import AscendInt8Operators, AscendOperators
-from graph_proposer.draft.eagle3 import Eagle3
-from graph_proposer.serving.borrow import borrow_eagle3, is_unquantized, tensor_parallel_ranks
-from graph_proposer.serving.speculator import GraphEagle3Speculator, logger
+from graph_proposer.draft.operators import Operators
+from graph_proposer.serving.borrow import is_unquantized, on_any_rank
+from graph_proposer.serving.speculator import GraphEagle3Speculator, GraphSpeculator, logger
 
-# Beside the portable table. vllm-ascend has subclasses of the Llama head with other maths.
+# Beside the portable table.
 ASCEND_HANDOVERS: dict[str, Callable[[Any], object]] = {
     "the Ascend 310P": lambda s: is_310p(),
-    "this draft architecture": lambda s: type(s.model) not in (Eagle3LlamaForCausalLM, AscendEagle3LlamaForCausalLM),
     "norms with a bias": lambda s: any(getattr(module, "bias_loaded", False) for module in s.model.modules()),
     "a vocabulary that is not split by tensor parallelism": lambda s: any(
-        getattr(layer, "tp_size", None) != get_tp_group().world_size
-        for layer in (s.model.model.embed_tokens, s.model.lm_head)
+        layer.tp_size != get_tp_group().world_size
+        for layer in s.model.modules()
+        if isinstance(layer, VocabParallelEmbedding)
     ),
 }
 
 
-def _is_plain(layer: Any) -> bool:
-    """A weight in the NZ format looks like any other, but a slice of it is not a slice of the matrix."""
-    return is_unquantized(layer) and not is_internal_npu_format(layer.weight)
-
-
-def _on_any_rank(condition: bool) -> bool:
-    group = get_tp_group()
-    if group.world_size == 1:
-        return condition
-    votes = torch.tensor([int(condition)], device="cpu")  # over the host's group: the device may have no stream left
-    torch.distributed.all_reduce(votes, group=group.cpu_group)
-    return bool(votes)
-
-
-class AscendGraphEagle3Speculator(GraphEagle3Speculator, AscendEagleSpeculator):
+class AscendGraphSpeculator(GraphSpeculator):
     def handover_reason(self) -> str | None:
         own = (reason for reason, matches in ASCEND_HANDOVERS.items() if matches(self))
         return super().handover_reason() or next(own, None)
 
-    def create_head(self) -> Eagle3:
-        operators = AscendInt8Operators() if self.options.quantization == "int8" else AscendOperators()
-        return Eagle3(borrow_eagle3(self.model, _is_plain), operators, tensor_parallel_ranks())
+    def is_plain(self, layer: Any) -> bool:
+        """A weight in the NZ format looks like any other, but a slice of it is not a slice of the matrix."""
+        return is_unquantized(layer) and not is_internal_npu_format(layer.weight)
+
+    def create_operators(self) -> Operators:
+        return AscendInt8Operators() if self.options.quantization == "int8" else AscendOperators()
 
     def create_reader(self, attention: Any) -> Reader | None:
         cache = attention.kv_cache
@@ -76,13 +64,22 @@ class AscendGraphEagle3Speculator(GraphEagle3Speculator, AscendEagleSpeculator):
         logger.info("graph-proposer gathers the draft's context, since fused attention cannot take %s.", obstacle)
         return AscendGatherReader(keys, values)
 
-    def create_backend(self) -> Backend:
-        if self.backend_name == "torchair":
-            if (obstacle := self._torchair_obstacle()) is None:
-                return TorchairBackend(self.options.torchair_mode, Path(envs.VLLM_CACHE_ROOT, "graph_proposer"))
-            logger.warning("graph-proposer steps down from torchair to acl, because %s.", obstacle)
-            self.backend_name = "acl"
-        return AclBackend(self.update_stream, _on_any_rank)
+    def prepare_backends(self) -> None:
+        if self.first_backend != "torchair":
+            return
+        if obstacle := self._torchair_obstacle():
+            self.step_down(obstacle, "acl")
+            self.backend_name = self.first_backend = "acl"
+        else:  # now, because torchair cannot set itself up once npugraph_ex has compiled the target
+            self._torchair = TorchairBackend(self.options.torchair_mode, Path(envs.VLLM_CACHE_ROOT, "graph_proposer"))
+
+    def backends(self) -> list[str]:
+        return list(dict.fromkeys([self.first_backend, "acl"]))
+
+    def create_backend(self, name: str | None = None) -> Backend:
+        return (
+            self._torchair if (name or self.backend_name) == "torchair" else AclBackend(self.update_stream, on_any_rank)
+        )
 
     def host_context_lens(self, input_batch: Any) -> NDArray[np.int32]:
         lengths: NDArray[np.int32] = input_batch.seq_lens_np[: input_batch.num_reqs] - input_batch.num_scheduled_tokens
@@ -101,8 +98,24 @@ class AscendGraphEagle3Speculator(GraphEagle3Speculator, AscendEagleSpeculator):
 
     def _torchair_obstacle(self) -> str | None:
         layers = (module for module in self.model.modules() if isinstance(module, LinearBase | VocabParallelEmbedding))
-        if not all(map(_is_plain, layers)):
+        if not all(map(self.is_plain, layers)):
             return "the draft has quantized or NZ-format layers, which only stream capture can call whole"
+        if not self.head.weights.is_plain or self.head.sampler:
+            return (
+                "the round has experts, a sampler or another of vLLM's layers, which only stream capture can call whole"
+            )
         if self.options.torchair_mode == "ge" and get_tp_group().world_size > 1:
             return "the draft is sharded across ranks, and GE cannot convert vLLM's all-reduce"
         return None
+
+
+class AscendGraphEagle3Speculator(AscendGraphSpeculator, GraphEagle3Speculator, AscendEagleSpeculator):
+    pass
+
+
+class AscendGraphMtpSpeculator(AscendGraphSpeculator, AscendMTPSpeculator):
+    pass
+
+
+class AscendGraphDraftModelSpeculator(AscendGraphSpeculator, AscendStandaloneARSpeculator):
+    pass

@@ -1,4 +1,4 @@
-"""Borrows the tensors that vLLM loaded and the cache that it allocated. Nothing here copies one."""
+"""Borrows the cache that vLLM allocated, and its tensor-parallel group."""
 
 from collections.abc import Callable
 from typing import Any
@@ -6,16 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 from vllm.distributed import get_tp_group
-from vllm.model_executor.layers.linear import UnquantizedLinearMethod
-from vllm.model_executor.layers.vocab_parallel_embedding import UnquantizedEmbeddingMethod
 
 from graph_proposer.draft.eagle3 import Eagle3Weights
-from graph_proposer.draft.operators import Dense, Layer
-from graph_proposer.draft.sharding import Ranks, VocabShard
-
-
-def is_unquantized(layer: Any) -> bool:
-    return isinstance(layer.quant_method, UnquantizedLinearMethod | UnquantizedEmbeddingMethod)
+from graph_proposer.draft.sharding import Ranks
+from graph_proposer.serving.families import EAGLE3
+from graph_proposer.serving.lender import is_unquantized as is_unquantized
 
 
 def tensor_parallel_ranks() -> Ranks:
@@ -23,53 +18,18 @@ def tensor_parallel_ranks() -> Ranks:
     return Ranks() if group.world_size == 1 else Ranks(group.rank_in_group, group.world_size, group.all_reduce)
 
 
+def on_any_rank(condition: bool) -> bool:
+    group = get_tp_group()
+    if group.world_size == 1:
+        return condition
+    votes = torch.tensor([int(condition)], device="cpu")  # over the host's group: the device may have no stream left
+    torch.distributed.all_reduce(votes, group=group.cpu_group)
+    return bool(votes)
+
+
 def borrow_eagle3(model: Any, is_plain: Callable[[Any], bool] = is_unquantized) -> Eagle3Weights:
-    """From vLLM's Llama-style head. A layer whose weight is not plain is called whole."""
-
-    def linear(layer: Any, call: Callable[[Tensor], Any] | None = None) -> Dense | Layer:
-        if not is_plain(layer):
-            return _on_packed_tokens(call or layer)
-        bias = getattr(layer, "bias", None)
-        return Dense(_tensor(layer.weight), None if bias is None else _tensor(bias))
-
-    def vocab_shard(layer: Any, borrowed: Dense | Layer, vocab_size: int) -> VocabShard:
-        start, end = layer.shard_indices.org_vocab_start_index, layer.shard_indices.org_vocab_end_index
-        return VocabShard(borrowed, start, max(0, min(end, vocab_size) - start))
-
-    inner, lm_head = model.model, model.lm_head
-    layer, embed = inner.layers[0], inner.embed_tokens
-    attention = layer.self_attn
-    has_fc = inner.use_aux_hidden_state
-    # A target's embedding may do more than look up, such as scale: only vLLM's own forward is known not to.
-    is_lookup = type(embed).forward.__module__.startswith(("vllm.model_executor.layers.", "vllm_ascend."))
-    return Eagle3Weights(
-        embed_tokens=(
-            vocab_shard(embed, Dense(_tensor(embed.weight)), embed.org_vocab_size)
-            if is_lookup and is_plain(embed)
-            else VocabShard(lambda tokens: embed(tokens.flatten()).unflatten(0, tokens.shape), 0, 0)
-        ),
-        fc=linear(inner.fc) if has_fc else None,
-        qkv_proj=linear(attention.qkv_proj),
-        o_proj=linear(attention.o_proj),
-        gate_up_proj=linear(layer.mlp.gate_up_proj),
-        down_proj=linear(layer.mlp.down_proj),
-        lm_head=vocab_shard(
-            lm_head, linear(lm_head, lambda x: lm_head.quant_method.apply(lm_head, x)), model.config.draft_vocab_size
-        ),
-        d2t=None if model.draft_id_to_target_id is None else _tensor(model.draft_id_to_target_id),
-        cos_sin=attention.rotary_emb.cos_sin_cache.to(inner.norm.weight),
-        input_layernorm=_tensor(layer.input_layernorm.weight),
-        hidden_norm=_tensor(layer.hidden_norm.weight),
-        post_attention_layernorm=_tensor(layer.post_attention_layernorm.weight),
-        norm=_tensor(inner.norm.weight),
-        eps=model.config.rms_norm_eps,
-        num_heads=attention.num_heads,
-        states_width=inner.fc_input_size if has_fc else model.config.hidden_size,
-        norm_before_fc=_tensor(inner.input_norm.weight) if has_fc and inner.norm_before_fc else None,
-        fc_norm=[_tensor(norm.weight) for norm in inner.fc_norm or ()] if has_fc else (),
-        norm_before_residual=bool(getattr(model.config, "norm_before_residual", False)),
-        norm_output=bool(inner.norm_output),
-    )
+    weights: Eagle3Weights = EAGLE3.weights(model, is_plain)
+    return weights
 
 
 def split_cache(attention: Any) -> tuple[Tensor, Tensor] | None:
@@ -83,16 +43,24 @@ def split_cache(attention: Any) -> tuple[Tensor, Tensor] | None:
     return keys, values
 
 
-def _tensor(parameter: Tensor) -> Tensor:
-    """The same memory as a plain tensor: tracers fail on vLLM's parameter subclasses."""
-    return parameter.data.as_subclass(torch.Tensor)
+class Pages:
+    """The draft's block table and slots, in the blocks that its cache is viewed in.
 
+    Beside a hybrid target the scheduler's blocks are large, and a backend may view each as several smaller ones.
+    """
 
-def _on_packed_tokens(layer: Callable[[Tensor], Any]) -> Layer:
-    """vLLM's layers take [num_tokens, width], and some return their bias beside the result."""
+    def __init__(self, block_tables: Any, group: Any, block_size: int) -> None:
+        self._table: Tensor = block_tables.input_block_tables[group.kv_cache_group_id]
+        self._group, self._scheduled = group, block_tables.block_sizes[group.kv_cache_group_id]
+        self._is_split = block_size != self._scheduled
+        self.is_known = not self._is_split or block_size == group.kernel_block_size
+        self.max_blocks = self._table.shape[1] * self._scheduled // block_size
+        # Other layers' pages may lie between one scheduled block and the next.
+        self._gap = max(0, group.kernel_block_stride * block_size - self._scheduled) if self._is_split else 0
 
-    def call(x: Tensor) -> Tensor:
-        result = layer(x.flatten(0, 1))
-        return torch.unflatten(result[0] if isinstance(result, tuple) else result, 0, x.shape[:2])
+    def table(self, num_reqs: int) -> Tensor:
+        table: Tensor = self._table[:num_reqs]
+        return self._group.map_to_kernel_block_table(table) if self._is_split else table
 
-    return call
+    def slots(self, slots: Tensor) -> Tensor:
+        return slots + slots.clamp(min=0) // self._scheduled * self._gap if self._gap else slots

@@ -1,37 +1,38 @@
-"""The method's configuration. The front end builds it, so bad input is refused before any weights load."""
+"""The methods' configurations. The front end builds them, so bad input is refused before any weights load."""
 
 from graph_proposer.serving.versions import check_versions
 
 check_versions()  # before the imports below, which would fail less clearly
 
 from pathlib import Path  # noqa: E402
-from typing import Any  # noqa: E402
+from typing import Any, ClassVar  # noqa: E402
 
+from vllm.logger import init_logger  # noqa: E402
 from vllm.platforms import current_platform  # noqa: E402
-from vllm.v1.worker.gpu.spec_decode.eagle.config import Eagle3SpeculatorConfig  # noqa: E402
+from vllm.v1.worker.gpu.spec_decode import speculator_config  # noqa: E402
+from vllm.v1.worker.gpu.spec_decode.eagle.config import Eagle3SpeculatorConfig, EagleSpeculatorConfig  # noqa: E402
+from vllm.v1.worker.gpu.spec_decode.mtp.config import MTPSpeculatorConfig  # noqa: E402
+from vllm.v1.worker.gpu.spec_decode.standalone_ar.config import StandaloneARSpeculatorConfig  # noqa: E402
 
 from capture.backend import resolve_backend  # noqa: E402
 from graph_proposer.devices import check_quantization  # noqa: E402
-from graph_proposer.serving.metrics import publish_metrics  # noqa: E402
+from graph_proposer.serving.metrics import publish_handover, publish_metrics  # noqa: E402
 from graph_proposer.serving.options import Options  # noqa: E402
 
-_NAME_A_HEAD = 'Set "model" in --speculative-config to the folder or Hugging Face name of an EAGLE-3 head.'
+logger = init_logger("vllm.graph_proposer")
+
+_SPECULATORS = "graph_proposer.serving." + ("ascend.Ascend" if current_platform.device_type == "npu" else "speculator.")
 
 
-class GraphEagle3Config(Eagle3SpeculatorConfig):
-    speculator_class = (
-        "graph_proposer.serving.ascend.AscendGraphEagle3Speculator"
-        if current_platform.device_type == "npu"
-        else "graph_proposer.serving.speculator.GraphEagle3Speculator"
-    )
-    supported_options = Eagle3SpeculatorConfig.supported_options | {"speculator_options"}
+class GraphConfig(speculator_config.DraftModelSpeculatorConfig):
+    draft_kind: ClassVar[str]
 
     @classmethod
     def default_model(cls, spec: Any) -> Any:
         try:
             return super().default_model(spec)
         except ValueError as error:
-            raise ValueError(f"graph_eagle3 was given no head. {_NAME_A_HEAD}") from error
+            raise ValueError(f"{spec.custom_method} was given no head. {cls._name_a_head()}") from error
 
     @classmethod
     def configure(cls, spec: Any) -> None:
@@ -40,19 +41,64 @@ class GraphEagle3Config(Eagle3SpeculatorConfig):
         if current_platform.device_type != "npu":  # where every backend has Ascend's int8 matmul
             check_quantization(backend, options.quantization)
         if spec.model is None:
-            raise ValueError(f"graph_eagle3 was given no head. {_NAME_A_HEAD}")
+            raise ValueError(f"{spec.custom_method} was given no head. {cls._name_a_head()}")
         try:
             super().configure(spec)
         except (OSError, ValueError) as error:
             if spec.draft_model_config is not None or Path(spec.model, "config.json").is_file():
                 raise
-            raise ValueError(f"Cannot find the head {spec.model!r}. {_NAME_A_HEAD} vLLM said: {error}") from None
-        _check_hidden_size(spec)
+            raise ValueError(f"Cannot find the head {spec.model!r}. {cls._name_a_head()} vLLM said: {error}") from None
         publish_metrics()
+        if not cls._leaves_to_stock(spec, options) and spec.method != "draft_model":
+            _check_hidden_size(spec)
+
+    @classmethod
+    def _leaves_to_stock(cls, spec: Any, options: Options) -> bool:
+        """Some checkpoints get another speculator class from stock, such as multi-module MTP. So they do from us."""
+        method, spec.custom_method = spec.custom_method, None
+        stock = speculator_config.get_speculator_config_class(spec)
+        if issubclass(cls, stock):
+            spec.custom_method = method
+            return False
+        reason = f"drafts that need {stock.__name__.removesuffix('Config')}"
+        if options.strict:
+            raise ValueError(f"graph-proposer does not serve {reason}, and speculator_options.strict is set.")
+        spec.speculator_options = None
+        publish_handover(reason)
+        logger.warning("graph-proposer does not serve %s, so vLLM's stock %s speculator drafts.", reason, spec.method)
+        return True
+
+    @classmethod
+    def _name_a_head(cls) -> str:
+        return f'Set "model" in --speculative-config to the folder or Hugging Face name of {cls.draft_kind}.'
+
+
+class GraphEagle3Config(GraphConfig, Eagle3SpeculatorConfig):
+    draft_kind = "an EAGLE-3 head"
+    speculator_class = f"{_SPECULATORS}GraphEagle3Speculator"
+    supported_options = Eagle3SpeculatorConfig.supported_options | {"speculator_options"}
+
+
+class GraphEagleConfig(GraphConfig, EagleSpeculatorConfig):
+    draft_kind = "an EAGLE head"
+    speculator_class = f"{_SPECULATORS}GraphEagle3Speculator"
+    supported_options = EagleSpeculatorConfig.supported_options | {"speculator_options"}
+
+
+class GraphMtpConfig(GraphConfig, MTPSpeculatorConfig):
+    draft_kind = "a checkpoint with an MTP head"
+    speculator_class = f"{_SPECULATORS}GraphMtpSpeculator"
+    supported_options = MTPSpeculatorConfig.supported_options | {"speculator_options"}
+
+
+class GraphDraftModelConfig(GraphConfig, StandaloneARSpeculatorConfig):
+    draft_kind = "a small model with the target's vocabulary"
+    speculator_class = f"{_SPECULATORS}GraphDraftModelSpeculator"
+    supported_options = StandaloneARSpeculatorConfig.supported_options | {"speculator_options"}
 
 
 def _check_hidden_size(spec: Any) -> None:
-    head, target = spec.draft_model_config.hf_config, spec.target_model_config
+    head, target = spec.draft_model_config.hf_text_config, spec.target_model_config
     expected = getattr(head, "target_hidden_size", None) or head.hidden_size
     if expected != target.get_hidden_size():
         raise ValueError(

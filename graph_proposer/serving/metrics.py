@@ -1,22 +1,40 @@
-"""Carries a worker's counts to the API server's /metrics, through prometheus_client's multi-process files."""
+"""Carries a worker's counts to the log, and to /metrics through prometheus_client's multi-process files."""
 
 import atexit
 import os
 import shutil
 import tempfile
+import time
+import uuid
+from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
 
 from prometheus_client import REGISTRY
 from prometheus_client.mmap_dict import MmapedDict, mmap_key
 from prometheus_client.multiprocess import MultiProcessCollector
+from vllm import envs
+from vllm.logger import init_logger
 
-from graph_proposer.dispatcher import Fallback
-from graph_proposer.proposer import Counts
+from graph_proposer.counts import Counts
+
+logger = init_logger("vllm.graph_proposer")
 
 _FOLDER_VARIABLE = "GRAPH_PROPOSER_METRICS_DIR"
-_REPLAYS = "graph_proposer_replays_total", "bucket", "Draft rounds that ran as one graph replay."
-_FALLBACKS = "graph_proposer_fallbacks_total", "reason", "Proposals that did eager work."
+# Each metric's label names and help. No label takes a user's text.
+_COUNTERS = {
+    "replays": (["bucket"], "Draft rounds that ran as one graph replay."),
+    "fallbacks": (["reason"], "Proposals that did eager work."),
+    "padded_rows": (["bucket"], "Rows of replayed graphs that held no request."),
+    "audits": (["result"], "Rounds that were also run eagerly and compared."),
+    "captures": ([], "Attempts to capture a draft graph."),
+    "weight_losses": ([], "Reloads that found the draft's weights discarded by sleep."),
+}
+_GAUGES = {
+    "backend": (["backend", "reason"], "Engines that draft on this backend, and why if it is not the one asked for."),
+    "self_check": (["result"], "Engines whose start-up check ended so."),
+    "graphs": (["bucket"], "Engines that have a graph for this bucket."),
+}
 
 
 @cache
@@ -28,28 +46,65 @@ def publish_metrics() -> None:
     atexit.register(lambda: shutil.rmtree(folder, ignore_errors=True) if os.getpid() == owner else None)
 
 
+@cache
+def publish_handover(reason: str) -> None:
+    """For a run that goes to stock so early that no worker has a speculator of ours."""
+    create_counts(rank=0).drafting_on("stock", reason, "not_run")
+
+
 class PublishedCounts(Counts):
     def __init__(self, folder: str) -> None:
         super().__init__()
-        self._file = MmapedDict(str(Path(folder, f"counter_graph-proposer-{os.getpid()}.db")))  # type: ignore[no-untyped-call]
+        # The collector reads the kind from the name. A process may hold several engines, one after another.
+        paths = (Path(folder, f"{kind}_graph-proposer-{uuid.uuid4().hex}.db") for kind in ("counter", "gauge_sum"))
+        self._counters, self._gauges = (MmapedDict(str(path)) for path in paths)  # type: ignore[no-untyped-call]
+        self._raised: dict[str, list[str]] = {name: [] for name in _GAUGES}
+        self._backend, self._logged_at, self._logged = "", time.monotonic(), Counts()
+        # A series that first appears at 1 has no increase to alert on.
+        for counter, label in (("audits", "mismatch"), ("captures", None), ("weight_losses", None)):
+            self._add(counter, label, 0)
 
-    def replay(self, bucket: int) -> None:
-        super().replay(bucket)
-        self._add(_key(_REPLAYS, str(bucket)))
+    def serving_with(self, buckets: Sequence[int]) -> None:
+        self._raise_only("graphs", [(str(bucket),) for bucket in buckets])
 
-    def fallback(self, reason: Fallback) -> None:
-        super().fallback(reason)
-        self._add(_key(_FALLBACKS, reason.value))
+    def drafting_on(self, backend: str, reason: str, self_check: str) -> None:
+        self._backend = backend
+        self._raise_only("backend", [(backend, reason)] if backend else [])
+        self._raise_only("self_check", [(self_check,)] if backend else [])
 
-    def _add(self, key: str) -> None:
-        value, _ = self._file.read_value(key)  # type: ignore[no-untyped-call]
-        self._file.write_value(key, value + 1, 0.0)  # type: ignore[no-untyped-call]
+    def log_if_due(self) -> None:
+        """What happened since the last line."""
+        if time.monotonic() - self._logged_at < envs.VLLM_LOG_STATS_INTERVAL:
+            return
+        before, now = self._logged, Counts()
+        now.replays, now.fallbacks, now.audits = self.replays.copy(), self.fallbacks.copy(), self.audits.copy()
+        now.padded_rows = self.padded_rows
+        logger.info(
+            "graph-proposer on %s: replays by bucket %s, %d padded rows, fallbacks %s, audits %s.",
+            self._backend,
+            dict(sorted((now.replays - before.replays).items())),
+            now.padded_rows - before.padded_rows,
+            {reason.value: count for reason, count in (now.fallbacks - before.fallbacks).items()},
+            dict(now.audits - before.audits),
+        )
+        self._logged_at, self._logged = time.monotonic(), now
+
+    def _add(self, counter: str, label: str | None = None, amount: int = 1) -> None:
+        key = _key(counter, () if label is None else (label,))
+        value, _ = self._counters.read_value(key)  # type: ignore[no-untyped-call]
+        self._counters.write_value(key, value + amount, 0.0)  # type: ignore[no-untyped-call]
+
+    def _raise_only(self, gauge: str, labels: list[tuple[str, ...]]) -> None:
+        keys = [_key(gauge, each) for each in labels]
+        for key in self._raised[gauge] + keys:
+            self._gauges.write_value(key, float(key in keys), 0.0)  # type: ignore[no-untyped-call]
+        self._raised[gauge] = keys
 
 
 @cache
-def _key(metric: tuple[str, str, str], label_value: str) -> str:
-    name, label, description = metric
-    return mmap_key(name.removesuffix("_total"), name, [label], [label_value], description)
+def _key(metric: str, labels: tuple[str, ...]) -> str:
+    (names, description), family = (_COUNTERS | _GAUGES)[metric], f"graph_proposer_{metric}"
+    return mmap_key(family, f"{family}_total" if metric in _COUNTERS else family, names, list(labels), description)
 
 
 def create_counts(rank: int) -> Counts:

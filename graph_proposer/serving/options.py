@@ -16,6 +16,8 @@ class Options:
     quantization: str | None = None
     window: int | None = None
     torchair_mode: str = "ge"
+    strict: bool = False
+    audit: int | None = None  # every how many rounds of a bucket
 
     @staticmethod
     def parse(given: Mapping[str, Any] | None) -> "Options":
@@ -32,6 +34,10 @@ class Options:
             )
         if self.window is not None and not _is_count(self.window):
             raise ValueError(f"speculator_options.window must be a positive number of tokens, not {self.window!r}.")
+        if self.audit is not None and not _is_count(self.audit):
+            raise ValueError(f"speculator_options.audit must be a positive number of rounds, not {self.audit!r}.")
+        if not isinstance(self.strict, bool):
+            raise ValueError(f"speculator_options.strict must be true or false, not {self.strict!r}.")
         for name, choices in (("quantization", (None, "int8")), ("torchair_mode", ("ge", "npugraph_ex"))):
             if (value := getattr(self, name)) not in choices:
                 allowed = " or ".join(repr(choice) for choice in choices if choice)

@@ -1,21 +1,30 @@
 """The entry point that every vLLM process runs. An exception here would stop runs that never asked for us."""
 
 import logging
+import re
 import sys
+from typing import get_args
 
 from graph_proposer.serving.versions import check_versions
 
 # By name, so that nothing more of ours is imported until a run asks for the method.
-METHODS = {"graph_eagle3": "graph_proposer.serving.config.GraphEagle3Config"}
+METHODS = {
+    "graph_eagle3": "graph_proposer.serving.config.GraphEagle3Config",
+    "graph_eagle": "graph_proposer.serving.config.GraphEagleConfig",
+    "graph_mtp": "graph_proposer.serving.config.GraphMtpConfig",
+    "graph_draft_model": "graph_proposer.serving.config.GraphDraftModelConfig",
+}
 
 logger = logging.getLogger("vllm.graph_proposer")
 
 
 def register() -> None:
     try:
+        from vllm.config.speculative import MTPModelTypes
         from vllm.v1.worker.gpu.spec_decode.speculator_config import register_speculative_method
 
-        for method, config in METHODS.items():
+        aliases = {f"graph_{alias}": METHODS["graph_mtp"] for alias in get_args(MTPModelTypes)}
+        for method, config in (METHODS | aliases).items():
             register_speculative_method(method, config)
     except Exception as error:
         # Without the hook, vLLM would only call the method unknown. A command line tells whether it was asked for.
@@ -26,4 +35,5 @@ def register() -> None:
 
 
 def _names_method(argument: str) -> bool:
-    return any(f'"{method}"' in argument or argument.rpartition("=")[2] == method for method in METHODS)
+    method = r"graph_(eagle3?|draft_model|(\w+_)?mtp)"
+    return bool(re.search(f'"{method}"|(^|=){method}$', argument))

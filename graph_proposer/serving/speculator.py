@@ -1,74 +1,43 @@
 """vLLM's speculator life cycle, mapped onto GraphProposer.
 
-The stock speculator stays underneath: it loads the head, owns its cache, and takes over whatever the round does not
-serve. Another platform derives from this class and its own stock one, and overrides the `create_*` methods.
+The stock speculator stays underneath: it loads the draft, owns its cache, and takes over whatever the round does not
+serve. Another platform derives from these classes and its own stock ones, and overrides those of Parts.
 """
 
 import time
 from contextlib import nullcontext
+from functools import partial
 from typing import Any, ClassVar
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
-from vllm.config import CUDAGraphMode
-from vllm.distributed.parallel_state import graph_capture
 from vllm.logger import init_logger
-from vllm.platforms import current_platform
 from vllm.v1.worker.gpu.spec_decode.eagle.speculator import EagleSpeculator
+from vllm.v1.worker.gpu.spec_decode.mtp.speculator import MTPSpeculator
+from vllm.v1.worker.gpu.spec_decode.standalone_ar.speculator import StandaloneARSpeculator
 
-from capture.backend import Backend, create_backend, resolve_backend
-from capture.buckets import fit_buckets, thin_buckets
-from capture.build_cache import compiler
-from graph_proposer.attention.gather import gather_peak_bytes
-from graph_proposer.attention.reader import Reader
-from graph_proposer.attention.state import Progress
-from graph_proposer.batch import Batch
-from graph_proposer.devices import operators_for, reader_for
-from graph_proposer.draft.eagle3 import Eagle3
+from graph_proposer.dispatcher import Fallback
 from graph_proposer.proposer import GraphProposer
-from graph_proposer.serving.borrow import borrow_eagle3, split_cache, tensor_parallel_ranks
-from graph_proposer.serving.handover import handover_reason
-from graph_proposer.serving.metrics import create_counts
-from graph_proposer.serving.options import Options
+from graph_proposer.serving.borrow import Pages, on_any_rank
+from graph_proposer.serving.parts import Parts
+from graph_proposer.serving.start_up import StartUp
+from graph_proposer.serving.step import Step
 
 logger = init_logger("vllm.graph_proposer")
 
 
-class GraphEagle3Speculator(EagleSpeculator):
+class GraphSpeculator(Parts):
     # For the benchmark, which times both speculators in one engine.
     also_capture_stock: ClassVar[bool] = False
 
     def __init__(self, vllm_config: Any, device: torch.device) -> None:
         super().__init__(vllm_config, device)
-        self.options = Options.parse(self.speculative_config.speculator_options)
-        self.backend_name = resolve_backend(self.options.backend, current_platform.device_type)
         self.handed_over: str | None = None
         self.proposer: GraphProposer | None = None
-        self._backend: Backend | None = None
-        self.start_up_seconds = 0.0  # packing weights and capturing
-        if self._kernels_of() == "inductor":
-            compiler()  # fail before any weights load
-
-    def handover_reason(self) -> str | None:
-        return handover_reason(self)
-
-    def create_head(self) -> Eagle3:
-        operators = operators_for(self._kernels_of(), self.options.quantization)
-        return Eagle3(borrow_eagle3(self.model), operators, tensor_parallel_ranks())
-
-    def create_reader(self, attention: Any) -> Reader | None:
-        """For the cache of the draft's attention layer, or None if its layout is unknown."""
-        views = split_cache(attention)
-        return None if views is None else reader_for(self._kernels_of(), *views)
-
-    def create_backend(self) -> Backend:
-        return create_backend(self.backend_name)
-
-    def host_context_lens(self, input_batch: Any) -> NDArray[np.int32]:
-        lengths: NDArray[np.int32] = input_batch.num_computed_tokens_np
-        return lengths
+        self._start_up: StartUp | None = None
+        self.start_up_seconds = 0.0  # packing weights, checking and capturing
+        self._cache: Any = None  # the one that the proposer points into
+        self._has_captured = self._has_served = self._was_reloaded = False
 
     def load_model(self, target_model: torch.nn.Module) -> None:
         super().load_model(target_model)
@@ -78,145 +47,161 @@ class GraphEagle3Speculator(EagleSpeculator):
         start = time.perf_counter()
         self.head = self.create_head()
         self.start_up_seconds += time.perf_counter() - start
-        self._counts = create_counts(tensor_parallel_ranks().rank)
-        if self.backend_name in ("inductor", "cuda") and not self.head.weights.is_plain:
-            self._hand_over(f"a head with quantized or custom layers on the {self.backend_name} backend")
-        elif setting := self._setting_without_graphs():
-            logger.info("graph-proposer drafts eagerly, with no graphs, because of %s.", setting)
+        self._witness = self._own_weights().clone()
+        self.model.refresh_derived_weights = self._on_reload  # vLLM calls it once the target's weights are replaced
+        if self.setting_without_graphs:
+            logger.info("graph-proposer drafts eagerly, with no graphs, because of %s.", self.setting_without_graphs)
         else:
-            self._backend = self.create_backend()
+            self.prepare_backends()
 
     def set_attn(self, *args: Any, **kwargs: Any) -> None:
         super().set_attn(*args, **kwargs)
         self.proposer = None  # a new cache follows, and the graphs point into the old one
+        self._has_captured = False
 
     def capture(self) -> None:
-        proposer = self._current_proposer()
-        if proposer is None or self.also_capture_stock:
+        if self._has_captured:
+            self.proposer = None
+        self._has_captured = True
+        if self.proposer is None:
+            self._set_up()
+        elif not self.setting_without_graphs:
+            self._capture_graphs(self.proposer)
+        if self.proposer is None or self.also_capture_stock:
             super().capture()
-        if proposer is not None and self._backend is not None:
-            start = time.perf_counter()
-            # vLLM's CUDA collectives must know that they are being captured.
-            with graph_capture(self.device) if self.backend_name == "cuda" else nullcontext():
-                proposer.dummy_run(self._backend, self._buckets(), show_progress=tensor_parallel_ranks().rank == 0)
-            self.start_up_seconds += time.perf_counter() - start
-            buckets, seconds = proposer.dispatcher.buckets, self.start_up_seconds
-            logger.info("graph-proposer captured buckets %s on %s in %.1f s.", buckets, self.backend_name, seconds)
 
     @torch.inference_mode()
-    def propose(
-        self,
-        input_batch: Any,
-        attn_metadata: dict[str, Any],
-        slot_mappings: dict[str, Tensor],
-        last_hidden_states: Tensor,  # [num_tokens_padded, hidden], as is each of aux_hidden_states
-        aux_hidden_states: list[Tensor] | None,
-        num_sampled: Tensor,  # [num_reqs]; 0 in an unfinished prefill
-        num_rejected: Tensor,  # [num_reqs]
-        last_sampled: Tensor,  # [max_num_reqs, 1], by request slot
-        next_prefill_tokens: Tensor,  # [1, max_num_reqs], by request slot
-        *sampling: Tensor,
-        **step: Any,
-    ) -> Any:
+    def propose(self, *args: Any, **kwargs: Any) -> Any:
         # The memory profile runs before there is a cache. The stock pass bounds what our ingestion needs.
-        proposer = None if step.get("skip_attn_for_dummy_run") else self._current_proposer()
+        step = Step(*args, **kwargs)
+        proposer = None if step.skip_attn_for_dummy_run else self._current_proposer(step)
         if proposer is None:
-            if step.get("is_profile") and not self.handed_over:
-                self._reserve_for_gathering()
-            return self.stock_propose(
-                input_batch, attn_metadata, slot_mappings, last_hidden_states, aux_hidden_states,
-                num_sampled, num_rejected, last_sampled, next_prefill_tokens, *sampling, **step,
-            )  # fmt: skip
-        num_reqs, num_tokens = input_batch.num_reqs, input_batch.num_tokens
-        if step.get("dummy_run"):  # its rows name stale block tables, and nobody reads its drafts
-            return self.draft_tokens[:num_reqs]
+            if step.is_profile and not self.handed_over:
+                self.reserve_for_gathering()
+            return self.stock_propose(*args, **kwargs)
+        inputs = step.input_batch
+        if step.dummy_run:  # its rows name stale block tables, and nobody reads its drafts
+            return self.draft_tokens[: inputs.num_reqs]
+        self.counts.log_if_due()
+        if self.supports_mm_inputs and step.mm_inputs and len(step.mm_inputs[0]):  # the round embeds only token ids
+            self.counts.fallback(Fallback.MULTIMODAL)
+            return self.stock_propose(*args, **kwargs)
 
-        next_tokens = last_sampled.view(-1)[input_batch.idx_mapping]
-        if input_batch.has_prefill:
-            next_tokens = torch.where(num_sampled > 0, next_tokens, next_prefill_tokens[0, input_batch.idx_mapping])
-        batch = Batch(
-            states=[states[:num_tokens] for states in aux_hidden_states or [last_hidden_states]],
-            token_ids=input_batch.input_ids[:num_tokens],
-            positions=input_batch.positions[:num_tokens],
-            slots=slot_mappings[self._layer_name][:num_tokens],
-            query_starts=input_batch.query_start_loc[:num_reqs],
-            query_ends=input_batch.query_start_loc[1 : num_reqs + 1],
-            seq_lens=input_batch.seq_lens[:num_reqs],
-            num_rejected=num_rejected,
-            next_tokens=next_tokens,
-            block_table=self._block_table[:num_reqs],
-            progress=Progress(
-                input_batch.num_scheduled_tokens,
-                self.host_context_lens(input_batch),
-                input_batch.prefill_len_np,
-                input_batch.decode_graph_eligible,
-            ),
-        )
-        return proposer.propose(batch, wants_drafts=step.get("num_speculative_tokens") != 0)
+        dispatcher, wanted = proposer.dispatcher, step.num_speculative_tokens
+        if dispatcher.head.sampler:
+            self._copy_request_inputs(inputs.num_reqs, inputs.idx_mapping, step.temperature, step.seeds)
+        layer, contexts = self.attentions[0].layer_name, self.host_context_lens(inputs)
+        batch = step.batch(layer, self._pages, contexts, with_states=bool(dispatcher.head.shift))
+        prefill = partial(self._stock_prefill, step)
+        # Stock's prefill goes through vLLM's attention layers, which call the connector themselves.
+        stock_ingests = dispatcher.needs_prefill and (wanted == 0 or not batch.progress.all_decode)
+        with nullcontext() if stock_ingests else self.connector_hooks(step):
+            return proposer.propose(batch, num_drafts=wanted, prefill=prefill)
 
     def stock_propose(self, *args: Any, **kwargs: Any) -> Any:
         return super().propose(*args, **kwargs)
 
     def shutdown(self) -> None:
-        self.proposer = self._backend = None
+        self.proposer = self._start_up = None
+        self.counts.drafting_on("", "", "")
+        self.counts.serving_with([])
         super().shutdown()
 
-    def _current_proposer(self) -> GraphProposer | None:
+    def _stock_prefill(self, step: Step) -> None:
+        self.stock_propose(**step._replace(num_speculative_tokens=0)._asdict())
+
+    def _current_proposer(self, step: Step) -> GraphProposer | None:
         """None once handed over. Built on first use, because vLLM allocates the cache after its last set-up call."""
-        if self.proposer is None and not self.handed_over:
-            (self._layer_name,) = self.draft_attn_layer_names
-            (group,) = (group.kv_cache_group_id for groups in self.attn_groups for group in groups)
-            self._block_table = self.block_tables.input_block_tables[group]
-            reader = self.create_reader(self.model.model.layers[0].self_attn.attn)
-            if reader is None or reader.block_size != self.block_tables.block_sizes[group]:
-                self._hand_over("this KV cache layout")
-                return None
-            self.proposer = GraphProposer(
-                self.head,
-                reader,
-                k=self.num_speculative_steps,
-                max_num_reqs=self.max_num_reqs,
-                max_blocks=self._block_table.shape[1],
-                counts=self._counts,
-                window=self.options.window,
-            )
+        if self._was_reloaded:
+            self._follow_reload()
+        if self.proposer is not None and self.attentions[0].kv_cache is not self._cache:
+            self.proposer = None
+        self._has_served |= not step.dummy_run
+        if self.proposer is None:
+            self._set_up()
         return self.proposer
 
-    def _reserve_for_gathering(self) -> None:
-        """Shows the memory profile the peak of the gather reader, which any backend but these may use."""
-        if self._kernels_of() not in ("inductor", "cuda"):
-            attention = self.model.model.layers[0].self_attn
-            peak = gather_peak_bytes(self.max_num_reqs, self.max_model_len, attention.kv_size)
-            torch.empty(peak, dtype=torch.uint8, device=self.device)
+    @torch.inference_mode()
+    def _set_up(self) -> None:
+        self._start_up = None
+        if self.handed_over:
+            return
+        start, self._cache = time.perf_counter(), self.attentions[0].kv_cache
+        groups = {group.kv_cache_group_id: group for groups in self.attn_groups for group in groups}
+        if len(groups) > 1:
+            self._hand_over("draft layers in several KV cache groups")
+            return
+        readers = [reader for attention in self.attentions if (reader := self.create_reader(attention))]
+        if len(readers) == len(self.attentions):
+            self._pages = Pages(self.block_tables, groups.popitem()[1], readers[0].block_size)
+        if len(readers) < len(self.attentions) or not self._pages.is_known:
+            self._hand_over("this KV cache layout")
+            return
+        self.max_blocks = self._pages.max_blocks
+        # On CUDA vLLM maps the cache after capture. And a connector may write any block of a live request.
+        in_transfer = self._has_served and self.vllm_config.kv_transfer_config is not None
+        self._start_up = StartUp(self, readers, has_blocks=self.device.type != "cuda" and not in_transfer)
+        self.proposer = self._start_up.eager()
+        self.start_up_seconds += time.perf_counter() - start
+        if self.proposer is None:
+            self.handed_over = "a draft that fails the self-check"
+            self.counts.drafting_on("stock", "self_check", "failed")
+            self.counts.serving_with([])
+        elif self._has_captured and not self.setting_without_graphs:
+            self._capture_graphs(self.proposer)
+        else:
+            self._start_up.publish(self.proposer)
+
+    @torch.inference_mode()
+    def _capture_graphs(self, proposer: GraphProposer) -> None:
+        assert self._start_up is not None
+        start = time.perf_counter()
+        self.proposer = self._start_up.graphs(proposer)
+        self._start_up.publish(self.proposer)
+        self.start_up_seconds += time.perf_counter() - start
+        buckets, seconds = self.proposer.dispatcher.buckets, self.start_up_seconds
+        logger.info("graph-proposer captured buckets %s on %s in %.1f s.", buckets, self.backend_name, seconds)
+
+    def _on_reload(self) -> None:
+        self._was_reloaded = True  # not acted on now: after a sleep, the cache may not be back yet
+
+    def _follow_reload(self) -> None:
+        self._was_reloaded = False
+        slept = self.vllm_config.model_config.enable_sleep_mode
+        if slept and on_any_rank(not torch.equal(self._own_weights(), self._witness)):
+            self.counts.weight_loss()
+            logger.error(
+                "graph-proposer found the draft's weights gone: level 2 sleep discards them, and a reload restores "
+                "only the target's. Few drafts will be accepted. "
+                "Restart with --sleep-preserve-parameter-names 'draft.*'."
+            )
+        # A graph that reads the parameters in place sees their new values as it is.
+        moved = self.borrow_weights().addresses() != self.head.weights.addresses()
+        if not self.handed_over and on_any_rank(moved or self.head.operators.copies_weights):
+            logger.info("graph-proposer sets the draft up again, for the reloaded weights.")
+            self.proposer = self._start_up = None
+            self.head = self.create_head()
+
+    def _own_weights(self) -> Tensor:
+        """A small tensor that no draft shares with its target."""
+        weight: Tensor = self.layers[0].post_attention_layernorm.weight.data
+        return weight
 
     def _hand_over(self, reason: str) -> None:
+        if self.options.strict:
+            raise ValueError(f"graph-proposer does not serve {reason}, and speculator_options.strict is set.")
         self.handed_over = reason
-        logger.warning("graph-proposer does not serve %s, so vLLM's stock eagle3 speculator drafts.", reason)
+        self.counts.drafting_on("stock", reason, "not_run")
+        logger.warning("graph-proposer does not serve %s, so vLLM's stock %s speculator drafts.", reason, self.method)
 
-    def _kernels_of(self) -> str:
-        """Whose kernels to use. Without graphs or int8 a run keeps to plain torch, and so needs no compiler."""
-        return "eager" if self._setting_without_graphs() and not self.options.quantization else self.backend_name
 
-    def _setting_without_graphs(self) -> str | None:
-        settings = {
-            "enforce_eager": self.vllm_config.model_config.enforce_eager,
-            "enforce_eager in --speculative-config": self.speculative_config.enforce_eager,
-            "cudagraph_mode NONE": self.vllm_config.compilation_config.cudagraph_mode == CUDAGraphMode.NONE,
-            "the eager backend": self.backend_name == "eager",
-        }
-        return next((setting for setting, is_set in settings.items() if is_set), None)
+class GraphEagle3Speculator(GraphSpeculator, EagleSpeculator):
+    """For both generations of EAGLE, as stock's is."""
 
-    def _buckets(self) -> list[int]:
-        if self.options.buckets:
-            return self.options.buckets
-        # Under PIECEWISE vLLM may resolve no decode sizes, and the draft is still captured whole.
-        sizes = self.vllm_config.compilation_config.decode_cudagraph_capture_request_sizes
-        buckets = fit_buckets(sizes or (2**n for n in range(self.max_num_reqs.bit_length() + 1)), self.max_num_reqs)
-        limit = self._backend and self._backend.max_default_buckets
-        if not limit or len(buckets) <= limit:
-            return buckets
-        logger.info(
-            "graph-proposer thins %d buckets to %d, since %s compiles each. Set speculator_options.buckets to choose.",
-            *(len(buckets), limit, self.backend_name),
-        )
-        return thin_buckets(buckets, limit)
+
+class GraphMtpSpeculator(GraphSpeculator, MTPSpeculator):
+    pass
+
+
+class GraphDraftModelSpeculator(GraphSpeculator, StandaloneARSpeculator):
+    pass

@@ -106,8 +106,8 @@ def test_k_that_changes_with_the_batch_size(folders):
 
 
 def test_a_handover_is_the_stock_speculator_with_its_graphs(folders, shared_run):
-    run = run_engine(folders["target"], folders["some"], speculative={"draft_sample_method": "probabilistic"})
+    run = run_engine(folders["target"], folders["some"], enable_lora=True)
     stock = shared_run("some", "eagle3")
-    assert run.report["handed_over"] == "probabilistic draft sampling" and run.report["buckets"] is None
+    assert run.report["handed_over"] == "LoRA" and run.report["buckets"] is None
     assert run.report["stock_graphs"] == stock.report["stock_graphs"] > 0
     assert run.drafts() == stock.drafts()

@@ -1,6 +1,8 @@
 """Each row of the hand-over table, on the objects of a real engine."""
 
+from contextlib import ExitStack
 from functools import reduce
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -15,32 +17,33 @@ from tests.support.simulation import Simulation
 
 pytestmark = pytest.mark.slow
 
-ATTENTION = "model.model.layers.0.self_attn"
+LAYER = "model.model.layers.0"
+ATTENTION = f"{LAYER}.self_attn"
 
 
 def settings():
-    from vllm.config import KVTransferConfig
-
-    parallel = "vllm_config.parallel_config"
+    """Each reason, and the attributes that bring it about."""
+    parallel, experts = "vllm_config.parallel_config", {f"{LAYER}.mlp.experts": object()}
     return {
-        "vLLM's own CPU build": ("platform.is_cpu", lambda: True),
-        "weight updates": ("vllm_config.weight_transfer_config", object()),
-        "a KV connector": ("vllm_config.kv_transfer_config", KVTransferConfig("ExampleConnector", kv_role="kv_both")),
-        "watermarking": ("vllm_config.watermark_config", object()),
-        "adaptive verification": ("speculative_config.enable_adaptive_verification", True),
-        "probabilistic draft sampling": ("speculative_config.draft_sample_method", "probabilistic"),
-        "context parallelism": (f"{parallel}.decode_context_parallel_size", 2),
-        "data parallelism": (f"{parallel}.data_parallel_size", 2),
-        "pipeline parallelism": (f"{parallel}.pipeline_parallel_size", 2),
-        "LoRA": ("vllm_config.lora_config", object()),
-        "sleep mode": ("vllm_config.model_config.enable_sleep_mode", True),
-        "multimodal draft inputs": ("supports_mm_inputs", True),
-        "this draft architecture": ("model.__class__", torch.nn.Module),
-        "a head of several layers": ("model.model.layers", torch.nn.ModuleList([torch.nn.Identity()] * 2)),
-        "the head's sliding window": (f"{ATTENTION}.attn.sliding_window", 32),
-        "this kind of rotary embedding": (f"{ATTENTION}.rotary_emb.rotary_dim", 16),
-        "a logit scale that is not positive": ("model.logits_processor.scale", -1.0),
-        "a quantized KV cache": (f"{ATTENTION}.attn.kv_cache_torch_dtype", torch.uint8),
+        "vLLM's own CPU build": {"platform.is_cpu": lambda: True},
+        "weight updates": {"vllm_config.weight_transfer_config": object()},
+        "watermarking": {"vllm_config.watermark_config": object()},
+        "adaptive verification": {"speculative_config.enable_adaptive_verification": True},
+        "context parallelism": {f"{parallel}.decode_context_parallel_size": 2},
+        "pipeline parallelism": {f"{parallel}.pipeline_parallel_size": 2},
+        "LoRA": {"vllm_config.lora_config": object()},
+        "latent attention (MLA)": {"draft_model_config": SimpleNamespace(use_mla=True)},
+        "this draft architecture": {"model": torch.nn.Module()},
+        "data parallelism with an MoE or stand-alone draft": {f"{parallel}.data_parallel_size": 2} | experts,
+        "experts that are sequence-parallel or rebalanced": {f"{parallel}.enable_eplb": True} | experts,
+        "a draft that is split otherwise than the target": {f"{ATTENTION}.o_proj.tp_size": 2},
+        "this kind of attention": {f"{ATTENTION}.attn.has_sink": True},
+        "a sliding window below 2k + 2": {f"{ATTENTION}.attn.sliding_window": 7},
+        "this kind of rotary embedding": {f"{ATTENTION}.rotary_emb": torch.nn.Module()},
+        "an activation other than SiLU": {f"{LAYER}.mlp.act_fn": torch.nn.GELU()},
+        "layer scales": {f"{LAYER}.layer_scale": True},
+        "a logit scale that is not positive": {"model.logits_processor.scale": -1.0},
+        "a quantized KV cache": {f"{ATTENTION}.attn.kv_cache_torch_dtype": torch.uint8},
     }
 
 
@@ -55,14 +58,18 @@ def test_every_row_matches_its_setting(speculator):
 
     speculator.platform = current_platform
     assert settings().keys() == HANDOVERS.keys()
-    for reason, (path, value) in settings().items():
+    for reason, changes in settings().items():
         assert speculator.handover_reason() is None
-        *parents, name = path.split(".")
-        owner = reduce(getattr, parents, speculator)
-        original = getattr(owner, name)
-        setattr(owner, name, value)
-        assert speculator.handover_reason() == reason
-        setattr(owner, name, original)
+        with ExitStack() as undo:
+            for path, value in changes.items():
+                *parents, name = path.split(".")
+                owner = reduce(getattr, parents, speculator)
+                if hasattr(owner, name):
+                    undo.callback(setattr, owner, name, getattr(owner, name))
+                else:
+                    undo.callback(delattr, owner, name)
+                setattr(owner, name, value)
+            assert speculator.handover_reason() == reason
 
 
 def test_borrowed_layers(speculator):

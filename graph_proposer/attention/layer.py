@@ -1,0 +1,52 @@
+"""One layer's attention for the length of a round: the context that it opened, and its tail so far."""
+
+from collections.abc import Callable
+from functools import partial
+
+from torch import Tensor
+
+from graph_proposer.attention.reader import Attended, Context, Reader
+from graph_proposer.attention.tail import Tail
+from graph_proposer.attention.window import Window
+
+
+class LayerAttention:
+    """Call it first with the fresh positions, and then with each drafted one.
+
+    `visible` [num_reqs, length] masks the fresh positions. The context starts at position `first` [num_reqs].
+    A sliding window must be long enough to hold any tail.
+    """
+
+    def __init__(
+        self, reader: Reader, context: Context, visible: Tensor, sliding_window: int | None, first: Tensor
+    ) -> None:
+        self._visible = visible
+        self._tail: Tail | None = None
+        if sliding_window is None:
+            read = reader.open(context)
+            self._read: Callable[[Tensor, Tensor], Attended] = lambda query, positions: read(query)
+        else:
+            self._read = partial(_read_window, reader.portable(), context, sliding_window, first)
+
+    def __call__(self, query: Tensor, keys: Tensor, values: Tensor, positions: Tensor) -> Tensor:
+        """All are [num_reqs, length, heads, dim], but for the queries' `positions` [num_reqs, length]."""
+        if self._tail is None:
+            self.fresh = keys, values
+            self._tail = Tail.of_fresh(keys, values, self._visible)
+        else:
+            self._tail = self._tail.extended(keys, values)
+        return self._tail.attend(query, self._read(query, positions))
+
+
+def _read_window(
+    reader: Reader, context: Context, size: int, first: Tensor, query: Tensor, positions: Tensor
+) -> Attended:
+    """The window's edge moves with each query, which paged kernels cannot express. So its blocks are gathered."""
+    window = Window(size, reader.block_size)
+    dropped = window.dropped(context.lengths)
+    inside = context._replace(
+        block_table=window.table(context.block_table, dropped),
+        lengths=context.lengths - dropped,
+        first_visible=positions - (first + dropped)[:, None] - size + 1,
+    )
+    return reader.open(inside)(query)

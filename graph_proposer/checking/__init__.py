@@ -1,0 +1,1 @@
+"""Checks on the machine that serves: each graph against eager, at start-up and while serving."""

@@ -1,0 +1,56 @@
+"""What the families share. They differ in how a token and a hidden state enter the blocks, and in what leaves."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import ClassVar, Generic, TypeVar
+
+from torch import Tensor
+
+from graph_proposer.draft.block import Block
+from graph_proposer.draft.operators import Operators
+from graph_proposer.draft.sharding import Ranks, embedding, greedy_pick
+from graph_proposer.draft.weights import HeadWeights
+
+WeightsT = TypeVar("WeightsT", bound=HeadWeights, covariant=True)
+# States [num_reqs, 1, hidden], the position [num_reqs, 1] of the token that led to them, the step -> [num_reqs, 1].
+Sampler = Callable[[Tensor, Tensor, int], Tensor]
+
+
+class Head(ABC, Generic[WeightsT]):
+    """A draft's maths in the pieces that a round needs. Activations are [num_reqs, length, width]."""
+
+    # Position p holds the token at p + shift. A head pairs it with the target's state at p.
+    shift: ClassVar[int] = 1
+
+    def __init__(self, weights: WeightsT, operators: Operators, ranks: Ranks = Ranks()) -> None:  # noqa: B008
+        self.weights, self.operators = weights, operators
+        self.blocks = [Block(block, weights, operators, ranks) for block in weights.blocks]
+        self.qkv = self.blocks[0].qkv
+        self.sampler: Sampler | None = None  # in place of the greedy pick; set it before any capture
+        self._embed = embedding(weights.embed_tokens, ranks)
+        self._best = greedy_pick(weights.lm_head, operators, ranks)
+
+    def combine(self, states: Tensor) -> Tensor:
+        """The target's states, as the first step's hidden state."""
+        return states
+
+    @abstractmethod
+    def enter(self, tokens: Tensor, hidden: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
+        """The input of the first block's `qkv`, and its residual."""
+
+    def leave(self, x: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:
+        """From the last block's output: the input of `pick`, and the next step's hidden state."""
+        norm = self.weights.norm
+        x = x + residual if norm is None else self.operators.add_rms_norm(x, residual, norm, self.weights.eps)[0]
+        return x, x
+
+    def pick(self, x: Tensor) -> Tensor:
+        """The best token, in the target's vocabulary. Mapping one id is cheaper than scattering all the logits."""
+        draft_id, d2t = self._best(x), self.weights.d2t
+        if d2t is None:
+            return draft_id
+        # While a graph warms up, vLLM's CUDA all-reduce returns uninitialized memory, so an id can be anything.
+        return draft_id + d2t[draft_id.clamp(0, len(d2t) - 1)]
+
+    def _norm(self, x: Tensor, weight: Tensor) -> Tensor:
+        return self.operators.rms_norm(x, weight, self.weights.eps)

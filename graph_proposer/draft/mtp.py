@@ -1,0 +1,37 @@
+"""Multi-token prediction: one more layer of the target's own kind, shipped in its checkpoint.
+
+x = block(fc([norm(embed(t)), norm(h)]))     h is the target's state at p, and t the token at p + 1
+argmax(lm_head(norm(x)))                     norm(x) is the next step's h
+"""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from graph_proposer.draft.head import Head
+from graph_proposer.draft.operators import Dense, Layer, Operators
+from graph_proposer.draft.sharding import Ranks, column_parallel
+from graph_proposer.draft.weights import HeadWeights
+
+
+@dataclass(frozen=True, kw_only=True)
+class MtpWeights(HeadWeights):
+    fc: Dense | Layer
+    embedding_norm: Tensor
+    hidden_norm: Tensor
+    hidden_first: bool = False  # the order of fc's input
+    blank_first_token: bool = False  # position 0 gets zeros for its embedding
+
+
+class Mtp(Head[MtpWeights]):
+    def __init__(self, weights: MtpWeights, operators: Operators, ranks: Ranks = Ranks()) -> None:  # noqa: B008
+        super().__init__(weights, operators, ranks)
+        self._fc = column_parallel(weights.fc, operators)
+
+    def enter(self, tokens: Tensor, hidden: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
+        weights, embedded = self.weights, self._embed(tokens)
+        if weights.blank_first_token:
+            embedded = torch.where(positions[..., None] > 0, embedded, 0)
+        parts = [self._norm(embedded, weights.embedding_norm), self._norm(hidden, weights.hidden_norm)]
+        return self.blocks[0].before_attention(self._fc(torch.cat(parts[::-1] if weights.hidden_first else parts, -1)))
