@@ -71,9 +71,11 @@ class SdpaImpl(backend.AttentionImpl):
             attn_metadata.block_table_tensor, lengths, starts, starts[1:], strict=False
         ):
             if length and end > start:
+                # Blocks behind the window have been freed, and may hold anything.
+                first = max(0, length - (end - start) - (self._window or length) + 1)
                 pages = kv_cache.index_select(0, table[: -(-length // block_size)])
-                keys, values = pages.transpose(0, 1).flatten(1, 2)[None, :, :length].chunk(2, -1)
-                distance = torch.arange(length - (end - start), length)[:, None] - torch.arange(length)
+                keys, values = pages.transpose(0, 1).flatten(1, 2)[None, :, first:length].chunk(2, -1)
+                distance = torch.arange(length - (end - start), length)[:, None] - torch.arange(first, length)
                 visible = (distance >= 0) & (distance < (self._window or length))
                 output[start:end] = F.scaled_dot_product_attention(
                     query[None, start:end].transpose(1, 2), keys, values, visible, scale=self.scale, enable_gqa=True

@@ -48,6 +48,10 @@ class HostPlatform(Platform):
         return True  # otherwise vLLM resets cudagraph_mode to NONE
 
     @classmethod
+    def support_hybrid_kv_cache(cls) -> bool:
+        return True  # layers with a window then get cache groups of their own, as on a device
+
+    @classmethod
     def use_custom_op_collectives(cls) -> bool:
         return True  # a graph can hold an operator, but not a call to a process group
 

@@ -1,11 +1,22 @@
 """The host platform itself, against transformers and against the Triton kernels that it replaces."""
 
+import asyncio
+import json
+from collections import Counter
 from contextlib import contextmanager
+from functools import partial
+from pkgutil import resolve_name
+from unittest.mock import patch
 
+import psutil
 import pytest
 import torch
+from safetensors.torch import save_file
 
 from capture.replay import ReplayBackend
+from tests.engine import harness, models
+
+pytestmark = pytest.mark.slow
 
 VOCAB = 96
 SHAPE = {
@@ -17,14 +28,18 @@ MIXTURES = {
     "qwen3_moe": {"num_experts": 4, "norm_topk_prob": True, "use_sliding_window": True, "sliding_window": 8},
     "glm4_moe": {"n_routed_experts": 8, "n_group": 2, "first_k_dense_replace": 0, "routed_scaling_factor": 2.5},
 }
+SMALL = {
+    "skip_tokenizer_init": True, "dtype": "float32", "max_model_len": 64, "max_num_seqs": 4,
+    "max_num_batched_tokens": 16, "kv_cache_memory_bytes": 1 << 20,
+}  # fmt: skip
+PROMPT = list(range(20))
 
 
 @contextmanager
 def engine(folder, **settings):
     from vllm import LLM
 
-    small = {"max_model_len": 64, "max_num_seqs": 4, "max_num_batched_tokens": 16, "kv_cache_memory_bytes": 1 << 20}
-    llm = LLM(str(folder), skip_tokenizer_init=True, dtype="float32", enforce_eager=True, **small | settings)
+    llm = LLM(str(folder), **SMALL | {"enforce_eager": True} | settings)
     try:
         yield llm
     finally:
@@ -68,3 +83,134 @@ def test_a_mixture_of_experts_matches_transformers(kind, ranks, tmp_path):
     best = model(torch.tensor([[*prompt, *answer.token_ids]])).logits[0, len(prompt) - 1 : -1].log_softmax(-1).max(-1)
     assert list(answer.token_ids) == best.indices.tolist()
     assert answer.cumulative_logprob == pytest.approx(best.values.sum().item(), abs=1e-4)
+
+
+def greedy():
+    from vllm import SamplingParams
+
+    return SamplingParams(temperature=0, max_tokens=6, ignore_eos=True)
+
+
+def answer_of(llm, **request):
+    (output,) = llm.generate({"prompt_token_ids": PROMPT}, greedy(), use_tqdm=False, **request)
+    return list(output.outputs[0].token_ids)
+
+
+def expected_of(model):
+    return model.generate(torch.tensor([PROMPT]), max_new_tokens=6, do_sample=False)[0, len(PROMPT) :].tolist()
+
+
+def test_data_parallel_ranks_share_their_experts_over_loopback(tmp_path):
+    from vllm import AsyncEngineArgs, AsyncLLMEngine
+
+    expected = expected_of(save_model("qwen3_moe", tmp_path, num_experts=4))
+
+    async def serve():
+        llm = AsyncLLMEngine.from_engine_args(AsyncEngineArgs(str(tmp_path), data_parallel_size=2, **SMALL))
+        try:
+            for rank in range(2):  # the other one is idle
+                outputs = llm.generate({"prompt_token_ids": PROMPT}, greedy(), str(rank), data_parallel_rank=rank)
+                assert [output async for output in outputs][-1].outputs[0].token_ids == expected
+            processes = [psutil.Process(), *psutil.Process().children(recursive=True)]
+            sockets = [connection for process in processes for connection in process.net_connections()]
+            assert {x.laddr.ip for x in sockets if x.status == psutil.CONN_LISTEN} == {"127.0.0.1"}
+        finally:
+            llm.shutdown()
+
+    asyncio.run(serve())
+
+
+def test_deep_sleep_loses_the_weights_and_a_reload_brings_new_ones(tmp_path):
+    old = expected_of(save_model("qwen3", tmp_path / "old"))
+    new = expected_of(save_model("qwen3", tmp_path / "new", initializer_range=0.5))
+    assert old != new
+    with engine(tmp_path / "old", enable_sleep_mode=True, enforce_eager=False) as llm:
+        assert answer_of(llm) == old
+        llm.sleep(level=2)
+        llm.wake_up()
+        assert answer_of(llm) != old
+        llm.collective_rpc("reload_weights", kwargs={"weights_path": str(tmp_path / "new")})
+        llm.reset_prefix_cache()
+        assert answer_of(llm) == new
+
+
+def test_a_lora_adapter_acts_as_if_merged(tmp_path):
+    from vllm.lora.request import LoRARequest
+
+    model, down, up = save_model("qwen3", tmp_path / "base"), torch.randn(8, 64), torch.randn(64, 8)
+    layer = "base_model.model.model.layers.0.self_attn.o_proj"
+    save_file({f"{layer}.lora_A.weight": down, f"{layer}.lora_B.weight": up}, tmp_path / "adapter_model.safetensors")
+    (tmp_path / "adapter_config.json").write_text(json.dumps({"r": 8, "lora_alpha": 8, "target_modules": ["o_proj"]}))
+    with engine(tmp_path / "base", enable_lora=True, enforce_eager=False) as llm:
+        plain, adapted = answer_of(llm), answer_of(llm, lora_request=LoRARequest("adapter", 1, str(tmp_path)))
+    assert plain == expected_of(model)
+    model.model.layers[0].self_attn.o_proj.weight.data += up @ down
+    assert adapted == expected_of(model) != plain
+
+
+def test_an_eager_engine_gives_the_speculator_a_dummy_run_with_attention(folders):
+    import graph_proposer.host.worker  # noqa: F401  # isort: skip  # must precede vLLM's runner
+    from vllm.v1.worker.gpu.spec_decode.eagle.speculator import EagleSpeculator
+
+    with (
+        patch.object(EagleSpeculator, "propose", autospec=True, side_effect=EagleSpeculator.propose) as propose,
+        harness.engine(folders["target"], folders["some"], "eagle3", enforce_eager=True),
+    ):
+        assert propose.call_args.kwargs["dummy_run"]
+        assert propose.call_args.kwargs["attn_metadata"]
+
+
+def compare_launch(stock, launch, tables, grid, *args, **kwargs):
+    """Both start from the same memory and must leave the same. Block tables are reached through addresses."""
+    tensors = [x for x in (*args, *tables) if isinstance(x, torch.Tensor)]
+    before = [x.clone() for x in tensors]
+    stock[grid](*args, **kwargs)
+    expected = [x.clone() for x in tensors]
+    for tensor, saved in zip(tensors, before, strict=True):
+        tensor.copy_(saved)
+    launch(grid, *args, **kwargs)
+    torch.testing.assert_close(tensors, expected, rtol=0, atol=0, equal_nan=True)
+
+
+def compare_call(stock, ours, *args, **kwargs):
+    def tokens(result):
+        if isinstance(result, torch.Tensor):
+            return result.dtype, result.tolist()
+        return [(row.dtype, count.dtype, row[:count].tolist()) for row, count in zip(*result, strict=True)]
+
+    result = ours(*args, **kwargs)
+    assert tokens(result) == tokens(stock(*args, **kwargs))
+    return result
+
+
+def test_every_launch_of_a_replacement_matches_the_interpreted_kernel(folders, tmp_path, monkeypatch):
+    from vllm import SamplingParams
+
+    # The window splits the cache into groups, which takes other branches of the block table's kernels.
+    head = models.partial_head()
+    window = {"sliding_window": 16, "layer_types": ["sliding_attention"]}
+    head = models.save(head._replace(config=head.config | window), tmp_path)
+    with harness.engine(folders["target"], head, "eagle3") as llm:
+        from graph_proposer.host import step
+
+        (paging,) = llm.collective_rpc(lambda worker: worker.model_runner.block_tables)
+        assert paging.num_kv_cache_groups > 1
+        tables, calls = [*paging.input_block_tables, *(table.gpu for table in paging.block_tables)], Counter()
+
+        def counted(name, compare, *args, **kwargs):
+            calls[name] += 1
+            return compare(*args, **kwargs)
+
+        for name, (stock, ours) in step.install().items():
+            if hasattr(ours, "launch"):
+                compare = partial(compare_launch, stock, ours.launch, tables)
+                monkeypatch.setattr(ours, "launch", partial(counted, name, compare))
+            else:
+                compare = partial(compare_call, stock, ours)
+                monkeypatch.setattr(resolve_name(name), "_impl", partial(counted, name, compare))
+
+        for wave, temperature in zip(harness.workload(), (0, 2), strict=True):
+            prompts = [{"prompt_token_ids": prompt} for prompt, _ in wave]
+            settings = [SamplingParams(temperature=temperature, max_tokens=count, seed=0) for _, count in wave]
+            llm.generate(prompts, settings, use_tqdm=False)
+    assert set(calls) == set(step.install())
