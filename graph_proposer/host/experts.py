@@ -36,8 +36,9 @@ class HostExperts(UnquantizedFusedMoEMethod):
         if layer.expert_map is not None:  # expert -> its index on this rank, or -1
             shares = shares[layer.expert_map.argsort()[-len(layer.w2_weight) :]]
         gate, up = (x @ layer.w13_weight.mT).chunk(2, -1)  # [experts, num_tokens, intermediate]
-        outputs: Tensor = (F.silu(gate) * up) @ layer.w2_weight.mT
-        return (outputs * shares[..., None]).sum(0).to(x.dtype)
+        outputs = (F.silu(gate) * up) @ layer.w2_weight.mT
+        mixed: Tensor = (outputs * shares[..., None]).sum(0)
+        return mixed.to(x.dtype)
 
 
 def _without_the_opaque_operator(runner: Any) -> Any:

@@ -16,7 +16,7 @@ from triton.runtime.interpreter import InterpretedFunction
 
 # Kernels also follow addresses that they read from tables, so a pointer is an index into the whole address space.
 _FIRST_ADDRESS = 8
-_ADDRESS_SPACE = (ctypes.c_byte * (1 << 57)).from_address(_FIRST_ADDRESS)
+_ADDRESS_SPACE = memoryview((ctypes.c_byte * (1 << 57)).from_address(_FIRST_ADDRESS))
 _MEMORY = {size: np.frombuffer(_ADDRESS_SPACE, f"i{size}") for size in (1, 2, 4, 8)}  # floats are copied as bits
 
 
@@ -30,7 +30,7 @@ class _Pointer:
         return _Pointer(self.itemsize, self.index + offset)
 
     def __sub__(self, offset: Any) -> "_Pointer":
-        return self + -offset
+        return _Pointer(self.itemsize, self.index - offset)
 
 
 class _Integer(int):

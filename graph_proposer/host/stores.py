@@ -3,7 +3,7 @@
 import socket
 from typing import Any
 
-from torch.distributed import TCPStore
+from torch.distributed import TCPStore  # type: ignore[attr-defined]
 from vllm.distributed import utils
 
 
