@@ -74,7 +74,7 @@ def engine(target, head, method="graph_eagle3", options=None, speculative=None, 
     from vllm import LLM
 
     speculative = {"method": method, "model": head, "num_speculative_tokens": K} | (speculative or {})
-    if method != "eagle3":
+    if method.startswith("graph_"):
         speculative["speculator_options"] = {"backend": "replay"} | (options or {})
     defaults = {
         "dtype": "float32",
