@@ -98,15 +98,20 @@ def engine(target, head, method="graph_eagle3", options=None, speculative=None, 
         llm.llm_engine.engine_core.shutdown()
 
 
-def run_engine(*args, **kwargs):
+def run_workload(llm, waves=None):
+    """A prompt is token ids, or else whatever `generate` takes."""
     from vllm import SamplingParams
 
+    llm.collective_rpc("start_recording")
+    outputs = []
+    for wave in waves or workload():
+        prompts = [{"prompt_token_ids": prompt} if isinstance(prompt, list) else prompt for prompt, _ in wave]
+        settings = [SamplingParams(temperature=0, max_tokens=count, ignore_eos=True) for _, count in wave]
+        outputs += llm.generate(prompts, settings, use_tqdm=False)
+    texts = {output.request_id: [*output.prompt_token_ids, *output.outputs[0].token_ids] for output in outputs}
+    return Run(texts, llm.collective_rpc("recording"), sum(output.num_cached_tokens for output in outputs))
+
+
+def run_engine(*args, **kwargs):
     with engine(*args, **kwargs) as llm:
-        llm.collective_rpc("start_recording")
-        outputs = []
-        for wave in workload():
-            prompts = [{"prompt_token_ids": prompt} for prompt, _ in wave]
-            settings = [SamplingParams(temperature=0, max_tokens=count, ignore_eos=True) for _, count in wave]
-            outputs += llm.generate(prompts, settings, use_tqdm=False)
-        texts = {output.request_id: [*output.prompt_token_ids, *output.outputs[0].token_ids] for output in outputs}
-        return Run(texts, llm.collective_rpc("recording"), sum(output.num_cached_tokens for output in outputs))
+        return run_workload(llm)
