@@ -101,9 +101,8 @@ def _with_defaults(name: str, values: dict[str, Any]) -> dict[str, Any]:
         return values
     try:
         config = CONFIG_MAPPING[model_type](**copy.deepcopy(values))
+        return {alias: getattr(config, alias, None) for alias in config.attribute_map} | dict(config.to_dict())
     except Exception as error:  # its validators raise classes of their own
         if model_type in _STRICT_TYPES:
             raise ValueError(f"transformers refuses the config of {name!r}: {cause(error)}") from None
         return values
-    aliases: dict[str, Any] = {alias: getattr(config, alias, None) for alias in config.attribute_map}
-    return aliases | dict(config.to_dict())

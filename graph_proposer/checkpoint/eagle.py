@@ -10,11 +10,11 @@ from graph_proposer.checkpoint.pair import Pair
 from graph_proposer.checkpoint.report import some
 from graph_proposer.checkpoint.vocabulary import check_vocabulary
 
-# vLLM's registry, with the kind of layer where we know it.
+# The registries of vLLM and vllm-ascend, with the kind of layer where we know it.
 _EAGLE3 = {
     "Eagle3LlamaForCausalLM": "llama", "LlamaForCausalLMEagle3": "llama", "Eagle3MiniMaxM2ForCausalLM": "llama",
     "Eagle3Qwen2_5vlForCausalLM": "llama", "Eagle3Qwen3vlForCausalLM": "llama", "Eagle3Qwen3ForCausalLM": "qwen3",
-    "Eagle3DeepseekV2ForCausalLM": None, "Eagle3DeepseekV3ForCausalLM": None,
+    "Eagle3DeepseekV2ForCausalLM": None, "Eagle3DeepseekV3ForCausalLM": None, "LlamaForCausalLMVwnEagle3": None,
 }  # fmt: skip
 _EAGLE1 = {
     "EagleLlamaForCausalLM": "llama", "EagleLlama4ForCausalLM": None, "EagleMiniCPMForCausalLM": None,
@@ -39,7 +39,7 @@ def publisher(head: Config, names: list[str]) -> str:
     if any(name.startswith("layers.") for name in names):
         return "numbered layers"
     styles = {"LlamaForCausalLMEagle3": "SpecForge", "Eagle3LlamaForCausalLM": "AngelSlim"}
-    return styles.get((head.raw or head.values).get("architectures", [""])[0], "original")
+    return styles.get((head.raw.get("architectures") or [head.architecture])[0], "original")
 
 
 def _layer_kind(pair: Pair, prefix: str, registry: dict[str, str | None]) -> str | None:
@@ -178,6 +178,9 @@ def _check_settings(pair: Pair) -> None:
     if "speculators_model_type" not in head.raw:
         return
     layer = head.raw.get("transformer_layer_config") or {}
+    if absent := [key for key in ("hidden_act", "rms_norm_eps") if key not in layer]:
+        message = f"transformer_layer_config lacks {some(absent)}, and vLLM has no defaults for this format."
+        report.fault("missing_setting", message, "Add the values that the head was trained with.")
     for key in SPECULATORS_KEYS:
         if key in layer and key not in head.raw and layer[key] != head.values.get(key):
             ignored(" inside transformer_layer_config", key, layer[key], "Move it to the top of the config.")

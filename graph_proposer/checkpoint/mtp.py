@@ -65,11 +65,12 @@ _STYLES = {
 }  # fmt: skip
 # Sound where they appear, but particular to one model or release.
 _OPTIONAL = re.compile(r"\.(embed_tokens|shared_head\.head|indexer|shared_expert_gate)\.|e_score_correction_bias$")
+_SHARED_EXPERTS = "n_shared_experts", "moe_num_shared_experts"
 _COUNTS = "mtp_num_hidden_layers", "num_nextn_predict_layers", "num_mtp_modules", "num_mtp_layers"
 
 
 def style_name(config: Config) -> str:
-    style = _STYLES.get(config.get("model_type"))
+    style = _STYLES.get(str(config.get("model_type")))
     return style.name if style else "unknown"
 
 
@@ -84,7 +85,7 @@ def num_modules(config: Config) -> int:
 
 def check_mtp(pair: Pair, *, is_read: bool) -> None:
     head, report, modules = pair.head, pair.report, num_modules(pair.head)
-    style = _STYLES.get(head.get("model_type"))
+    style = _STYLES.get(str(head.get("model_type")))
     if style is _QWEN and all(head.get(key) is None for key in _COUNTS):  # Qwen3-Next's config has no count
         modules = 1
     is_bare = is_read and not pair.tensors
@@ -147,7 +148,7 @@ def _feed_forward(prefix: str, config: Config, tensors: dict[str, Stored]) -> La
     key = next((key for key in ("n_routed_experts", "moe_num_experts") if config.get(key)), "num_experts")
     experts, width = config.number(key), config.number("moe_intermediate_size")
     layout = linear(f"{prefix}gate", experts, hidden)
-    if shared := config.get("n_shared_experts", config.get("moe_num_shared_experts")):
+    if shared := next((config.number(key) for key in _SHARED_EXPERTS if config.get(key)), 0):
         layout |= mlp(f"{prefix}shared_experts.", hidden, shared * width, config.get("use_bias"))
     elif shared_width := config.get("shared_expert_intermediate_size"):
         layout |= mlp(f"{prefix}shared_expert.", hidden, shared_width)

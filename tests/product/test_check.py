@@ -46,9 +46,9 @@ def layer(prefix, without=()):
     return {name.replace("model.layers.0.", prefix): x.clone() for name, x in tensors.items() if ".layers.0." in name}
 
 
-def speculators(**top):
+def speculators(layer_config=TINY | {"hidden_act": "silu"}, **top):
     config = {"speculators_model_type": "eagle3", "speculators_config": {}, "draft_vocab_size": 150}
-    inner = {key: value for key, value in TINY.items() if key not in ("architectures", "draft_vocab_size")}
+    inner = {key: value for key, value in layer_config.items() if key not in ("architectures", "draft_vocab_size")}
     return renamed(HEAD, "midlayer", "layers.0")._replace(config=config | {"transformer_layer_config": inner} | top)
 
 
@@ -172,6 +172,8 @@ PROBLEMS = [
     ("refused", "aux_layers", '"num_aux_hidden_states" to 2', changed(HEAD, **{AUX: [2, 4]})),
     ("refused", "aux_layers", "give 2 states", changed(HEAD, **{AUX: [2, 2, 4]})),
     ("refused", "unsupported", "'peagle'", speculators(speculators_model_type="peagle")),
+    ("refused", "missing_setting", "hidden_act", speculators(TINY, norm_before_residual=True)),
+    ("refused", "unreadable", "'architectures'", changed(HEAD, architectures=None)),
     ("refused", "unreadable", "layer numbers", changed(HEAD, **{AUX: "2,4,5"})),
     ("refused", "unreadable", "hidden_size", changed(HEAD, hidden_size="64")),
     ("fault", "ignored_tensors", "'fc.bias'", changed(EAGLE1, {"fc.bias": torch.ones(64)})),
