@@ -18,7 +18,7 @@ class Probes:
     def __init__(self, dispatcher: Dispatcher, num_blocks: int, max_context: int) -> None:
         self.dispatcher, self._weights, reader = dispatcher, dispatcher.head.weights, dispatcher.readers[0]
         self._device, self._block_size = self._weights.cos_sin.device, reader.block_size
-        self._num_blocks = min(num_blocks, len(reader.keys))
+        self._num_blocks = min(num_blocks, len(reader.keys), dispatcher.max_blocks)
         self.capacity = self._num_blocks * self._block_size
         self.max_context = max(0, min(max_context, dispatcher.max_blocks * self._block_size) - 2 * dispatcher.k - 2)
         self._generator = torch.Generator().manual_seed(0)  # so that every rank draws the same
@@ -36,7 +36,7 @@ class Probes:
     def write_context(self, keys: Sequence[Tensor] | Tensor, values: Sequence[Tensor] | Tensor) -> None:
         """Each layer's [positions, kv_heads, dim], from position 0 of a batch's first row, repeated to fill up."""
         positions = torch.arange(self.capacity)
-        slots = self._table(1)[0, positions // self._block_size % self.dispatcher.max_blocks] * self._block_size
+        slots = self._table(1)[0, positions // self._block_size] * self._block_size
         slots, rows = (x.to(self._device) for x in (slots + positions % self._block_size, positions % len(keys[0])))
         for reader, key, value in zip(self.dispatcher.readers, keys, values, strict=True):
             reader.write(key[rows], value[rows], slots)
