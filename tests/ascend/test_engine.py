@@ -37,11 +37,12 @@ def engine(tmp_path_factory):
         return {"model": target, "speculative_config": speculative | (options or {})} | settings
 
     torchair = {"speculator_options": {"backend": "torchair"}}
+    warm_up = {"enable_jit_warmup": True}  # it proposes before there are graphs, and so starts the self-check
     jobs = {
-        "ours": job(kernel_config={"enable_jit_warmup": True}),  # the warm-up proposes before there are graphs
+        "ours": job(kernel_config=warm_up),
         "stock": job("eagle3"),
         "nz": job(options=torchair, additional_config={"weight_nz_mode": 2}, first="stop_syncing_lengths"),
-        "int8": job(options={"speculator_options": {"quantization": "int8"}}, enforce_eager=True),
+        "int8": job(options={"speculator_options": {"quantization": "int8"}}, enforce_eager=True, kernel_config=warm_up),
     }
     if HAS_TWO_RANKS:
         jobs["sharded"] = job(options=torchair, tensor_parallel_size=2)
@@ -80,6 +81,13 @@ def test_vllm_ascend_builds_loads_and_captures_ours(engine):
     assert {step["batch_class"] for step in report["steps"]} == {"AscendInputBatch"}
     assert (report["handed_over"], report["backend"], report["buckets"]) == (None, "acl", [1, 4])
     assert report["on_runners_stream"] == [True, True] and report["stock_graphs"] == 0
+
+
+@pytest.mark.parametrize("name", ["ours", "nz", "int8", *["sharded"] * HAS_TWO_RANKS])
+def test_the_self_check_passes_on_ascends_kernels(engine, name):
+    run = engine(name)
+    assert run["self_check"] == "passed"
+    assert all(report["operators"].startswith("Ascend") for report in run["ranks"])
 
 
 def test_the_cache_alternates_keys_and_values_and_fused_attention_reads_it(engine):
@@ -137,7 +145,7 @@ def test_nz_layers_are_called_whole_and_inexact_lengths_are_not_used(engine):
     run = engine("nz")
     (report,) = run["ranks"]
     assert (report["plain_weights"], report["backend"], report["reader"]) == (False, "acl", "AscendGatherReader")
-    assert re.search("steps down from torchair to acl, because .* NZ-format layers", run["log"])
+    assert re.search("steps down to acl, because .* NZ-format layers", run["log"])
     assert any(step["host_contexts"] != [row["context"] for row in step["rows"]] for step in report["steps"])
     assert_drafts_match_the_reference(run)
 
@@ -161,7 +169,7 @@ def test_int8_with_no_graphs(engine):
 @pytest.mark.skipif(not HAS_TWO_RANKS, reason="needs two NPUs")
 def test_a_sharded_draft_steps_down_from_ge_and_its_ranks_agree(engine):
     run = engine("sharded")
-    assert re.search("steps down from torchair to acl, because the draft is sharded", run["log"])
+    assert re.search("steps down to acl, because the draft is sharded", run["log"])
     assert [(report["backend"], report["buckets"]) for report in run["ranks"]] == [("acl", [1, 4])] * 2
     assert [row["drafts"] for row in rows(run, 0)] == [row["drafts"] for row in rows(run, 1)]
     assert_drafts_match_the_reference(run)

@@ -37,6 +37,14 @@ def workload():
     return [(rng.choices(range(VOCAB), k=length), count) for length, count in ((1, 14), (122, 12), (150, 8))]
 
 
+def _self_check():
+    """Its result, as /metrics has it."""
+    from prometheus_client import REGISTRY
+
+    samples = (each for metric in REGISTRY.collect() if metric.name.endswith("_self_check") for each in metric.samples)
+    return next((sample.labels["result"] for sample in samples if sample.value), None)
+
+
 def generate(settings):
     from vllm import LLM, SamplingParams
 
@@ -54,7 +62,8 @@ def generate(settings):
         sampling = [SamplingParams(temperature=0, max_tokens=count, ignore_eos=True) for _, count in requests]
         outputs = llm.generate(prompts, sampling, use_tqdm=False)
         texts = {output.request_id: [*output.prompt_token_ids, *output.outputs[0].token_ids] for output in outputs}
-        return {"texts": texts, "ranks": [pickle.loads(report) for report in llm.collective_rpc("recording")]}
+        ranks = [pickle.loads(report) for report in llm.collective_rpc("recording")]
+        return {"texts": texts, "ranks": ranks, "self_check": _self_check()}
     finally:
         llm.llm_engine.engine_core.shutdown()
 

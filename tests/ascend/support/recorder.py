@@ -153,6 +153,7 @@ class Recorder:
             report |= {
                 "refusals": _refusals(speculator),
                 "backend": speculator.backend_name,
+                "operators": type(speculator.head.operators).__name__,
                 "reader": type(proposer.dispatcher._reader).__name__,
                 "plain_weights": speculator.head.weights.is_plain,
                 "buckets": proposer.dispatcher.buckets,
