@@ -23,7 +23,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     what = parser.add_mutually_exclusive_group()
     what.add_argument("--shape", choices=SHAPES, default="small", help="a head of this shape, with random weights")
     what.add_argument("--model", help="your own target; needs --head")
-    parser.add_argument("--head", help="your own EAGLE-3 head")
+    parser.add_argument("--head", help="your own draft")
+    parser.add_argument(
+        "--method", choices=["eagle3", "eagle", "mtp", "draft_model"], default="eagle3", help="the --head's"
+    )
     parser.add_argument("--stored", choices=["bfloat16", "float32"], default="bfloat16", help="a --shape's checkpoint")
     parser.add_argument("--dtype", choices=["bfloat16", "float16", "float32"], help="default: bfloat16 where native")
     parser.add_argument("-k", type=_count, default=3, help="draft tokens a round")
@@ -44,6 +47,8 @@ def _check(args: argparse.Namespace) -> None:
     """Everything that would otherwise fail after minutes of measuring."""
     if bool(args.model) != bool(args.head):
         raise ValueError("--model and --head go together.")
+    if args.method != "eagle3" and not args.model:
+        raise ValueError("A --shape is an EAGLE-3 head. Another --method needs --model and --head.")
     if args.bare and (args.model or args.prefill):
         raise ValueError("--model and --prefill need vLLM, and do not go with --bare.")
     if not args.bare and (len(args.max_model_len) > 1 or len(args.backend) > 1):

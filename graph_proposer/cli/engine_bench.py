@@ -22,22 +22,28 @@ from graph_proposer.cli.timing import Floor, Stopwatch, Timing
 
 
 def _clock_without_interpreter(stack: ExitStack) -> Callable[[], float]:
-    """Stands still in Triton's interpreter. Stock launches kernels that cost microseconds on a device, and counting
-    their interpreted time would flatter us threefold."""
+    """Stands still while the host platform emulates a Triton kernel. Stock launches kernels that cost microseconds on
+    a device, and counting their emulated time would flatter us."""
     if os.environ.get("TRITON_INTERPRET") != "1":
         return time.perf_counter
     from triton.runtime.interpreter import GridExecutor
 
-    launch, lost = GridExecutor.__call__, 0.0
+    from graph_proposer.host.numpy_kernel import NumpyKernel
 
-    def timed_launch(*args: Any, **kwargs: Any) -> Any:
-        nonlocal lost
-        start = time.perf_counter()
-        result = launch(*args, **kwargs)
-        lost += time.perf_counter() - start
-        return result
+    lost = 0.0
 
-    stack.enter_context(patch.object(GridExecutor, "__call__", timed_launch))
+    def untimed(launch: Callable[..., Any]) -> Callable[..., Any]:
+        def call(*args: Any, **kwargs: Any) -> Any:
+            nonlocal lost
+            start = time.perf_counter()
+            result = launch(*args, **kwargs)
+            lost += time.perf_counter() - start
+            return result
+
+        return call
+
+    for owner, name in ((GridExecutor, "__call__"), (NumpyKernel, "launch")):
+        stack.enter_context(patch.object(owner, name, untimed(getattr(owner, name))))
     return lambda: time.perf_counter() - lost
 
 
@@ -48,7 +54,7 @@ def _start_engine(args: argparse.Namespace, folder: Path) -> Any:
         "quantization": args.quantization,
         "window": args.window,
     }
-    speculative = {"method": "graph_eagle3", "num_speculative_tokens": args.k, "speculator_options": options}
+    speculative = {"method": f"graph_{args.method}", "num_speculative_tokens": args.k, "speculator_options": options}
     if args.prefill:
         options["buckets"] = [1, *args.batch]
     model, head, random_target = args.model, args.head, {}
@@ -82,7 +88,7 @@ def _race(
         arguments = batch, metadata, slots, *args
         if not results and batch.num_reqs == num_reqs and batch.has_prefill == prefill:
             saved = [(tensor, tensor.clone()) for tensor in slots.values()]  # stock's later steps overwrite them
-            proposes = {"stock eagle3": speculator.stock_propose, "graph_eagle3": ours}
+            proposes = {f"stock {speculator.method}": speculator.stock_propose, f"graph_{speculator.method}": ours}
             contenders = {name: partial(propose, *arguments, **kwargs) for name, propose in proposes.items()}
             results.append(stopwatch.take_turns(contenders, rounds, lambda: [a.copy_(b) for a, b in saved]))
         return ours(*arguments, **kwargs)
@@ -100,10 +106,10 @@ def _race(
 
 
 def bench_engine(args: argparse.Namespace, report: Report) -> None:
-    from graph_proposer.serving.speculator import GraphEagle3Speculator
+    from graph_proposer.serving.speculator import GraphSpeculator
 
     with ExitStack() as stack:
-        stack.enter_context(patch.object(GraphEagle3Speculator, "also_capture_stock", True))
+        stack.enter_context(patch.object(GraphSpeculator, "also_capture_stock", True))
         llm = _start_engine(args, Path(stack.enter_context(tempfile.TemporaryDirectory())))
         stack.callback(llm.llm_engine.engine_core.shutdown)
         (speculator,) = llm.collective_rpc(lambda worker: worker.model_runner.speculator)
@@ -116,7 +122,7 @@ def bench_engine(args: argparse.Namespace, report: Report) -> None:
         race = partial(_race, llm, speculator, stopwatch, args.rounds)
 
         floor = Floor(speculator.head.weights, args.k, backend, args.quantization)
-        kv_heads = speculator.model.model.layers[0].self_attn.num_kv_heads
+        kv_heads = speculator.attentions[0].num_kv_heads
         for num_reqs, context in product(args.batch, args.context):
             timings, bandwidth = race(num_reqs, context, prefill=False)
             floor_ms = floor.bytes(num_reqs * min(context, args.window or context), kv_heads) / bandwidth

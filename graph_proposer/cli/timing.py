@@ -10,6 +10,7 @@ import torch
 from graph_proposer.draft.cpu_operators import narrowest
 from graph_proposer.draft.eagle3 import Eagle3Weights
 from graph_proposer.draft.operators import Dense
+from graph_proposer.draft.weights import HeadWeights
 from graph_proposer.kernels.cpu import cpu_kernels
 
 Key = TypeVar("Key", bound=Hashable)
@@ -76,7 +77,7 @@ class Stopwatch:
 class Floor:
     """The bytes that a round must read. Weights count at the width that we keep them in, however narrow."""
 
-    def __init__(self, weights: Eagle3Weights, k: int, backend: str, quantization: str | None) -> None:
+    def __init__(self, weights: HeadWeights, k: int, backend: str, quantization: str | None) -> None:
         def size(layer: object) -> int:
             if not isinstance(layer, Dense):
                 return 0
@@ -84,9 +85,13 @@ class Floor:
                 return layer.weight.numel()
             return (narrowest(layer.weight) if backend == "inductor" else layer.weight).nbytes
 
-        steps = weights.qkv_proj, weights.o_proj, weights.gate_up_proj, weights.down_proj, weights.lm_head.layer
-        self._k, self._weights = k, size(weights.fc) + k * sum(map(size, steps))
-        self._head_bytes = weights.cos_sin[0].nbytes
+        layers = [layer for b in weights.blocks for layer in (b.qkv_proj, b.o_proj, b.gate_up_proj, b.down_proj)]
+        step = sum(map(size, [*layers, weights.lm_head.layer]))
+        fc_reads = 1 if isinstance(weights, Eagle3Weights) else k
+        self._k, self._weights = k, fc_reads * size(getattr(weights, "fc", None)) + k * step
+        self._head_bytes = (
+            len(weights.blocks) * (weights.head_dim or weights.cos_sin.shape[1]) * weights.cos_sin.itemsize
+        )
 
     def bytes(self, cached_positions: int, kv_heads: int) -> int:
         return self._weights + self._k * cached_positions * 2 * kv_heads * self._head_bytes

@@ -16,6 +16,7 @@ from vllm.v1.worker.gpu.spec_decode.standalone_ar.config import StandaloneARSpec
 
 from capture.backend import resolve_backend  # noqa: E402
 from graph_proposer.devices import check_quantization  # noqa: E402
+from graph_proposer.serving.checks import check_at_start_up  # noqa: E402
 from graph_proposer.serving.metrics import publish_handover, publish_metrics  # noqa: E402
 from graph_proposer.serving.options import Options  # noqa: E402
 
@@ -49,8 +50,8 @@ class GraphConfig(speculator_config.DraftModelSpeculatorConfig):
                 raise
             raise ValueError(f"Cannot find the head {spec.model!r}. {cls._name_a_head()} vLLM said: {error}") from None
         publish_metrics()
-        if not cls._leaves_to_stock(spec, options) and spec.method != "draft_model":
-            _check_hidden_size(spec)
+        if not cls._leaves_to_stock(spec, options):
+            check_at_start_up(spec)
 
     @classmethod
     def _leaves_to_stock(cls, spec: Any, options: Options) -> bool:
@@ -96,12 +97,14 @@ class GraphDraftModelConfig(GraphConfig, StandaloneARSpeculatorConfig):
     speculator_class = f"{_SPECULATORS}GraphDraftModelSpeculator"
     supported_options = StandaloneARSpeculatorConfig.supported_options | {"speculator_options"}
 
-
-def _check_hidden_size(spec: Any) -> None:
-    head, target = spec.draft_model_config.hf_text_config, spec.target_model_config
-    expected = getattr(head, "target_hidden_size", None) or head.hidden_size
-    if expected != target.get_hidden_size():
-        raise ValueError(
-            f"The head {spec.model!r} is for a target of hidden size {expected}, but {target.model!r} has "
-            f"{target.get_hidden_size()}. Use a head that was trained for this target."
-        )
+    @classmethod
+    def adapt_draft_model_config(cls, spec: Any) -> None:
+        super().adapt_draft_model_config(spec)
+        # vLLM splits a draft's linear layers over all ranks whatever this says. Its Transformers backend then takes
+        # the setting for the attention's head counts, and fails in the first step.
+        ranks = spec.target_parallel_config.tensor_parallel_size
+        if spec.draft_tensor_parallel_size == 1 and ranks > 1:
+            logger.info(
+                "vLLM splits the draft over all %d ranks, so draft_tensor_parallel_size=1 has no effect.", ranks
+            )
+            spec.draft_tensor_parallel_size = ranks

@@ -1,6 +1,8 @@
 import gc
 import os
+import sys
 from functools import cache
+from types import ModuleType
 
 import pytest
 
@@ -23,6 +25,23 @@ HEADS = {
 def no_forced_collections(monkeypatch):
     """vLLM forces a dozen per engine to free device memory, which is a third of a tiny engine's life."""
     monkeypatch.setattr(gc, "collect", lambda generation=2: 0)
+
+
+@pytest.fixture(autouse=True, scope="session")
+def models_import_here():
+    """vLLM inspects each new architecture in a process of its own, which takes as long as ten tiny engines.
+
+    Its Qwen3.5 also imports two image processors that need torchvision. No test calls them.
+    """
+    from vllm.model_executor.models import registry
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(registry, "_run_in_subprocess", lambda function: function())
+        for name in ("qwen2_vl.image_processing_qwen2_vl", "qwen3_vl.video_processing_qwen3_vl"):
+            module = ModuleType(f"transformers.models.{name}")
+            module.smart_resize = None
+            patch.setitem(sys.modules, module.__name__, module)
+        yield
 
 
 @pytest.fixture(scope="session")

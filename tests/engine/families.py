@@ -82,10 +82,11 @@ def eagle3(architecture="LlamaForCausalLMEagle3", model_type="llama", layers=2, 
     config, first = models.partial_head()
     tensors = Tensors()
     for index in range(1, layers):
-        tensors.layer(f"layers.{index}", 0.4, qk_norm=model_type == "qwen3")
+        tensors.layer(f"layers.{index}", 1.7, qk_norm=model_type == "qwen3")
     if model_type == "qwen3":
         tensors.norm("layers.0.self_attn.q_norm", "layers.0.self_attn.k_norm", width=HEAD_DIM)
     tensors |= {name.replace("midlayer", "layers.0"): tensor for name, tensor in first.items()}
+    tensors["layers.0.mlp.down_proj.weight"] = first["midlayer.mlp.down_proj.weight"] * 1.6
     config = config | _config(architecture, model_type, layers, **settings)
     return Pair("eagle3", models.target(), Checkpoint(config, dict(tensors)))
 
@@ -94,27 +95,28 @@ def eagle(layers=1):
     tensors = Tensors()
     tensors.join("fc")
     for index in range(layers):
-        tensors.layer(f"layers.{index}", 1.4 / layers)
+        tensors.layer(f"layers.{index}", 2.5 / layers)
     del tensors["layers.0.input_layernorm.weight"]
     return Pair("eagle", models.target(), Checkpoint(_config("LlamaForCausalLM", "llama", layers), dict(tensors)))
 
 
 def draft_model(architecture, model_type, head_dim=HEAD_DIM, **variant):
-    tensors = Tensors(head_dim).language_model(3, 0.75, **variant)
+    tensors = Tensors(head_dim).language_model(3, 1.5, **variant)
     config = _config(architecture, model_type, 3, head_dim=head_dim)
     return Pair("draft_model", models.target(), Checkpoint(config, dict(tensors)))
 
 
 def glm4_moe():
-    variant, module = {"bias": True, "qk_norm": True}, "model.layers.2"
+    variant, module = {"bias": True, "qk_norm": True, "shared_expert": "shared_experts"}, "model.layers.2"
     tensors = Tensors().language_model(2, 0.2, **variant)
-    tensors.layer(module, 1.1, **variant, shared_expert="shared_experts")
-    tensors[f"{module}.mlp.gate.e_score_correction_bias"] = torch.linspace(-0.1, 0.1, EXPERTS)
+    tensors.layer(module, 2.3, **variant)
+    for index in range(3):
+        tensors[f"model.layers.{index}.mlp.gate.e_score_correction_bias"] = torch.linspace(-0.1, 0.1, EXPERTS)
     tensors.norm(*(f"{module}.{name}" for name in ("enorm", "hnorm", "shared_head.norm")))
     tensors.join(f"{module}.eh_proj")
     tensors[f"{module}.embed_tokens.weight"] = tensors["model.embed_tokens.weight"].clone()
     tensors[f"{module}.shared_head.head.weight"] = tensors["lm_head.weight"].clone()
-    config = _config("Glm4MoeForCausalLM", "glm4_moe", 2, num_nextn_predict_layers=1, first_k_dense_replace=2)
+    config = _config("Glm4MoeForCausalLM", "glm4_moe", 2, num_nextn_predict_layers=1, first_k_dense_replace=0)
     config |= {"n_routed_experts": EXPERTS, "num_experts_per_tok": 2, "moe_intermediate_size": EXPERT_MLP}
     config |= {"attention_bias": True, "use_qk_norm": True, "partial_rotary_factor": 0.5}
     return Pair("mtp", Checkpoint(config, dict(tensors)), None)
@@ -124,7 +126,7 @@ def qwen3_5(experts=False):
     """Its target has full attention in every layer, because the host platform has no linear attention."""
     variant = {"qk_norm": True, "gated": True, "shared_expert": "shared_expert" if experts else None}
     tensors = Tensors(norm_centre=0.0).language_model(2, 0.2, **variant)
-    tensors.layer("mtp.layers.0", 1.8, **variant)
+    tensors.layer("mtp.layers.0", 4.0, **variant)
     tensors.norm("mtp.pre_fc_norm_embedding", "mtp.pre_fc_norm_hidden", "mtp.norm")
     tensors.join("mtp.fc")
     names = ("Qwen3_5MoeForCausalLM", "qwen3_5_moe_text") if experts else ("Qwen3_5ForCausalLM", "qwen3_5_text")
@@ -142,7 +144,7 @@ def qwen3_5(experts=False):
 def mimo(modules=1):
     tensors = Tensors().language_model(2, 0.2, bias=True)
     for module in (f"model.mtp_layers.{index}" for index in range(modules)):
-        tensors.layer(module, 1.3, bias=True)
+        tensors.layer(module, 2.3, bias=True)
         tensors.norm(*(f"{module}.{name}_layernorm" for name in ("token", "hidden", "final")))
         tensors.join(f"{module}.input_proj", hidden_first=True)
     config = _config("MiMoForCausalLM", "qwen2", 2, num_nextn_predict_layers=modules)
@@ -151,7 +153,7 @@ def mimo(modules=1):
 
 def ernie():
     tensors = Tensors().language_model(2, 0.2)
-    tensors.layer("model.mtp_block.0", 1.3)
+    tensors.layer("model.mtp_block.0", 2.0)
     tensors.norm("model.mtp_emb_norm.0", "model.mtp_hidden_norm.0")
     tensors.join("model.mtp_linear_proj.0")
     config = _config("Ernie4_5_MoeForCausalLM", "ernie4_5_moe", 2, num_nextn_predict_layers=1, moe_layer_start_index=9)
@@ -161,7 +163,7 @@ def ernie():
 FAMILIES = {
     "EAGLE-3, two layers": eagle3,
     "EAGLE-3, Qwen3": partial(eagle3, "Eagle3Qwen3ForCausalLM", "qwen3", layers=1),
-    "EAGLE-3, sliding window": partial(eagle3, sliding_window=20, layer_types=["sliding_attention"] * 2),
+    "EAGLE-3, sliding window": partial(eagle3, sliding_window=9, layer_types=["sliding_attention"] * 2),
     "EAGLE": eagle,
     "MTP, GLM-4 MoE": glm4_moe,
     "MTP, Qwen3.5": qwen3_5,

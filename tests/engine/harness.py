@@ -35,11 +35,10 @@ class Run(NamedTuple):
 
     def drafts(self, rank=0):
         """The text so far -> the drafts that followed it."""
-        return {
-            tuple(self._text(proposal)[: proposal.start + len(proposal.states) + 1]): proposal.drafts
-            for proposal in self.ranks[rank]["proposals"]
-            if proposal.drafts
-        }
+        proposals = [proposal for proposal in self.ranks[rank]["proposals"] if proposal.drafts]
+        texts = [tuple(self._text(p)[: p.start + len(p.states) + 1]) for p in proposals]
+        # A step that is fed a token past the length limit has no defined position, and its draft is never verified.
+        return {text: p.drafts[: MAX_MODEL_LEN + 1 - len(text)] for text, p in zip(texts, proposals, strict=True)}
 
     def accepted_counts(self):
         """Of the rounds whose drafts all fell within the text."""
@@ -67,6 +66,14 @@ class Run(NamedTuple):
 
     def _text(self, proposal):
         return self.texts[proposal.request_id.split("-")[0]]
+
+
+def assert_same_drafts(run, other):
+    """Wherever both drafted. Async scheduling makes a round at a request's very end a matter of batching."""
+    ours, theirs = run.drafts(), other.drafts()
+    shared = ours.keys() & theirs.keys()
+    assert run.texts == other.texts and len(shared) >= 0.9 * len(theirs) > 0
+    assert {text: ours[text] for text in shared} == {text: theirs[text] for text in shared}
 
 
 @contextmanager

@@ -25,13 +25,17 @@ class Recorder:
         def recording(batch, metadata, slots, last, aux, num_sampled, num_rejected, *args, **kwargs):
             proposer = getattr(speculator, "proposer", None)
             before = proposer and (proposer.counts.replays.total(), proposer.counts.fallbacks.total())
-            with forbid_host_sync() if proposer else nullcontext():
+            # A deep draft ingests through vLLM's attention, which on the host platform reads lengths.
+            steady = not batch.has_prefill and kwargs["num_speculative_tokens"] > 0
+            with (
+                forbid_host_sync() if proposer and (steady or not proposer.dispatcher.needs_prefill) else nullcontext()
+            ):
                 drafts = propose(batch, metadata, slots, last, aux, num_sampled, num_rejected, *args, **kwargs)
             wanted = kwargs["num_speculative_tokens"]
             if proposer:
                 self.steps.append(
                     {
-                        "steady": not batch.has_prefill and wanted > 0,
+                        "steady": steady,
                         "num_reqs": batch.num_reqs,
                         "padded": batch.num_reqs_after_padding > batch.num_reqs,
                         "replays": proposer.counts.replays.total() - before[0],

@@ -5,18 +5,10 @@ import torch
 
 from tests.engine import models
 from tests.engine.conftest import HEADS
-from tests.engine.harness import K, run_engine
+from tests.engine.harness import K, assert_same_drafts, run_engine
 from tests.support.heads import random_head
 
 pytestmark = pytest.mark.slow
-
-
-def assert_same_drafts(run, other):
-    """Wherever both drafted. Async scheduling makes a round at a request's very end a matter of batching."""
-    ours, theirs = run.drafts(), other.drafts()
-    shared = ours.keys() & theirs.keys()
-    assert run.texts == other.texts and len(shared) >= 0.9 * len(theirs) > 0
-    assert {text: ours[text] for text in shared} == {text: theirs[text] for text in shared}
 
 
 @pytest.mark.parametrize("head", HEADS)
