@@ -43,6 +43,10 @@ class Counts:
     def serving_with(self, buckets: Sequence[int]) -> None:
         """The buckets that have a graph now. For a subclass that publishes them."""
 
+    def retired(self, remaining: Sequence[int]) -> None:
+        """An audit has dropped a graph."""
+        self.serving_with(remaining)
+
     def drafting_on(self, backend: str, reason: str, self_check: str) -> None:
         """Who drafts, why that is not who was asked, and the self-check's result. For the same subclass."""
 

@@ -34,7 +34,7 @@ class Audit:
         self._counts.audit(passed=fault is None)
         if fault:
             self._dispatcher.drop(bucket)
-            self._counts.serving_with(self._dispatcher.buckets)
+            self._counts.retired(self._dispatcher.buckets)
             logger.warning(
                 "graph-proposer retired the graph of bucket %d, which differs from eager: %s. Buckets %s remain.",
                 *(bucket, fault, self._dispatcher.buckets),

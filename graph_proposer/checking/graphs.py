@@ -18,6 +18,15 @@ logger = logging.getLogger("vllm.graph_proposer")
 
 LONG_CONTEXT = 600  # past the 512 keys at which some kernels change their tiling
 
+Scope = Callable[[], AbstractContextManager[object]]
+
+
+class FailedElsewhere(Exception):
+    """Another rank failed, and this one has taken part in the vote that said so."""
+
+    def __str__(self) -> str:
+        return "a fault on another rank"
+
 
 class Captured(NamedTuple):
     """A row of the start-up table."""
@@ -38,9 +47,10 @@ class GraphCheck:
         probes: Probes,
         judge: Judge,
         used_memory: Callable[[], int] = int,
-        capturing: Callable[[], AbstractContextManager[object]] = nullcontext,
+        capturing: Scope = nullcontext,
+        in_lockstep: Scope = nullcontext,
     ) -> None:
-        self._capturing = capturing
+        self._capturing, self._in_lockstep = capturing, in_lockstep
         self._probes, self._dispatcher, self._judge, self._used_memory = probes, probes.dispatcher, judge, used_memory
         # The draft's own keys and values, since attention over noise would be sharper or flatter than it ever is.
         width = self._dispatcher.k + 1
@@ -61,45 +71,54 @@ class GraphCheck:
 
     def capture(self, backend: Backend, bucket: int, steps: int) -> Captured:
         """The graph is kept only if it passes on every rank."""
-        memory, start, fault, out_of_memory = self._used_memory(), time.perf_counter(), None, False
+        memory, start, on_any_rank = self._used_memory(), time.perf_counter(), self._judge.on_any_rank
+        row, stage, exhausted, is_short, is_broken = Captured(bucket), "capture", None, False, False
         try:
-            with self._capturing():
-                self._dispatcher.capture(backend, bucket, steps)
-        except OutOfResources:
-            raise
+            with self._in_lockstep():
+                with self._capturing():
+                    self._dispatcher.capture(backend, bucket, steps)
+                row = Captured(bucket, None, time.perf_counter() - start, max(0, self._used_memory() - memory))
+                if on_any_rank(False):
+                    raise FailedElsewhere
+                stage = "comparison"
+                fault = self._fault(bucket, steps)
+        except (FailedElsewhere, OutOfResources) as error:
+            fault, exhausted = f"{stage} failed: {error}", str(error) if isinstance(error, OutOfResources) else None
         except Exception as error:
-            fault, out_of_memory = describe(error), isinstance(error, torch.OutOfMemoryError | MemoryError)
-        row = Captured(bucket, None, time.perf_counter() - start, max(0, self._used_memory() - memory))
-        if fault := self._judge.agreed(fault):
-            row = row._replace(fault=f"capture failed: {fault}", out_of_memory=self._judge.on_any_rank(out_of_memory))
-        else:
-            row = self._compare(row, steps)
-        if row.fault:
-            self._dispatcher.drop(bucket)
-        return row
+            fault, is_short = f"{stage} failed: {describe(error)}", _is_out_of_memory(error)
+            is_broken = not is_short
+            on_any_rank(True)  # meets whichever vote the other ranks have reached
+        if fault is None:
+            return row._replace(speedup=self._speedup(bucket, steps))
 
-    def _compare(self, row: Captured, steps: int) -> Captured:
+        self._dispatcher.drop(bucket)
+        # Each rank may have seen another side of the failure, and they must draw one conclusion.
+        is_broken, is_short, is_exhausted = map(on_any_rank, (is_broken, is_short, exhausted is not None))
+        if is_exhausted and not (is_broken or is_short):
+            raise OutOfResources(exhausted or "another rank has no room for the graph")
+        return row._replace(fault=fault, out_of_memory=is_short and not is_broken)
+
+    def _fault(self, bucket: int, steps: int) -> str | None:
         dispatcher, width, limit = self._dispatcher, self._dispatcher.k + 1, self._probes.max_context
         long, edge = min(LONG_CONTEXT, limit), self._dispatcher.readers[0].block_size
         # Long contexts; then fewer rows, where the first batch's are stale; then a full bucket around a block's edge.
         for contexts, first_survivors in (
-            ([long // (1 + index % 5) for index in range(row.bucket)], 1),
-            ([min(3 * index, limit) % edge for index in range((row.bucket + 1) // 2)], width),
-            ([min(edge + 1 - index % 3, limit) for index in range(row.bucket)], 2),
+            ([long // (1 + index % 5) for index in range(bucket)], 1),
+            ([min(3 * index, limit) % edge for index in range((bucket + 1) // 2)], width),
+            ([min(edge + 1 - index % 3, limit) for index in range(bucket)], 2),
         ):
             survivors = [(first_survivors - 1 + index) % width + 1 for index in range(len(contexts))]
-            lengths, failure = self._fill(contexts, survivors, row.bucket), None
-            try:
-                found, graph_seconds = _timed(lambda: dispatcher.replay(lengths))  # noqa: B023
-            except Exception as error:
-                failure = describe(error)
-            if failure := self._judge.agreed(failure):
-                return row._replace(fault=f"replay failed: {failure}", speedup=None)
-            expected, eager_seconds = _timed(lambda: dispatcher.run_eagerly(lengths, steps))  # noqa: B023
+            lengths = self._fill(contexts, survivors, bucket)
+            found, expected = dispatcher.replay(lengths), dispatcher.run_eagerly(lengths, steps)
             if fault := self._judge.fault(found, expected, len(contexts)):
-                return row._replace(fault=f"differs from eager: {fault}", speedup=None)
-            row = row._replace(speedup=eager_seconds / graph_seconds)  # the last probe's, when both are warm
-        return row
+                return f"differs from eager: {fault}"
+        return None
+
+    def _speedup(self, bucket: int, steps: int) -> float:
+        context = min(self._dispatcher.readers[0].block_size + 1, self._probes.max_context)  # as the last probe's: warm
+        lengths = self._fill([context] * bucket, [1] * bucket, bucket)
+        graph_seconds = _seconds(lambda: self._dispatcher.replay(lengths))
+        return _seconds(lambda: self._dispatcher.run_eagerly(lengths, steps)) / graph_seconds
 
     def _fill(self, contexts: list[int], survivors: list[int], size: int) -> list[int]:
         return self._dispatcher.fill(self._probes.batch(contexts, survivors), size)
@@ -111,8 +130,13 @@ def describe(error: Exception) -> str:
     return f"{type(error).__name__}: {next(iter(str(error).strip().splitlines()), '')[:200]}"
 
 
-def _timed(run: Callable[[], RoundOutputs]) -> tuple[RoundOutputs, float]:
+def _is_out_of_memory(error: Exception) -> bool:
+    """The CPU's allocator, CUDA's driver and a compiler each say so in an error of their own type."""
+    has_the_words = any(words in str(error).lower() for words in ("out of memory", "can't allocate memory"))
+    return has_the_words or isinstance(error, torch.OutOfMemoryError | MemoryError)
+
+
+def _seconds(run: Callable[[], RoundOutputs]) -> float:
     start = time.perf_counter()
-    outputs = run()
-    outputs.drafts.cpu()  # waits for the device
-    return outputs, time.perf_counter() - start
+    run().drafts.cpu()  # waits for the device
+    return time.perf_counter() - start

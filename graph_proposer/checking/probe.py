@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from itertools import cycle
 
 import numpy as np
 import torch
@@ -22,6 +23,7 @@ class Probes:
         self.capacity = self._num_blocks * self._block_size
         self.max_context = max(0, min(max_context, dispatcher.max_blocks * self._block_size) - 2 * dispatcher.k - 2)
         self._generator = torch.Generator().manual_seed(0)  # so that every rank draws the same
+        self._scales = cycle((1, 8))  # at a scale of 1 a norm changes little, and 16 bits would hide a missing one
 
     @contextmanager
     def borrowing_blocks(self) -> Iterator[None]:
@@ -57,7 +59,7 @@ class Probes:
             return torch.tensor(array, dtype=torch.int32, device=self._device)
 
         return Batch(
-            states=[states] if self._weights.states_width else [],
+            states=[states * next(self._scales)] if self._weights.states_width else [],
             token_ids=tokens.int(),
             positions=tensor(lengths[:, None] + np.arange(width)).flatten().long(),
             slots=torch.arange(len(tokens), device=self._device) % self._block_size,

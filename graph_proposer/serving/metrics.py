@@ -37,19 +37,23 @@ _GAUGES = {
 }
 
 
-@cache
 def publish_metrics() -> None:
     """Call in the front end before it starts the workers, which inherit the folder's name."""
+    _front_end().drafting_on("", "", "")  # the hand-over of an earlier engine in this process
+
+
+def publish_handover(reason: str) -> None:
+    """For a run that goes to stock so early that no worker has a speculator of ours."""
+    _front_end().drafting_on("stock", reason, "not_run")
+
+
+@cache
+def _front_end() -> Counts:
     folder = os.environ[_FOLDER_VARIABLE] = tempfile.mkdtemp(prefix="graph-proposer-metrics-")
     owner = os.getpid()  # a forked worker inherits the exit handler
     MultiProcessCollector(REGISTRY, folder)  # type: ignore[no-untyped-call]
     atexit.register(lambda: shutil.rmtree(folder, ignore_errors=True) if os.getpid() == owner else None)
-
-
-@cache
-def publish_handover(reason: str) -> None:
-    """For a run that goes to stock so early that no worker has a speculator of ours."""
-    create_counts(rank=0).drafting_on("stock", reason, "not_run")
+    return create_counts(rank=0)
 
 
 class PublishedCounts(Counts):
@@ -66,6 +70,11 @@ class PublishedCounts(Counts):
 
     def serving_with(self, buckets: Sequence[int]) -> None:
         self._raise_only("graphs", [(str(bucket),) for bucket in buckets])
+
+    def retired(self, remaining: Sequence[int]) -> None:
+        super().retired(remaining)
+        self._backend = self._backend if remaining else "eager"
+        self._raise_only("backend", [(self._backend, "audit")])
 
     def drafting_on(self, backend: str, reason: str, self_check: str) -> None:
         self._backend = backend

@@ -1,4 +1,4 @@
-"""Sets the round up, and steps down from whatever fails its check: kernels, reader, backend, and at last to stock.
+"""Sets the round up, and steps down from whatever fails its check: reader, kernels, backend, and at last to stock.
 
 Every fault is put to a vote of the tensor-parallel ranks, so they all take the same steps.
 """
@@ -11,14 +11,16 @@ import torch
 from vllm.distributed.parallel_state import graph_capture
 from vllm.logger import init_logger
 
+from capture.buckets import fit_buckets
 from graph_proposer.attention.reader import Reader
 from graph_proposer.checking.audit import Audit
-from graph_proposer.checking.graphs import Captured, GraphCheck, describe
+from graph_proposer.checking.graphs import Captured, FailedElsewhere, GraphCheck, describe
 from graph_proposer.checking.judge import Judge
 from graph_proposer.checking.probe import Probes
 from graph_proposer.draft.operators import Operators
 from graph_proposer.proposer import GraphProposer
 from graph_proposer.serving.borrow import on_any_rank, tensor_parallel_ranks
+from graph_proposer.serving.lockstep import in_lockstep
 from graph_proposer.serving.parts import Parts
 from graph_proposer.serving.stock_check import StockModule, stock_fault
 
@@ -39,29 +41,31 @@ class StartUp:
         self._table: list[tuple[str, Captured]] = []
 
     def eager(self) -> GraphProposer | None:
-        """The first round that agrees with vLLM's module, if any does."""
-        speculator = self._speculator
-        portable = [reader.portable() for reader in self._readers]
-        fault = self._eager_fault(proposer := speculator.create_proposer(self._readers))
-        if fault and portable[0] is not self._readers[0]:
-            self._step_down("reader", f"{type(self._readers[0]).__name__} failed its check ({fault})", "gathering")
-            self._readers = portable
-            fault = self._eager_fault(proposer := speculator.create_proposer(portable))
-        if fault and type(speculator.head.operators) is not Operators:
-            self._step_down("kernels", f"the device's kernels failed their check ({fault})", "plain torch")
-            speculator.head = speculator.create_head(Operators())
-            fault = self._eager_fault(proposer := speculator.create_proposer(portable))
-        if fault:
-            self._step_down("self_check", f"the round differs from vLLM's draft module ({fault})", "stock")
-            return None
-        return proposer
+        """The first round that agrees with vLLM's module, if any does. Only a part that is to blame is given up."""
+        speculator, own, fault = self._speculator, self._readers, None
+        for is_plain in (False,) if type(speculator.head.operators) is Operators else (False, True):
+            if is_plain:
+                speculator.head = speculator.create_head(Operators())
+            for readers in self._reader_choices():
+                proposer = speculator.create_proposer(readers)
+                if found := self._eager_fault(proposer):
+                    fault = fault or found
+                    continue
+                if readers is not own:
+                    self._step_down("reader", f"{type(own[0]).__name__} failed its check ({fault})", "gathering")
+                if is_plain:
+                    self._step_down("kernels", f"the device's kernels failed their check ({fault})", "plain torch")
+                logger.info("graph-proposer's round matches vLLM's draft module.")
+                self._readers = readers
+                return proposer
+        self._step_down("self_check", f"the round differs from vLLM's draft module ({fault})", "stock")
+        return None
 
     def graphs(self, proposer: GraphProposer) -> GraphProposer:
         """With the graphs of the first backend and reader whose buckets all pass, or else of those that had most."""
-        speculator, portable = self._speculator, [reader.portable() for reader in self._readers]
-        choices = [self._readers] if portable[0] is self._readers[0] else [self._readers, portable]
-        ladder = [(backend, readers) for backend in speculator.backends() for readers in choices]
-        eager, best = proposer, (speculator.backend_name, proposer)
+        speculator = self._speculator
+        ladder = [(backend, readers) for backend in speculator.backends() for readers in self._reader_choices()]
+        eager, best = proposer, (ladder[0][0], proposer, list[Captured]())
         for rung, (backend, readers) in enumerate(ladder):
             name = backend if readers is self._readers else f"{backend}, gathering"
             proposer = speculator.create_proposer(readers) if rung else eager
@@ -69,38 +73,44 @@ class StartUp:
             self._table += [(name, row) for row in rows]
             # A shortage of memory is no fault of this backend's, and the next would have no more.
             is_last = rung == len(ladder) - 1 or all(row.out_of_memory for row in rows if row.fault)
-            if len(proposer.dispatcher.buckets) > len(best[1].dispatcher.buckets):
-                best = backend, proposer
+            if not rung or len(proposer.dispatcher.buckets) > len(best[1].dispatcher.buckets):
+                best = backend, proposer, rows
             if failed := next((row for row in rows if row.fault), None):
-                below = "the next backend or reader" if not is_last else "eager where no graph is left"
+                below = "the next backend or reader" if not is_last else "the other buckets or eager"
                 reason = "out_of_memory" if failed.out_of_memory else "graph"
                 self._step_down(reason, f"bucket {failed.bucket} on {name} was dropped ({failed.fault})", below)
             if is_last:
                 break
-        speculator.backend_name, proposer = best
+        speculator.backend_name, proposer, kept = best
         first = FIRST_ROUNDS if self._num_blocks == 1 else 0
         if speculator.options.audit or first:
             proposer.audit = Audit(proposer.dispatcher, self._judge(), proposer.counts, speculator.options.audit, first)
-        self._log_table()
+        self._log_table(kept)
         return proposer
 
     def publish(self, proposer: GraphProposer) -> None:
         speculator, buckets = self._speculator, proposer.dispatcher.buckets
         backend = speculator.backend_name if buckets else "eager"
-        reason = self._reason or speculator.setting_without_graphs or ""
+        reason = self._reason or speculator.setting_without_graphs or ("" if buckets else "not_captured")
         if buckets and not reason and backend != speculator.options.backend != "auto":
             reason = "unsupported_draft"
         speculator.counts.drafting_on(backend, reason, "stepped_down" if self._reason else "passed")
         speculator.counts.serving_with(buckets)
 
+    def _reader_choices(self) -> list[Sequence[Reader]]:
+        portable = [reader.portable() for reader in self._readers]
+        return [self._readers] if portable[0] is self._readers[0] else [self._readers, portable]
+
     def _eager_fault(self, proposer: GraphProposer) -> str | None:
         probes, judge = self._probes(proposer), self._judge(greedy=True)
-        with probes.borrowing_blocks():
-            try:
+        try:
+            with probes.borrowing_blocks(), in_lockstep():
                 fault = stock_fault(self._stock, probes, judge, self._speculator.options.window)
                 return fault or GraphCheck(probes, judge).reader_fault()
-            except Exception as error:
-                return judge.agreed(describe(error))  # in place of the vote that the other ranks have reached
+        except FailedElsewhere as error:
+            return str(error)
+        except Exception as error:
+            return judge.agreed(describe(error))  # meets whichever vote the other ranks have reached
 
     def _capture(self, proposer: GraphProposer, name: str) -> list[Captured]:
         speculator, probes, judge, fault = self._speculator, self._probes(proposer), self._judge(greedy=True), None
@@ -109,11 +119,12 @@ class StartUp:
         except Exception as error:
             fault = describe(error)
         if fault := judge.agreed(fault):
-            return [Captured(bucket, f"capture failed: {fault}") for bucket in speculator.buckets(None)]
+            buckets = fit_buckets(speculator.buckets(None), speculator.max_num_reqs)
+            return [Captured(bucket, f"capture failed: {fault}") for bucket in buckets]
         with probes.borrowing_blocks():
             # vLLM's CUDA collectives must know that they are being captured, and can replay only once that is over.
             capturing = partial(graph_capture, speculator.device) if name == "cuda" else nullcontext
-            check = GraphCheck(probes, judge, speculator.used_memory, capturing)
+            check = GraphCheck(probes, judge, speculator.used_memory, capturing, in_lockstep)
             is_first = tensor_parallel_ranks().rank == 0
             return proposer.dummy_run(backend, speculator.buckets(backend), show_progress=is_first, check=check)
 
@@ -134,7 +145,7 @@ class StartUp:
         self._reason = reason
         self._speculator.step_down(what, to)
 
-    def _log_table(self) -> None:
+    def _log_table(self, kept: Sequence[Captured]) -> None:
         if tensor_parallel_ranks().rank:
             return
         lines = [f"{'bucket':>6}  {'backend':<19} {'capture':>8} {'memory':>9} {'vs eager':>9}  check"]
@@ -142,8 +153,8 @@ class StartUp:
             speed = "-" if row.speedup is None else f"{row.speedup:.1f}x"
             cost = f"{row.seconds:6.1f} s {row.memory_bytes >> 20:5d} MiB"
             lines.append(f"{row.bucket:6d}  {backend:<19} {cost} {speed:>9}  {row.fault or 'passed'}")
-        logger.info("graph-proposer's round matches vLLM's draft module. Its graphs:\n%s", "\n".join(lines))
-        if slow := [row.bucket for _, row in self._table if row.speedup and row.speedup < CLEARLY_SLOWER]:
+        logger.info("graph-proposer's graphs, each checked against eager:\n%s", "\n".join(lines))
+        if slow := [row.bucket for row in kept if row.speedup and row.speedup < CLEARLY_SLOWER]:
             logger.warning(
                 "graph-proposer's graphs of buckets %s ran slower than eager, in one short trial. They stay in use. "
                 "If `graph-proposer bench` agrees, leave them out of speculator_options.buckets.",
