@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from typing import Any
 
+MAX_WINDOW = 2**31 - 1  # lengths are int32
+
 
 def _is_count(value: object) -> bool:
     return type(value) is int and value > 0
@@ -34,6 +36,11 @@ class Options:
             )
         if self.window is not None and not _is_count(self.window):
             raise ValueError(f"speculator_options.window must be a positive number of tokens, not {self.window!r}.")
+        if self.window is not None and self.window > MAX_WINDOW:
+            raise ValueError(
+                f"speculator_options.window is {self.window}, and its limit is {MAX_WINDOW}. "
+                "Leave it out to attend to the whole context."
+            )
         if self.audit is not None and not _is_count(self.audit):
             raise ValueError(f"speculator_options.audit must be a positive number of rounds, not {self.audit!r}.")
         if not isinstance(self.strict, bool):
