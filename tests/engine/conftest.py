@@ -1,8 +1,10 @@
 import gc
+import logging
 import os
 import sys
 from functools import cache
 from types import ModuleType
+from unittest.mock import patch
 
 import pytest
 
@@ -55,3 +57,11 @@ def folders(tmp_path_factory):
 def shared_run(folders):
     """The default engine's run with a head and a method, made once."""
     return cache(lambda head, method: run_engine(folders["target"], folders[head], method))
+
+
+@pytest.fixture
+def log(caplog):
+    """vLLM's logger does not propagate to the root, where pytest listens."""
+    logger = logging.getLogger("vllm.graph_proposer")
+    with patch.object(logger, "handlers", [caplog.handler]), patch.object(logger, "propagate", False):
+        yield caplog

@@ -84,6 +84,7 @@ def engine(target, head, method="graph_eagle3", options=None, speculative=None, 
     if method.startswith("graph_"):
         speculative["speculator_options"] = {"backend": "replay"} | (options or {})
     defaults = {
+        "skip_tokenizer_init": True,
         "dtype": "float32",
         "max_model_len": MAX_MODEL_LEN,
         "max_num_seqs": 6,
@@ -94,7 +95,6 @@ def engine(target, head, method="graph_eagle3", options=None, speculative=None, 
     }
     llm = LLM(
         target,
-        skip_tokenizer_init=True,
         speculative_config=speculative,
         worker_extension_cls="tests.engine.recorder.Recorder",
         **defaults | settings,

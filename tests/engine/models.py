@@ -17,6 +17,19 @@ def save(checkpoint, folder):
     return str(folder)
 
 
+def save_with_tokenizer(checkpoint, folder):
+    """A token is a byte, and token 0 ends a text."""
+    from tokenizers import Tokenizer, decoders, pre_tokenizers
+    from tokenizers.models import BPE
+    from transformers import PreTrainedTokenizerFast
+    from transformers.convert_slow_tokenizer import bytes_to_unicode
+
+    tokenizer = Tokenizer(BPE({name: byte for byte, name in (bytes_to_unicode() | {0: "<end>"}).items()}, []))
+    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token="<end>").save_pretrained(folder)
+    return save(checkpoint, folder)
+
+
 def target():
     """A Qwen3 whose next token is a fixed permutation of the last, while its hidden states depend on the context."""
     generator = torch.Generator().manual_seed(1)

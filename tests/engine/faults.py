@@ -1,0 +1,107 @@
+"""Faults to plant in a live engine. Each takes pytest's monkeypatch, and one in a graph may take a bucket."""
+
+from dataclasses import replace
+from functools import partial
+
+import torch
+
+from capture.replay import ReplayBackend
+from graph_proposer.attention.gather import GatherReader
+from graph_proposer.attention.tail import Tail
+from graph_proposer.draft.head import Head
+from graph_proposer.draft.operators import Operators
+from graph_proposer.serving.parts import Parts
+
+
+def in_capture(change, monkeypatch, bucket=None):
+    """`change` takes the buffers and a monkeypatch that lasts for the capture, and may return other buffers."""
+    capture = ReplayBackend.capture
+
+    def faulty(self, function, buffers, lengths):
+        with monkeypatch.context() as meanwhile:
+            changed = change(buffers, meanwhile) if bucket in (None, len(lengths)) else None
+            return capture(self, function, changed or buffers, lengths)
+
+    monkeypatch.setattr(ReplayBackend, "capture", faulty)
+
+
+def frozen(field):
+    return partial(in_capture, lambda buffers, _: buffers._replace(**{field: getattr(buffers, field).clone()}))
+
+
+def _stale_mask(buffers, meanwhile):
+    """In attention alone, so that the slots and the newest row are still right."""
+    of_fresh, mask = Tail.of_fresh, torch.ones_like(buffers.survived)
+    meanwhile.setattr(Tail, "of_fresh", lambda keys, values, visible: of_fresh(keys, values, mask))
+
+
+def _unmapped_drafts(buffers, meanwhile):
+    meanwhile.setattr(Head, "pick", lambda self, x: self._best(x))
+
+
+def raising(error):
+    """Part of the way through the round, where under tensor parallelism some collectives are still to come."""
+
+    def fail(*args):
+        raise error
+
+    return partial(in_capture, lambda buffers, meanwhile: meanwhile.setattr(Tail, "extended", fail))
+
+
+frozen_length, frozen_table = frozen("context_lens"), frozen("block_table")
+stale_mask, unmapped_drafts = partial(in_capture, _stale_mask), partial(in_capture, _unmapped_drafts)
+exception = raising(RuntimeError("operator not supported\nsecond line"))
+out_of_memory = raising(torch.OutOfMemoryError("tried to allocate 2 GiB"))
+
+
+def in_weights(change, monkeypatch):
+    borrow = Parts.borrow_weights
+    monkeypatch.setattr(Parts, "borrow_weights", lambda self: replace(weights := borrow(self), **change(weights)))
+
+
+def ignored(flag, default=False):
+    return partial(in_weights, lambda weights: {flag: default})
+
+
+wrong_d2t = partial(in_weights, lambda weights: {"d2t": weights.d2t.roll(len(weights.d2t) // 2).clamp(max=100)})
+
+
+class ReaderOfItsOwn(GatherReader):
+    """Stands for a device's reader, which has a portable one below it."""
+
+    def open(self, context):
+        return super().open(self.distort(context))
+
+    def distort(self, context):
+        return context
+
+
+def in_reader(distort, monkeypatch):
+    create = Parts.create_reader
+
+    def own(self, attention):
+        reader = create(self, attention)
+        return ReaderOfItsOwn(reader.keys, reader.values)
+
+    monkeypatch.setattr(Parts, "create_reader", own)
+    monkeypatch.setattr(ReaderOfItsOwn, "distort", staticmethod(distort))
+
+
+def reader_that_stops_at(length):
+    return partial(in_reader, lambda context: context._replace(lengths=context.lengths.clamp(max=length)))
+
+
+sound_reader = partial(in_reader, lambda context: context)
+# Right when it runs eagerly, and frozen in a graph.
+reader_of_host_lengths = partial(
+    in_reader, lambda context: context._replace(lengths=torch.tensor(context.host_lengths, dtype=torch.int32))
+)
+
+
+class KernelsWithoutRotation(Operators):
+    def rotary(self, x, cos, sin):
+        return x
+
+
+def faulty_kernels(monkeypatch):
+    monkeypatch.setattr(Parts, "create_operators", lambda self: KernelsWithoutRotation())

@@ -1,0 +1,276 @@
+"""Faults planted in a real engine: each is caught, and the engine then drafts correctly one step down."""
+
+import re
+from dataclasses import replace
+
+import pytest
+import torch
+
+from graph_proposer.checking.graphs import GraphCheck
+from graph_proposer.serving import start_up
+from graph_proposer.serving.parts import Parts
+from tests.engine import faults, models
+from tests.engine.conftest import HEADS
+from tests.engine.harness import run_engine
+from tests.engine.live import live, metric, set_up_again
+from tests.support.heads import random_head
+
+pytestmark = pytest.mark.slow
+
+HEAD = HEADS["variants"]
+IN_A_GRAPH = {
+    "frozen length": (faults.frozen_length, "graph", "differs from eager"),
+    "frozen block table": (faults.frozen_table, "graph", "differs from eager: the first attention"),
+    "stale mask": (faults.stale_mask, "graph", "differs from eager: the first attention"),
+    "d2t skipped": (faults.unmapped_drafts, "graph", "differs from eager: drafts"),
+    "exception": (faults.exception, "graph", "capture failed: RuntimeError: operator not supported)"),
+    "out of memory": (faults.out_of_memory, "out_of_memory", "capture failed: OutOfMemoryError"),
+}
+IN_THE_ROUND = {
+    "wrong d2t": faults.wrong_d2t,
+    "norm_before_residual": faults.ignored("norm_before_residual"),
+    "norm_output": faults.ignored("norm_output"),
+    "norm_before_fc": faults.ignored("norm_before_fc", None),
+    "fc_norm": faults.ignored("fc_norm", ()),
+}
+
+
+def with_options(server, monkeypatch, **options):
+    monkeypatch.setattr(server.speculator, "options", replace(server.speculator.options, **options))
+
+
+def replayed(server):
+    """Serves, holds the drafts to the reference, and returns the buckets that replayed."""
+    before = metric("replays_total")
+    server.serve().assert_matches_reference(HEAD)
+    return sorted(int(bucket) for (bucket,) in metric("replays_total") - before)
+
+
+class TestFloat32:
+    @pytest.fixture(scope="class")
+    @staticmethod
+    def server(folders):
+        with live(folders["target"], folders["variants"]) as server:
+            yield server
+
+    def test_a_sound_engine_passes_and_prints_its_table(self, server, log):
+        server.set_up_again()
+        assert server.state() == ("replay", "", "passed", [1, 4]) and replayed(server) == [1, 4]
+        assert re.search(r"bucket +backend +capture +memory +vs eager +check", log.text)
+        assert re.findall(r"(\d)  replay +[\d.]+ s +\d+ MiB +[\d.]+x  passed", log.text) == ["1", "4"]
+        assert "steps down" not in log.text
+
+    def test_a_slow_graph_is_named_and_kept(self, server, log, monkeypatch):
+        monkeypatch.setattr(GraphCheck, "_speedup", lambda self, bucket, steps: {1: 0.9, 4: 0.5}[bucket])
+        with_options(server, monkeypatch, strict=True)
+        server.set_up_again()
+        assert "graphs of buckets [4] ran slower than eager" in log.text
+        assert server.state() == ("replay", "", "passed", [1, 4])
+
+    @pytest.mark.parametrize(("plant", "reason", "message"), IN_A_GRAPH.values(), ids=IN_A_GRAPH)
+    def test_faulty_graphs_give_way_to_eager(self, server, log, monkeypatch, plant, reason, message):
+        plant(monkeypatch)
+        server.set_up_again()
+        assert f"bucket 1 on replay was dropped ({message}" in log.text
+        assert server.state() == ("eager", reason, "stepped_down", []) and replayed(server) == []
+
+    @pytest.mark.parametrize(("faulty", "sound"), [(1, 4), (4, 1)])
+    def test_only_the_faulty_bucket_is_dropped(self, server, monkeypatch, faulty, sound):
+        faults.stale_mask(monkeypatch, faulty)
+        server.set_up_again()
+        assert server.state() == ("replay", "graph", "stepped_down", [sound]) and replayed(server) == [sound]
+
+    def test_a_faulty_backend_gives_way_to_the_next(self, server, monkeypatch):
+        faults.frozen_length(monkeypatch)
+        monkeypatch.setattr(Parts, "backends", lambda self: ["replay", "no such backend", "eager"])
+        server.set_up_again()
+        assert server.state() == ("eager", "graph", "stepped_down", [1, 4]) and replayed(server) == [1, 4]
+
+    @pytest.mark.parametrize("plant", IN_THE_ROUND.values(), ids=IN_THE_ROUND)
+    def test_a_faulty_round_gives_way_to_stock(self, server, log, monkeypatch, plant):
+        plant(monkeypatch)
+        faults.sound_reader(monkeypatch)
+        server.set_up_again()
+        assert re.findall("steps down to (.*), because", log.text) == ["stock"]
+        assert server.state() == ("stock", "self_check", "failed", []) and replayed(server) == []
+        assert server.speculator.prefill_cudagraph_manager.graphs
+
+    @pytest.mark.parametrize(
+        ("plant", "reason", "step"),
+        [
+            (faults.reader_that_stops_at(16), "reader", "gathering"),
+            (faults.reader_that_stops_at(32), "reader", "gathering"),  # past what vLLM's module is run on
+            (faults.reader_of_host_lengths, "graph", "the next backend or reader"),
+            (faults.faulty_kernels, "kernels", "plain torch"),
+        ],
+        ids=["one block", "two blocks", "host lengths", "kernels"],
+    )
+    def test_a_faulty_part_gives_way_to_the_portable_one(self, server, log, monkeypatch, plant, reason, step):
+        if reason == "kernels":
+            faults.sound_reader(monkeypatch)
+        plant(monkeypatch)
+        server.set_up_again()
+        assert re.findall("steps down to (.*), because", log.text) == [step]
+        assert server.state() == ("replay", reason, "stepped_down", [1, 4]) and replayed(server) == [1, 4]
+
+    @pytest.mark.parametrize(
+        ("plant", "message"),
+        [
+            (faults.stale_mask, "bucket 1 on replay was dropped .differs from eager"),
+            (faults.out_of_memory, "bucket 1 on replay was dropped .capture failed: OutOfMemoryError"),
+            (faults.reader_that_stops_at(16), "ReaderOfItsOwn failed its check"),
+            (faults.faulty_kernels, "the device's kernels failed their check"),
+            (faults.wrong_d2t, "the round differs from vLLM's draft module .drafts"),
+        ],
+        ids=["graph", "memory", "reader", "kernels", "round"],
+    )
+    def test_strict_makes_each_step_down_an_error(self, server, monkeypatch, plant, message):
+        plant(monkeypatch)
+        with_options(server, monkeypatch, strict=True)
+        with pytest.raises(ValueError, match=f"strict is set and {message}"):
+            server.set_up_again()
+
+    @pytest.mark.parametrize("plant", [faults.sound_reader, faults.exception, faults.wrong_d2t])
+    def test_the_cache_is_left_as_it_was_and_cannot_sway_the_check(self, server, monkeypatch, plant):
+        caches = server.llm.collective_rpc(lambda worker: worker.model_runner.kv_caches)[0]
+        with torch.inference_mode():
+            for cache in caches:
+                cache.normal_()[:, :, ::3] = torch.nan
+            before = [cache.clone() for cache in caches]
+            plant(monkeypatch)
+            server.set_up_again()
+            after = [cache.clone() for cache in caches]
+            for cache in caches:
+                cache.zero_()
+        assert all(torch.equal(a.view(torch.int32), b.view(torch.int32)) for a, b in zip(before, after, strict=True))
+        assert (server.state()[2] == "passed") == (plant is faults.sound_reader)
+
+    def test_with_only_the_null_block_the_first_real_rounds_are_compared(self, server, log, monkeypatch):
+        monkeypatch.setattr(start_up, "PROBE_BLOCKS", 1)
+        server.set_up_again()
+        audits = metric("audits_total")
+        assert replayed(server) == [1, 4] and metric("audits_total") - audits == {("passed",): 4}
+
+        faults.frozen_table(monkeypatch, 4)  # which no probe over one block can see
+        server.set_up_again()
+        assert server.state() == ("replay", "", "passed", [1, 4])
+        replayed(server)
+        assert server.state() == ("replay", "audit", "passed", [1]) and "retired the graph of bucket 4" in log.text
+
+    def test_an_audit_counts_a_mismatch_and_retires_the_graph(self, server, monkeypatch):
+        with_options(server, monkeypatch, audit=3)
+        server.set_up_again()
+        audits, replays = metric("audits_total"), metric("replays_total")
+        replayed(server)
+        due = sum(count // 3 for count in (metric("replays_total") - replays).values())
+        assert due > 1 and metric("audits_total") - audits == {("passed",): due}
+
+        with_options(server, monkeypatch, audit=1)
+        server.set_up_again()
+        # Memory that moves with no notice: the graphs go on reading the old, which is then reused.
+        weight = server.speculator.head.weights.hidden_norm
+        with torch.inference_mode():
+            old, weight.data = weight.detach(), weight.clone()
+            old.neg_()
+            audits = metric("audits_total")
+            try:
+                replayed(server)
+            finally:
+                old.neg_()
+        assert metric("audits_total") - audits == {("mismatch",): 2}
+        assert server.state() == ("eager", "audit", "passed", [])
+
+
+class TestBfloat16:
+    @pytest.fixture(scope="class")
+    @staticmethod
+    def server(folders, tmp_path_factory):
+        head = models.save(random_head(norm_before_residual=True, norm_output=True), tmp_path_factory.mktemp("head"))
+        with live(folders["target"], head, options={"audit": 2}, dtype="bfloat16") as server:
+            yield server
+
+    def test_ties_raise_no_false_alarm(self, server, monkeypatch):
+        """Every logit has a twin, and the graph takes the other one than eager, as other kernels may."""
+        weight = server.speculator.model.lm_head.weight.data
+        d2t = server.speculator.head.weights.d2t
+        saved, half = weight.clone(), len(d2t) // 2
+
+        def take_the_twin(buffers, meanwhile):
+            best = server.speculator.head._best
+            meanwhile.setattr(server.speculator.head, "_best", lambda x: (best(x) + half) % (2 * half))
+
+        faults.in_capture(take_the_twin, monkeypatch)
+        audits = metric("audits_total")
+        try:
+            weight[half : 2 * half] = weight[:half]
+            server.set_up_again()
+            drafts = server.serve().drafts().values()
+        finally:
+            weight.copy_(saved)
+        twins = [min(each) >= half + d2t[half] for each in drafts]
+        assert any(twins) and not all(twins), "an audited round returns eager's drafts, and the others the graph's"
+        assert server.state() == ("replay", "", "passed", [1, 4]) and set(metric("audits_total") - audits) == {
+            ("passed",)
+        }
+
+    @pytest.mark.parametrize("fault", [*list(IN_A_GRAPH)[:4], *list(IN_THE_ROUND)[:3]])
+    def test_faults_are_still_caught(self, server, monkeypatch, fault):
+        (IN_THE_ROUND.get(fault) or IN_A_GRAPH[fault][0])(monkeypatch)
+        server.set_up_again()
+        assert server.state()[0] == ("stock" if fault in IN_THE_ROUND else "eager")
+
+
+def _raising_in_eager(monkeypatch):
+    monkeypatch.setattr(faults.Tail, "extended", lambda *args: 1 / 0)
+
+
+def plant_on_rank_1(worker, name):
+    with pytest.MonkeyPatch.context() as monkeypatch:
+        if worker.rank == 1:
+            ON_ONE_RANK[name][0](monkeypatch)
+        set_up_again(worker)
+
+
+ON_ONE_RANK = {
+    "stale mask": (lambda monkeypatch: faults.stale_mask(monkeypatch, 1), ("replay", "graph", "stepped_down", [4])),
+    "exception": (lambda monkeypatch: faults.exception(monkeypatch, 4), ("replay", "graph", "stepped_down", [1])),
+    "out of memory": (faults.out_of_memory, ("eager", "out_of_memory", "stepped_down", [])),
+    "wrong d2t": (faults.wrong_d2t, ("stock", "self_check", "failed", [])),
+    "exception in eager": (_raising_in_eager, ("stock", "self_check", "failed", [])),
+}
+
+
+class TestTwoRanks:
+    @pytest.fixture(scope="class")
+    @staticmethod
+    def server(folders):
+        with live(folders["target"], folders["variants"], tensor_parallel_size=2) as server:
+            yield server
+
+    @pytest.mark.parametrize("name", ON_ONE_RANK)
+    def test_a_fault_on_one_rank_takes_both_down_alike(self, server, name):
+        server.llm.collective_rpc(plant_on_rank_1, timeout=60, args=(name,))
+        run, expected = server.serve(), ON_ONE_RANK[name][1]
+        assert server.state() == expected and [rank["buckets"] or [] for rank in run.ranks] == [expected[3]] * 2
+        assert run.drafts(0) == run.drafts(1)
+        run.assert_matches_reference(HEAD)
+
+
+@pytest.mark.parametrize(
+    ("plant", "expected"),
+    [
+        (faults.sound_reader, ("eager", "enforce_eager", "passed", [])),
+        (faults.wrong_d2t, ("stock", "self_check", "failed", [])),
+    ],
+    ids=["sound", "wrong d2t"],
+)
+def test_the_check_runs_without_graphs(folders, monkeypatch, plant, expected):
+    plant(monkeypatch)
+    with live(folders["target"], folders["variants"], enforce_eager=True, compilation_config=None) as server:
+        assert server.state() == expected and replayed(server) == []
+
+
+def test_strict_stops_a_start_up(folders, monkeypatch):
+    faults.frozen_length(monkeypatch)
+    with pytest.raises(ValueError, match="strict is set and bucket 1 on replay was dropped"):
+        run_engine(folders["target"], folders["variants"], options={"strict": True})
