@@ -42,9 +42,11 @@ class StockModule:
             logits: Tensor = self._model.compute_logits(states)
         return logits
 
-    def __call__(self, tokens: Tensor, hidden: Tensor | None) -> Pass:
+    def __call__(self, tokens: Tensor, hidden: Tensor | None, last_position: int) -> Pass:
+        """Positions stop at the end of the rotary table, as the round's do."""
         seen: list[tuple[Tensor, ...]] = []
-        inputs = {"input_ids": tokens.int(), "positions": torch.arange(len(tokens), device=tokens.device)}
+        positions = torch.arange(len(tokens), device=tokens.device).clamp(max=last_position)
+        inputs = {"input_ids": tokens.int(), "positions": positions}
         with ExitStack() as stack, forward_context(self._vllm_config, len(tokens)):
             for attention in self._attentions:
                 stack.enter_context(patch.object(attention, "forward", partial(_attend, attention, seen.append)))
@@ -84,14 +86,15 @@ def both_rounds(stock: StockModule, probes: Probes, context: int, survivors: int
     batch, (tokens, states) = probes.batch([context], [survivors]), probes.text(context)
     tokens = torch.cat([tokens, batch.token_ids[:survivors], batch.next_tokens])[dispatcher.head.shift :]
     hidden = stock.combine(torch.cat([states, batch.states[0][:survivors]])) if batch.states else None
-    passes = [stock(tokens, hidden)]
+    last_position = len(dispatcher.head.weights.cos_sin) - 1
+    passes = [stock(tokens, hidden, last_position)]
     probes.write_context(passes[0].keys, passes[0].values)
     found = dispatcher.run_eagerly(dispatcher.fill(batch, 1))
 
     for draft in found.drafts[0, :-1].clamp(0, dispatcher.head.weights.vocab_size - 1):
         tokens = torch.cat([tokens, draft[None]])
         hidden = None if hidden is None else torch.cat([hidden, passes[-1].hidden[None]])
-        passes.append(stock(tokens, hidden))
+        passes.append(stock(tokens, hidden, last_position))
     columns = torch.arange(dispatcher.k + 1, device=tokens.device)
     fresh = context + columns.clamp(max=survivors - 1)
     return found, RoundOutputs(

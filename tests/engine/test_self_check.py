@@ -12,7 +12,7 @@ from graph_proposer.serving.parts import Parts
 from tests.engine import faults, models
 from tests.engine.conftest import HEADS
 from tests.engine.harness import run_engine
-from tests.engine.live import live, metric, set_up_again
+from tests.engine.live import greedy, live, metric, set_up_again, text
 from tests.support.heads import random_head
 
 pytestmark = pytest.mark.slow
@@ -274,3 +274,13 @@ def test_strict_stops_a_start_up(folders, monkeypatch):
     faults.frozen_length(monkeypatch)
     with pytest.raises(ValueError, match="strict is set and bucket 1 on replay was dropped"):
         run_engine(folders["target"], folders["variants"], options={"strict": True})
+
+
+def test_a_k_whose_check_would_outrun_the_rotary_table(tmp_path, monkeypatch):
+    shortest = {"max_position_embeddings": 24}
+    target, head = (each._replace(config=each.config | shortest) for each in (models.target(), HEAD))
+    paths = models.save(target, tmp_path / "target"), models.save(head, tmp_path / "head")
+    monkeypatch.setattr("tests.engine.harness.MAX_MODEL_LEN", 24)
+    settings = {"options": {"strict": True, "buckets": [2]}, "max_num_seqs": 2}
+    with live(*paths, speculative={"num_speculative_tokens": 17}, **settings) as server:
+        server.serve([(text(2), greedy(22)), (text(9), greedy(15))]).assert_matches_reference(head)
