@@ -20,6 +20,8 @@ from graph_proposer.draft.head import Head
 from graph_proposer.draft.round import RoundInputs, RoundOutputs, draft_round, prefill_keys_values
 from graph_proposer.draft.weights import HeadWeights
 
+MAX_SLOTS = 2**31  # the buffers hold them as int32
+
 
 class Fallback(Enum):
     """Why a propose did eager work. The values are metric labels."""
@@ -67,6 +69,8 @@ class Dispatcher:
     ) -> None:
         self.readers = list(reader) if isinstance(reader, Sequence) else [reader]  # one a layer
         self.head, self.k, self.max_blocks, self._reader = head, k, max_blocks, self.readers[0]
+        if (slots := len(self._reader.keys) * self._reader.block_size) > MAX_SLOTS:
+            raise ValueError(f"The draft's KV cache has {slots} slots, and the limit is {MAX_SLOTS}. Make it smaller.")
         self.needs_prefill = len(self.readers) > 1 or not head.shift
         self._window = None if window is None else Window(window, self._reader.block_size)
         self._round = partial(draft_round, head, self.readers)

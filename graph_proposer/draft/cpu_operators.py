@@ -8,6 +8,7 @@ from graph_proposer.draft.operators import Dense, Layer, MaxLayer, Operators
 from graph_proposer.kernels.cpu import cpu_kernels, pack
 
 MANY_ROWS = 128  # from here on arithmetic costs more than reading the weights
+MAX_INT8_INPUTS = (2**31 - 1) // 127**2  # so that no sum overflows int32
 
 
 def narrowest(weight: Tensor) -> Tensor:
@@ -32,6 +33,11 @@ class PackedLinear:
     def __init__(self, dense: Dense, int8: bool) -> None:
         self._dense, self._columns = dense, len(dense.weight)
         self._scales: Tensor | None = None
+        if int8 and dense.weight.shape[1] > MAX_INT8_INPUTS:
+            raise ValueError(
+                f"A layer of the draft has {dense.weight.shape[1]} inputs, and the limit under int8 is "
+                f"{MAX_INT8_INPUTS}. Drop speculator_options.quantization."
+            )
         if int8:
             parts = [quantize_rows(rows) for rows in dense.weight.split(256)]  # in parts that stay in the cache
             self.panels, self._scales = pack(torch.cat([p[0] for p in parts])), torch.cat([p[1] for p in parts])[:, 0]

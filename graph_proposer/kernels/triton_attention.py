@@ -7,6 +7,7 @@ from torch import Tensor
 
 PROGRAMS = 128  # about as many as a GPU runs at once; a small batch reaches it by splitting each context
 MAX_SPLITS = 16
+MAX_ELEMENTS = 2**31  # of the queries and of the block table, whose offsets are int32
 
 
 @triton.jit  # type: ignore[untyped-decorator]
@@ -50,6 +51,8 @@ def _attend_to_split(  # type: ignore[no-untyped-def]
 
 def _results(query: Tensor, keys: Tensor, values: Tensor, table: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
     num_reqs, kv_heads, queries, dim = query.shape
+    if (elements := max(query.numel(), table.numel())) > MAX_ELEMENTS:
+        raise ValueError(f"Queries or a block table of {elements} elements pass the kernel's limit of {MAX_ELEMENTS}.")
     splits = max(1, min(MAX_SPLITS, PROGRAMS // (num_reqs * kv_heads), table.shape[1] * keys.shape[1] // 128))
     out = query.new_empty(num_reqs, kv_heads, splits, queries, dim, dtype=torch.float32)
     return out, out.new_empty(num_reqs, kv_heads, splits, queries, 1)
