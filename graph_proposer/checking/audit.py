@@ -30,6 +30,8 @@ class Audit:
         self, bucket: int, num_reqs: int, found: RoundOutputs, run_eagerly: Callable[[], RoundOutputs]
     ) -> RoundOutputs:
         expected = run_eagerly()
+        if self._judge.on_any_rank(not expected.states[:num_reqs].isfinite().all()):
+            return expected  # the target has overflowed on some request, which says nothing about the graph
         fault = self._judge.fault(found, expected, num_reqs)
         self._counts.audit(passed=fault is None)
         if fault:
