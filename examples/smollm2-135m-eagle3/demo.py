@@ -22,6 +22,7 @@ MORE = [
     "Tell me a short story about a lighthouse keeper.",
 ]
 START_UP_LIMIT_SECONDS = 900
+LABELS = "position", "bucket", "backend", "reason", "result"
 
 
 @contextmanager
@@ -60,11 +61,12 @@ def chat(client: httpx.Client, question: str) -> str:
 
 
 def read_metrics(client: httpx.Client) -> dict[str, dict[str, float]]:
-    """Metric -> its position, bucket or reason -> value."""
+    """Metric -> its position, bucket, backend, reason or result -> value."""
     metrics: dict[str, dict[str, float]] = defaultdict(dict)
     for family in text_string_to_metric_families(client.get("/metrics").raise_for_status().text):
         for name, labels, value, *_ in family.samples:
-            metrics[name][labels.get("position") or labels.get("bucket") or labels.get("reason", "")] = value
+            label = next((labels[key] for key in LABELS if key in labels), "")
+            metrics[name][label] = metrics[name].get(label, 0) + value
     return metrics
 
 
@@ -79,6 +81,8 @@ def main() -> None:
     shares = [count / rounds for count in metrics["vllm:spec_decode_num_accepted_tokens_per_pos_total"].values()]
     print("Acceptance per position:", ", ".join(f"{share:.0%}" for share in shares))
     print(f"Acceptance length: {1 + sum(shares):.2f} tokens a step")
+    for title, name in (("Backend", "backend"), ("Self-check", "self_check")):
+        print(f"{title}:", *(label for label, engines in metrics[f"graph_proposer_{name}"].items() if engines))
     for title, name in (("Replays by bucket", "replays"), ("Fallbacks by reason", "fallbacks")):
         counts = sorted(metrics[f"graph_proposer_{name}_total"].items())
         print(f"{title}:", ", ".join(f"{label}: {count:.0f}" for label, count in counts))

@@ -40,6 +40,7 @@ def test_the_demo():
     output = run("demo.py")
     assert "Paris" in output
     assert re.search(r"Acceptance per position: [1-9]\d%, \d+%, \d+%", output)
+    assert "Backend: inductor\nSelf-check: passed\n" in output
     assert re.search(r"Replays by bucket: 1: \d+, 4: \d+", output)
     assert re.search(r"Fallbacks by reason: .*prefill: \d+", output) and "no_graphs" not in output
 

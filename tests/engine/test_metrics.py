@@ -1,0 +1,86 @@
+"""What an offline `LLM` shows of its drafting: counters, gauges, the periodic log and profiler ranges."""
+
+import re
+from collections import Counter
+
+import pytest
+import torch
+
+from graph_proposer.serving import metrics
+from tests.engine import families, models
+from tests.engine.harness import run_engine, run_workload, workload
+from tests.engine.live import greedy, live, metric, text
+from tests.engine.test_start_up import configure
+from tests.support.heads import random_head
+
+pytestmark = pytest.mark.slow
+
+
+class TestServing:
+    @pytest.fixture(scope="class")
+    @staticmethod
+    def server(folders):
+        with live(folders["target"], folders["some"]) as server:
+            yield server
+
+    def test_the_counters_add_up_to_the_steps_that_ran(self, server):
+        names = "replays_total", "padded_rows_total", "fallbacks_total", "captures_total", "audits_total"
+        before = [metric(name) for name in names]
+        steps = run_workload(server.llm, [*workload(), [(text(5), 12)]]).report["steps"]
+        replays, padded, fallbacks, captures, audits = (metric(n) - old for n, old in zip(names, before, strict=True))
+        sizes = [step["num_reqs"] for step in steps if step["replays"]]
+        assert replays == Counter(("1",) if size == 1 else ("4",) for size in sizes) and len(replays) == 2
+        assert padded == {("4",): sum(4 - size for size in sizes if size > 1)}
+        assert fallbacks.total() == sum(not step["steady"] or step["num_reqs"] > 4 for step in steps)
+        assert {"prefill", "chunked_prefill", "mixed_batch", "oversize_batch"} <= {reason for (reason,) in fallbacks}
+        assert not captures and not audits
+
+    def test_the_periodic_log_tells_each_round_once(self, server, log, monkeypatch):
+        counts = server.speculator.counts
+        monkeypatch.setattr(metrics.envs, "VLLM_LOG_STATS_INTERVAL", 0)
+        counts.log_if_due()
+        log.clear()
+        before = metric("replays_total")
+        server.generate([(text(5), greedy(12))])
+        counts.log_if_due()
+        logged = re.findall(r"graph-proposer on replay: replays by bucket {1: (\d+)}, 0 padded rows", log.text)
+        assert {("1",): sum(map(int, logged))} == metric("replays_total") - before
+        assert log.text.count("fallbacks {'prefill': 1}") == 1
+
+        monkeypatch.setattr(metrics.envs, "VLLM_LOG_STATS_INTERVAL", float("inf"))
+        log.clear()
+        server.generate([(text(5), greedy(12))])
+        assert not log.text
+
+    def test_a_profile_has_a_range_for_each_part(self, server):
+        before = metric("replays_total")
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+            server.generate([(text(3, seed), greedy(6 if seed else 10)) for seed in range(5)])
+        ranges = Counter(event.name() for event in profile.profiler.kineto_results.events())
+        assert all(ranges[f"graph_proposer: {part}"] for part in ("ingest", "fill", "eager", "write"))
+        assert ranges["graph_proposer: replay"] == (metric("replays_total") - before).total() > 0
+
+
+def test_graphs_that_vllm_never_asks_for(folders, monkeypatch):
+    monkeypatch.setattr("graph_proposer.serving.speculator.GraphSpeculator.capture", lambda self: None)
+    before = [metric(name) for name in ("backend", "self_check", "graphs")]
+    with live(folders["target"], folders["some"]) as server:
+        assert server.state() == ("eager", "not_captured", "passed", [])
+    assert not any(metric(name) - old for name, old in zip(("backend", "self_check", "graphs"), before, strict=True))
+
+
+def test_a_hand_over_in_the_worker(folders, tmp_path):
+    head = models.save(random_head(sliding_window=4, layer_types=["sliding_attention"]), tmp_path)
+    with live(folders["target"], head) as server:
+        assert server.state() == ("stock", "a sliding window below 2k + 2", "not_run", [])
+    with pytest.raises(ValueError, match=r"does not serve a sliding window below 2k \+ 2, and .*strict is set"):
+        run_engine(folders["target"], head, options={"strict": True})
+
+
+def test_a_hand_over_in_the_front_end(folders, tmp_path):
+    target, _ = families.mimo(modules=3).save(tmp_path)
+    configure({"target": target, "none": None}, method="graph_mtp")
+    series = "stock", "drafts that need MultiModuleMTPSpeculator"
+    assert metric("backend")[series] == 1 and metric("self_check")["not_run",]
+    configure(folders)
+    assert series not in metric("backend")
