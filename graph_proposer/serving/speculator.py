@@ -20,6 +20,7 @@ from graph_proposer.dispatcher import Fallback
 from graph_proposer.proposer import GraphProposer
 from graph_proposer.serving.borrow import Pages, on_any_rank
 from graph_proposer.serving.parts import Parts
+from graph_proposer.serving.sharing import load_beside
 from graph_proposer.serving.start_up import StartUp
 from graph_proposer.serving.step import Step
 
@@ -38,6 +39,10 @@ class GraphSpeculator(Parts):
         self.start_up_seconds = 0.0  # packing weights, checking and capturing
         self._cache: Any = None  # the one that the proposer points into
         self._has_captured = self._has_served = self._was_reloaded = False
+
+    def load_draft_model(self, target_model: torch.nn.Module, target_attn_layer_names: set[str]) -> Any:
+        load = partial(super().load_draft_model, target_attn_layer_names=target_attn_layer_names)
+        return load(target_model) if self.method == "draft_model" else load_beside(target_model, load, self.vllm_config)
 
     def load_model(self, target_model: torch.nn.Module) -> None:
         super().load_model(target_model)
