@@ -44,23 +44,19 @@ def split_cache(attention: Any) -> tuple[Tensor, Tensor] | None:
 
 
 class Pages:
-    """The draft's block table and slots, in the blocks that its cache is viewed in.
+    """The draft's block table, in the blocks that its cache is viewed in.
 
     Beside a hybrid target the scheduler's blocks are large, and a backend may view each as several smaller ones.
     """
 
     def __init__(self, block_tables: Any, group: Any, block_size: int) -> None:
         self._table: Tensor = block_tables.input_block_tables[group.kv_cache_group_id]
-        self._group, self._scheduled = group, block_tables.block_sizes[group.kv_cache_group_id]
-        self._is_split = block_size != self._scheduled
-        self.is_known = not self._is_split or block_size == group.kernel_block_size
-        self.max_blocks = self._table.shape[1] * self._scheduled // block_size
-        # Other layers' pages may lie between one scheduled block and the next.
-        self._gap = max(0, group.kernel_block_stride * block_size - self._scheduled) if self._is_split else 0
+        self._group, scheduled = group, block_tables.block_sizes[group.kv_cache_group_id]
+        self._is_split = block_size != scheduled
+        # With a stride, other layers' pages lie between scheduled blocks, and vLLM's slots would not fit the view.
+        self.is_known = not self._is_split or (block_size == group.kernel_block_size and not group.kernel_block_stride)
+        self.max_blocks = self._table.shape[1] * scheduled // block_size
 
     def table(self, num_reqs: int) -> Tensor:
         table: Tensor = self._table[:num_reqs]
         return self._group.map_to_kernel_block_table(table) if self._is_split else table
-
-    def slots(self, slots: Tensor) -> Tensor:
-        return slots + slots.clamp(min=0) // self._scheduled * self._gap if self._gap else slots

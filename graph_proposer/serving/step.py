@@ -49,7 +49,7 @@ class Step(NamedTuple):
             states=[part[:num_tokens] for part in states],
             token_ids=inputs.input_ids[:num_tokens],
             positions=inputs.positions[:num_tokens],
-            slots=pages.slots(self.slot_mappings[layer_name][:num_tokens]),
+            slots=self.slot_mappings[layer_name][:num_tokens],
             query_starts=inputs.query_start_loc[:num_reqs],
             query_ends=inputs.query_start_loc[1 : num_reqs + 1],
             seq_lens=inputs.seq_lens[:num_reqs],
