@@ -19,17 +19,16 @@ class Proposal(NamedTuple):
 class Recorder:
     def start_recording(self):
         speculator = self.model_runner.speculator
-        self.proposals, self.steps = [], []
+        self.proposals, self.steps, self.idle_steps = [], [], 0
         propose = type(speculator).propose.__get__(speculator)
 
         def recording(batch, metadata, slots, last, aux, num_sampled, num_rejected, *args, **kwargs):
             proposer = getattr(speculator, "proposer", None)
             before = proposer and (proposer.counts.replays.total(), proposer.counts.fallbacks.total())
-            # A deep draft ingests through vLLM's attention, which on the host platform reads lengths.
+            # A deep draft, or one given images, ingests through vLLM's attention, which here reads lengths.
             steady = not batch.has_prefill and kwargs["num_speculative_tokens"] > 0
-            with (
-                forbid_host_sync() if proposer and (steady or not proposer.dispatcher.needs_prefill) else nullcontext()
-            ):
+            is_ours = proposer and (steady or not (proposer.dispatcher.needs_prefill or speculator.supports_mm_inputs))
+            with forbid_host_sync() if is_ours else nullcontext():
                 drafts = propose(batch, metadata, slots, last, aux, num_sampled, num_rejected, *args, **kwargs)
             wanted = kwargs["num_speculative_tokens"]
             if proposer:
@@ -51,7 +50,11 @@ class Recorder:
                 self.proposals.append(Proposal(request_id, start, states[first : end - rejected], kept, rejected))
             return drafts
 
-        speculator.propose = recording
+        def unless_idle(*args, **kwargs):
+            self.idle_steps += kwargs.get("dummy_run", False)
+            return (propose if kwargs.get("dummy_run") else recording)(*args, **kwargs)
+
+        speculator.propose = unless_idle
 
     def recording(self):
         speculator = self.model_runner.speculator
@@ -59,8 +62,13 @@ class Recorder:
         return {
             "proposals": self.proposals,
             "steps": self.steps,
+            "idle_steps": self.idle_steps,
             "handed_over": getattr(speculator, "handed_over", None),
             "buckets": proposer and proposer.dispatcher.buckets,
             "fallbacks": proposer and {reason.value for reason in proposer.counts.fallbacks},
             "stock_graphs": len(speculator.prefill_cudagraph_manager.graphs),
         }
+
+    def save_recording(self, folder):
+        """A call to data-parallel ranks returns only the first one's result."""
+        torch.save(self.recording(), f"{folder}/{self.parallel_config.data_parallel_rank}.recording")
