@@ -102,17 +102,16 @@ def check_mtp(pair: Pair, *, is_read: bool) -> None:
         return
     if style:
         pair.check_width(head.hidden_size)
-        pair.describe_sharing(own_embedding=True, own_lm_head=False)
+        pair.describe_sharing(own_embedding=False, own_lm_head=False)
     else:
         pair.unknown_architecture(head.architecture)
     size = head.vocab_size
     report.fact("vocabulary", f"the target's {size} tokens", draft_size=size, target_size=size, has_d2t=False)
     pair.describe_rope()
 
-    # vLLM loads a second copy of the embedding for the head, and replaces the head's lm_head by the target's.
+    # vLLM replaces the head's embedding and lm_head by the target's.
     own = {name: x for name, x in pair.tensors.items() if "embed_tokens" not in name and ".head." not in name}
-    embedding = Stored("bfloat16", (size, head.hidden_size), 2 * size * head.hidden_size, lambda start, length: b"")
-    pair.describe_memory(own | {"embed_tokens": embedding} if own else {}, modules)
+    pair.describe_memory(own, modules)
     if style is None or not pair.tensors:
         return
 
