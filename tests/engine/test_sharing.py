@@ -34,10 +34,15 @@ def borrowed(worker):
 
 
 @pytest.fixture
-def run_sharing(monkeypatch):
-    lines = []  # from a filter, because vLLM resets the handlers as it starts
-    monkeypatch.setattr(logging.getLogger("vllm.graph_proposer"), "filters", [lambda x: lines.append(x.getMessage())])
+def lines(monkeypatch):
+    """Of the log. They come from a filter, because vLLM resets the handlers as it starts."""
+    seen = []
+    monkeypatch.setattr(logging.getLogger("vllm.graph_proposer"), "filters", [lambda x: seen.append(x.getMessage())])
+    return seen
 
+
+@pytest.fixture
+def run_sharing(lines):
     def run(target, head, embedding, lm_head, **settings):
         """`embedding` and `lm_head` name the target's layer that the draft must borrow, or are None."""
         with strict_engine(str(target), head, **settings) as llm:
@@ -50,12 +55,13 @@ def run_sharing(monkeypatch):
 
 
 @pytest.mark.parametrize(("embedding", "lm_head"), [("absent", "own"), ("own", "equal"), ("equal", "absent")])
-def test_a_head_keeps_what_differs_and_borrows_the_rest(run_sharing, folders, tmp_path, embedding, lm_head):
+def test_a_head_keeps_what_differs_and_borrows_the_rest(run_sharing, folders, tmp_path, lines, embedding, lm_head):
     shared = {name: kind for name, kind in ((EMBEDDING, embedding), (LM_HEAD, lm_head)) if kind != "own"}
     saved = with_tensors(HEAD, {name: OF_TARGET[name] if kind == "equal" else None for name, kind in shared.items()})
     layers = "model.embed_tokens" if EMBEDDING in shared else None, "lm_head" if LM_HEAD in shared else None
     run = run_sharing(folders["target"], models.save(saved, tmp_path), *layers)
     run.assert_matches_reference(with_tensors(HEAD, {name: OF_TARGET[name] for name in shared}))
+    assert "Aux layers: [2, 4, 5] of the target's 8: the default." in "".join(lines)
 
 
 @pytest.mark.parametrize(
@@ -107,7 +113,7 @@ def test_ranks_that_decide_otherwise_draft_alike(folders, tmp_path):
 
 
 @pytest.mark.parametrize("own", ["different", "absent"])
-def test_mtp_takes_both_layers_from_its_target(run_sharing, tmp_path, own):
+def test_mtp_takes_both_layers_from_its_target(run_sharing, tmp_path, lines, own):
     """Whatever its checkpoint holds, where an EAGLE head would keep what differs."""
     whole = families.glm4_moe().target
     copies = {"model.layers.2.embed_tokens.weight": EMBEDDING, "model.layers.2.shared_head.head.weight": LM_HEAD}
@@ -116,3 +122,4 @@ def test_mtp_takes_both_layers_from_its_target(run_sharing, tmp_path, own):
     target, head = models.save(whole, tmp_path / "target"), models.save(head, tmp_path / "head")
     run = run_sharing(target, head, "model.embed_tokens", "lm_head", method="graph_mtp")
     assert run.drafts() == run_engine(target, None, "mtp").drafts()
+    assert "Sharing: embed_tokens is the target's; lm_head is the target's." in "".join(lines)
