@@ -82,7 +82,7 @@ def eagle3(architecture="LlamaForCausalLMEagle3", model_type="llama", layers=2, 
     config, first = models.partial_head()
     tensors = Tensors()
     for index in range(1, layers):
-        tensors.layer(f"layers.{index}", 1.7, qk_norm=model_type == "qwen3")
+        tensors.layer(f"layers.{index}", 2.6, qk_norm=model_type == "qwen3")
     if model_type == "qwen3":
         tensors.norm("layers.0.self_attn.q_norm", "layers.0.self_attn.k_norm", width=HEAD_DIM)
     tensors |= {name.replace("midlayer", "layers.0"): tensor for name, tensor in first.items()}
