@@ -4,18 +4,24 @@ from collections.abc import Callable, Sequence
 from weakref import WeakSet
 
 import torch
-from torch import Tensor
+from torch import Tensor, fx
 
 from capture.backend import Backend, BuffersT, Function, HostLengths, Outputs, Replay
+from capture.regions import Compiled, compile_regions
 from capture.trace import trace
+
+
+def _compile(module: fx.GraphModule, inputs: list[Tensor], repeats: int = 1) -> Compiled:
+    with torch.inference_mode(False), torch.no_grad():
+        compiled: Callable[..., Sequence[Tensor]] = torch._inductor.compile(module, list(inputs))
+    return lambda tensors: compiled(*tensors)
 
 
 def fuse(function: Function[BuffersT], buffers: BuffersT, host_lengths: HostLengths) -> Callable[[], Outputs]:
     """The function as few kernels, on the same buffers. It has no guards, so it cannot recompile."""
     module, inputs = trace(function, buffers, host_lengths)
-    with torch.inference_mode(False), torch.no_grad():
-        compiled: Callable[..., Sequence[Tensor]] = torch._inductor.compile(module, list(inputs))
-    return lambda: tuple(compiled(*inputs))
+    run = compile_regions(module, inputs, _compile) or _compile(module, inputs)
+    return lambda: tuple(run(inputs))
 
 
 class CudaBackend(Backend):

@@ -1,4 +1,4 @@
-"""The whole function as one C++ call, compiled ahead of time by Inductor."""
+"""The whole function as one C++ call, compiled ahead of time by Inductor. A deep model is one call a layer."""
 
 from functools import partial
 from pathlib import Path
@@ -8,6 +8,7 @@ from torch import Tensor, fx
 
 from capture.backend import Backend, BuffersT, Function, HostLengths, Replay
 from capture.build_cache import cached_build
+from capture.regions import Compiled, compile_regions, uncompiled
 from capture.trace import trace
 
 SETTINGS = {
@@ -23,14 +24,24 @@ def _compile(module: fx.GraphModule, inputs: list[Tensor], package: Path) -> Non
         )
 
 
+def _load(module: fx.GraphModule, inputs: list[Tensor]) -> Compiled:
+    # Weights are inputs, so the operators and the inputs' layouts are all there is to a graph.
+    layouts = [(tensor.dtype, tensor.shape, tensor.stride()) for tensor in inputs]
+    source = f"{module.code} {layouts} {SETTINGS} {torch.get_num_threads()} threads"
+    package = cached_build(source, ".pt2", partial(_compile, module, inputs))
+    run: Compiled = torch._inductor.aoti_load_package(str(package), run_single_threaded=True).loader.run
+    return run
+
+
+def _load_if_repeated(module: fx.GraphModule, inputs: list[Tensor], repeats: int) -> Compiled:
+    """A region that runs once a round would save under a millisecond, for half a minute of compiling."""
+    return _load(module, inputs) if repeats > 1 else uncompiled(module)
+
+
 class InductorBackend(Backend):
     max_default_buckets = 4
 
     def capture(self, function: Function[BuffersT], buffers: BuffersT, host_lengths: HostLengths) -> Replay:
         module, inputs = trace(function, buffers, host_lengths)
-        # Weights are inputs, so the operators and the inputs' layouts are all there is to a graph.
-        layouts = [(tensor.dtype, tensor.shape, tensor.stride()) for tensor in inputs]
-        source = f"{module.code} {layouts} {SETTINGS} {torch.get_num_threads()} threads"
-        package = cached_build(source, ".pt2", partial(_compile, module, inputs))
-        compiled = torch._inductor.aoti_load_package(str(package), run_single_threaded=True).loader
-        return lambda host_lengths: tuple(compiled.run(inputs))
+        run = compile_regions(module, inputs, _load_if_repeated) or _load(module, inputs)
+        return lambda host_lengths: tuple(run(inputs))

@@ -28,7 +28,7 @@ class _Tracer(TorchDispatchMode):
         """A tensor that no operator made is an input. As a constant, the compiler would copy it."""
         if tensor not in self._nodes:
             with self.graph.inserting_before(self._first_call or self.graph._root):
-                self._nodes[tensor] = self.graph.placeholder(f"input_{len(self.inputs)}")
+                self._bind(tensor, self.graph.placeholder(f"input_{len(self.inputs)}"))
             self.inputs.append(tensor)
         return self._nodes[tensor]
 
@@ -37,11 +37,14 @@ class _Tracer(TorchDispatchMode):
         self._first_call = self._first_call or node
         result = func(*args, **(kwargs or {}))
         if isinstance(result, Tensor):
-            self._nodes[result] = node
+            self._bind(result, node)
         else:
             for index, part in enumerate(result or ()):
-                self._nodes[part] = self.graph.call_function(operator.getitem, (node, index))
+                self._bind(part, self.graph.call_function(operator.getitem, (node, index)))
         return result
+
+    def _bind(self, tensor: Tensor, node: fx.Node) -> None:
+        self._nodes[tensor], node.meta["shape"] = node, tensor.shape
 
 
 def trace(
