@@ -87,6 +87,8 @@ def _region(members: list[fx.Node]) -> Region:
     outputs = [node for node in members if any(user not in inside for user in node.users)]
     copies = {node: graph.placeholder(f"input_{index}") for index, node in enumerate(inputs)}
     for node in members:
-        copies[node] = graph.create_node(node.op, node.target, *fx.map_arg((node.args, node.kwargs), copies.__getitem__))
+        copies[node] = graph.create_node(
+            node.op, node.target, *fx.map_arg((node.args, node.kwargs), copies.__getitem__)
+        )
     graph.output(tuple(copies[node] for node in outputs))
     return Region(fx.GraphModule({}, graph), inputs, outputs)

@@ -1,4 +1,7 @@
-"""Measure the head's acceptance length offline: greedy, k = 3, on prompts that training never saw."""
+"""Measure acceptance length offline: greedy, k = 3, on prompts that the head's training never saw.
+
+With a draft_model method, the head's target drafts for its larger sibling instead.
+"""
 
 import argparse
 import json
@@ -11,6 +14,7 @@ from training.prompts import random_prompt
 
 HERE = Path(__file__).parent
 TARGET = "HuggingFaceTB/SmolLM2-135M-Instruct"
+LARGER_TARGET = "HuggingFaceTB/SmolLM2-360M-Instruct"
 PROMPTS = (HERE / "unseen_prompts.txt").read_text(encoding="utf-8").splitlines()
 
 
@@ -19,9 +23,10 @@ def start_engine(method: str, max_num_seqs: int, options: dict[str, Any] | None 
     os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
     from vllm import LLM  # after the above, which vLLM reads as it loads
 
-    speculative = {"method": method, "model": str(HERE), "num_speculative_tokens": 3, "speculator_options": options}
+    target, draft = (LARGER_TARGET, TARGET) if method.endswith("draft_model") else (TARGET, str(HERE))
+    speculative = {"method": method, "model": draft, "num_speculative_tokens": 3, "speculator_options": options}
     return LLM(
-        TARGET,
+        target,
         dtype="float32",
         max_model_len=4608,
         max_num_seqs=max_num_seqs,
@@ -32,7 +37,9 @@ def start_engine(method: str, max_num_seqs: int, options: dict[str, Any] | None 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--method", default="graph_eagle3", choices=["graph_eagle3", "eagle3"])
+    parser.add_argument(
+        "--method", default="graph_eagle3", choices=["graph_eagle3", "eagle3", "graph_draft_model", "draft_model"]
+    )
     parser.add_argument("--options", type=json.loads, help="speculator_options, as JSON")
     parser.add_argument("--max-tokens", type=int, default=128)
     parser.add_argument("--every", type=int, default=1, help="take every nth prompt")

@@ -55,6 +55,7 @@ def install() -> None:
         raise RuntimeError("Triton was imported before the host platform was set up. Export TRITON_INTERPRET=1.")
     _set_up_once_a_launch()
     topk_topp_sampler.HAS_TRITON = False  # that kernel crashes the interpreter
+    rejection.tldevice.log1p = lambda x: triton.language.log(1 + x)  # the interpreter has no libdevice
     best = {0: 0, 2: -torch.inf}  # a block's best token and its score
     kernels = [
         (gumbel, "_gumbel_sample_kernel", best),

@@ -42,7 +42,9 @@ def engine(tmp_path_factory):
         "ours": job(kernel_config=warm_up),
         "stock": job("eagle3"),
         "nz": job(options=torchair, additional_config={"weight_nz_mode": 2}, first="stop_syncing_lengths"),
-        "int8": job(options={"speculator_options": {"quantization": "int8"}}, enforce_eager=True, kernel_config=warm_up),
+        "int8": job(
+            options={"speculator_options": {"quantization": "int8"}}, enforce_eager=True, kernel_config=warm_up
+        ),
     }
     if HAS_TWO_RANKS:
         jobs["sharded"] = job(options=torchair, tensor_parallel_size=2)

@@ -91,3 +91,17 @@ def test_propose_changes_none_of_its_inputs():
         copies = [tensor.clone() for tensor in tensors]
         sim.rig.proposer.propose(batch)
         torch.testing.assert_close(tensors, copies, equal_nan=True, atol=0, rtol=0)
+
+
+def test_each_bucket_runs_only_the_steps_that_its_batches_want():
+    """Batches of 1 and 2 want three drafts, of 3 and 4 one, and larger ones none."""
+    graph, eager = (Rig(random_head(), 3, schedule=[0, 3, 3, 1, 1] + [0] * 6) for _ in range(2))
+    graph.proposer.dummy_run(create_backend("replay"), [2, 4, 8])
+    assert graph.proposer.dispatcher.buckets == [2, 4]
+    sim = Simulation(graph, eager)
+    requests = sim.started(5, 6, 7, 8, 9)
+    for size, wanted, made in ((2, 3, 3), (5, 0, 0), (4, 1, 1), (2, 1, 3), (3, 2, 2), (1, 3, 3)):
+        batch = sim.advance([request.verify(3, 1) for request in requests[:size]])
+        drafts, all_three = graph.proposer.propose(batch, num_drafts=wanted), eager.proposer.propose(batch)
+        assert torch.equal(drafts[:, :made], all_three[:, :made]) and (drafts[:, made:] == -1).all()
+    assert graph.proposer.counts.replays == {2: 3, 4: 1}

@@ -50,11 +50,10 @@ def test_two_ranks_draft_as_one_does(run, family, draft_ranks):
     assert_replayed(ours)
 
 
-@pytest.mark.parametrize("family", ["MTP, Qwen3.5 MoE", "draft model, Llama"])
-def test_on_inductor(run, family):
-    """Between them: experts, gates, query norms, a partial rotation, several layers and several queries."""
-    ours = run(family, {"backend": "inductor", "buckets": [6]})
-    assert ours.drafts() == run.stock(family).drafts()
+def test_on_inductor(run):
+    """Experts, gates, query norms and a partial rotation. The core's tests compile several layers."""
+    ours = run("MTP, Qwen3.5 MoE", {"backend": "inductor", "buckets": [6]})
+    assert ours.drafts() == run.stock("MTP, Qwen3.5 MoE").drafts()
     assert_replayed(ours)
 
 

@@ -32,6 +32,7 @@ class Rig:
         operators=None,
         window=None,
         head=None,
+        schedule=None,
     ):
         self.checkpoint, self.k, self.block_size = checkpoint.to(device, dtype), k, block_size
         self.dtype, self.device, self.window = dtype, device, window
@@ -49,6 +50,7 @@ class Rig:
             max_num_reqs=MAX_NUM_REQS,
             max_blocks=self.max_blocks,
             window=window,
+            schedule=schedule,
         )
         if backend is not None:
             self.proposer.dummy_run(backend, buckets, show_progress=False)

@@ -75,13 +75,16 @@ class Simulation:
         results = []
         for rig in self.rigs:
             before = rig.cache()
-            drafts = rig.proposer.propose(batch, wants_drafts=wants_drafts).tolist()
+            drafts = self.propose(rig, batch, rows, wants_drafts).tolist()
             self._check_cache(rows, batch.slots.cpu().long(), before, rig.cache())
             results.append(drafts)
         if wants_drafts:
             self._check_drafts(rows, results)
         else:
             assert all(drafts == [[-1] * self.k] * len(rows) for drafts in results)
+
+    def propose(self, rig, batch, rows, wants_drafts):
+        return rig.proposer.propose(batch, wants_drafts=wants_drafts)
 
     def advance(self, rows):
         """The batch in which the target runs these rows. Rejected positions hold NaN and token -1."""

@@ -1,0 +1,77 @@
+"""Drafts of several layers, where every fresh row is a query, against the cache-free reference."""
+
+from functools import cache, partial
+
+import pytest
+from hypothesis import given
+
+from capture import inductor
+from capture.backend import create_backend
+from capture.regions import compile_regions, uncompiled
+from capture.trace import trace
+from graph_proposer.attention.gather import GatherReader
+from graph_proposer.devices import operators_for, reader_for
+from tests.support import matrix
+from tests.support.deep import DeepSimulation, deep_rig, random_model
+from tests.support.heads import random_head
+from tests.support.rig import Rig
+
+MIXED = None, 9, 20  # full attention, a window within a block and one across blocks
+
+
+@cache
+def rig(k, budget_bytes=1 << 28):
+    reader = partial(GatherReader, budget_bytes=budget_bytes)
+    return deep_rig(random_model(MIXED), k, create_backend("replay"), [2, 8], reader=reader)
+
+
+@pytest.mark.parametrize("scenario", matrix.SCENARIOS)
+@pytest.mark.parametrize("k", [1, 3])
+def test_the_matrix(k, scenario):
+    scenario(DeepSimulation(rig(k), host_slack=k))
+
+
+def test_contexts_that_are_gathered_in_parts():
+    matrix.block_boundaries(DeepSimulation(rig(3, budget_bytes=1)))
+
+
+@given(schedule=matrix.SCHEDULES.map(lambda batches: batches[:5]))
+def test_any_sequence_of_batches(schedule):
+    matrix.play(DeepSimulation(rig(3)), schedule)
+
+
+def test_a_prompt_needs_the_owners_prefill():
+    sim = DeepSimulation(rig(3))
+    with pytest.raises(ValueError, match="cannot ingest a step without `prefill`"):
+        sim.rig.proposer.propose(sim.advance([sim.request(5).prefill()]))
+
+
+class Regions:
+    """Splits as the compiling backends do, and compiles nothing."""
+
+    def __init__(self):
+        self.repeats = []
+
+    def capture(self, *args):
+        module, inputs = trace(*args)
+        run = compile_regions(module, inputs, lambda part, _, count: self.repeats.append(count) or uncompiled(part))
+        return lambda host_lengths: (run or uncompiled(module))(inputs)
+
+
+def test_regions_do_not_grow_with_depth_and_a_head_stays_whole():
+    shallow, deep, head = Regions(), Regions(), Regions()
+    deep_rig(random_model([None] * 8), 2, shallow, [2])
+    matrix.every_accepted_count(DeepSimulation(deep_rig(random_model([None] * 12), 2, deep, [2])))
+    Rig(random_head(), 5, head, [2])
+    assert len(shallow.repeats) == len(deep.repeats) and sum(deep.repeats) > sum(shallow.repeats) and not head.repeats
+
+
+@pytest.mark.slow
+def test_on_inductor_a_layer_compiles_once_a_step(monkeypatch):
+    loaded, load = [], inductor._load
+    monkeypatch.setattr(inductor, "_load", lambda *args: loaded.append(args) or load(*args))
+    kernels = {"operators": operators_for("inductor"), "reader": partial(reader_for, "inductor")}
+    compiled = deep_rig(random_model([None] * 8), 2, create_backend("inductor"), [4], **kernels)
+    for scenario in (matrix.every_accepted_count, matrix.block_boundaries, matrix.every_batch_size):
+        scenario(DeepSimulation(compiled))
+    assert len(loaded) == 2 and compiled.proposer.counts.replays[4]

@@ -1,0 +1,100 @@
+"""Sampled requests. With probabilistic drafts a fault is no longer silent: it changes the text's distribution."""
+
+import pytest
+import torch
+
+from tests.engine.families import FAMILIES
+from tests.engine.harness import engine
+
+# The interpreter computes both sides of a select, and numpy warns of the one that is not taken.
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:invalid value encountered")]
+
+PROBABILISTIC = {"draft_sample_method": "probabilistic"}
+TEMPERATURE, BINS = 1.6, 8
+CHI_SQUARE_LIMIT = 24.3  # exceeded once in a thousand, with seven degrees of freedom
+
+
+def generate(llm, *settings):
+    from vllm import SamplingParams
+
+    prompts = [{"prompt_token_ids": [7, 11, each["seed"] % 256]} for each in settings]
+    outputs = llm.generate(prompts, [SamplingParams(ignore_eos=True, **each) for each in settings], use_tqdm=False)
+    return [[*output.prompt_token_ids, *output.outputs[0].token_ids] for output in outputs]
+
+
+MIXED = [
+    {"seed": 1, "temperature": 1.5, "max_tokens": 9},
+    {"seed": 2, "temperature": 0, "max_tokens": 12},
+    {"seed": 3, "temperature": 2.0, "top_p": 0.8, "max_tokens": 5},
+]
+
+
+def sampled_run(*args, **kwargs):
+    """The texts, each proposal's drafts, and the logits that were stored for verification."""
+    with engine(*args, **kwargs) as llm:
+        llm.collective_rpc("start_recording")
+        texts = generate(llm, *MIXED)
+        (report,) = llm.collective_rpc("recording")
+        (stored,) = llm.collective_rpc(lambda worker: worker.model_runner.speculator.draft_logits)
+        assert generate(llm, MIXED[1]) == [texts[1]], "a greedy request changed beside random ones"
+        assert report["buckets"] is None or any(step["replays"] and step["num_reqs"] == 3 for step in report["steps"])
+        return texts, [proposal.drafts for proposal in report["proposals"]], stored and stored.values.clone()
+
+
+@pytest.mark.parametrize(
+    ("family", "speculative", "backend"),
+    [
+        ("EAGLE", {}, "replay"),
+        ("EAGLE-3, Qwen3", PROBABILISTIC, "replay"),
+        ("draft model, Qwen3", PROBABILISTIC, "replay"),
+        ("EAGLE", PROBABILISTIC | {"num_speculative_tokens": 2}, "inductor"),
+    ],
+    ids=["greedy drafts", "a head", "a draft model", "compiled"],
+)
+def test_seeded_requests_get_stocks_drafts_and_text(tmp_path, family, speculative, backend):
+    """Three requests in a bucket of four, so a padded row has the chance to overwrite another's logits."""
+    pair = FAMILIES[family]()
+    folders, options = pair.save(tmp_path), {"strict": True, "backend": backend, "buckets": [4]}
+    ours = sampled_run(*folders, f"graph_{pair.method}", options, speculative)
+    stock = sampled_run(*folders, pair.method, None, speculative)
+    assert ours[:2] == stock[:2]
+    torch.testing.assert_close(ours[2], stock[2], atol=1e-3, rtol=1e-3)
+
+
+def chi_square(target, texts):
+    """Each token's place in the target's cumulative distribution, most likely first, is uniform if it was sampled."""
+    texts = torch.tensor(texts)
+    with torch.no_grad():
+        probabilities = (target(texts).logits[:, 3:-1] / TEMPERATURE).softmax(-1)  # the first token is never drafted
+    own = probabilities.gather(2, texts[:, 4:, None])
+    jitter = torch.rand(own.shape[:2], generator=torch.Generator().manual_seed(0))
+    places = (probabilities * (probabilities > own)).sum(2) + jitter * own[..., 0]
+    expected = places.numel() / BINS
+    return ((places.histc(BINS, 0, 1) - expected) ** 2 / expected).sum()
+
+
+def draft_the_best_token_but_claim_to_sample(worker):
+    speculator = worker.model_runner.speculator
+    sample = speculator.sample_draft
+
+    def biased(states, *args):
+        sample(states, *args)
+        return speculator.model.compute_logits(states).argmax(-1)
+
+    speculator.sample_draft = biased
+
+
+def test_sampled_text_follows_the_targets_distribution(tmp_path):
+    from transformers import AutoModelForCausalLM
+
+    folders = FAMILIES["EAGLE"]().save(tmp_path)
+    target = AutoModelForCausalLM.from_pretrained(folders[0])
+    requests = [{"seed": seed, "temperature": TEMPERATURE, "max_tokens": 21} for seed in range(18)]
+    with engine(
+        *folders, "graph_eagle", {"strict": True, "buckets": [6]}, PROBABILISTIC, disable_log_stats=False
+    ) as llm:
+        assert chi_square(target, generate(llm, *requests)) < CHI_SQUARE_LIMIT
+        counts = {metric.name: getattr(metric, "value", None) for metric in llm.get_metrics()}
+        assert 60 < counts["vllm:spec_decode_num_accepted_tokens"] < 0.6 * counts["vllm:spec_decode_num_draft_tokens"]
+        llm.collective_rpc(draft_the_best_token_but_claim_to_sample)
+        assert chi_square(target, generate(llm, *requests[:6])) > CHI_SQUARE_LIMIT
