@@ -7,6 +7,7 @@ from torch import Tensor
 from graph_proposer.draft.operators import Dense, Layer, Operators
 
 _MAX_INT8_SIDE = 65_535
+_MAX_ROTARY_HEADS, _MAX_ROTARY_DIM = 999, 894
 
 
 class AscendOperators(Operators):
@@ -19,6 +20,8 @@ class AscendOperators(Operators):
         return normed, total
 
     def rotary(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        if x.shape[2] > _MAX_ROTARY_HEADS or x.shape[3] > _MAX_ROTARY_DIM:
+            return super().rotary(x, cos, sin)
         # As one sequence, because the operator takes fewer than 1,000 rows.
         rotated: Tensor = torch_npu.npu_rotary_mul(*(part.flatten(0, 1)[None].contiguous() for part in (x, cos, sin)))
         return rotated.view(x.shape)

@@ -5,7 +5,8 @@ import torch
 import torch_npu
 
 from capture.acl import AclBackend
-from graph_proposer.attention.ascend import AscendReader, as_pages, fused_attention_obstacle
+from graph_proposer.attention.ascend import AscendGatherReader, AscendReader, as_pages, fused_attention_obstacle
+from graph_proposer.attention.reader import Context
 from graph_proposer.draft.ascend import AscendInt8Operators, AscendOperators
 from graph_proposer.draft.operators import Dense, Operators
 from tests.ascend.support import kernels
@@ -19,8 +20,9 @@ def randn(*shape, dtype=torch.float16):
     return torch.randn(shape, generator=torch.Generator().manual_seed(sum(shape))).to(DEVICE, dtype)
 
 
-def test_rotary_takes_more_rows_than_its_operator_does():
-    x, angles = randn(1024, 2, 4, 64), randn(1024, 2, 1, 64)
+@pytest.mark.parametrize(("rows", "heads", "dim"), [(1024, 4, 64), (1, 1000, 8), (1, 2, 896)])
+def test_rotary_takes_more_than_its_operator_does(rows, heads, dim):
+    x, angles = randn(rows, 2, heads, dim), randn(rows, 2, 1, dim)
     found, expected = (each.rotary(x, angles.cos(), angles.sin()) for each in (AscendOperators(), Operators()))
     torch.testing.assert_close(found, expected, atol=1e-2, rtol=1e-2)
 
@@ -62,6 +64,20 @@ def test_pages_are_views_of_the_cache():
     pages = as_pages(keys, values)
     assert pages.step == 2 and pages.keys.is_contiguous() and pages.values.is_contiguous()
     assert (pages.keys[6].data_ptr(), pages.values[8].data_ptr()) == (keys[3].data_ptr(), values[4].data_ptr())
+
+
+@pytest.mark.parametrize(
+    ("query_len", "heads", "kv_heads", "dim"),
+    [(5, 16, 8, 128), (4, 8, 2, 256), (6, 64, 8, 80), (17, 8, 1, 64), (3, 64, 1, 64)],
+    ids=["one call", "head size 256", "over 256 heads", "over 64 a KV head", "one query a call"],
+)
+def test_fused_attention_reads_for_several_queries_as_gathering_does(query_len, heads, kv_heads, dim):
+    cache, lengths = randn(4, 2, 128, kv_heads, dim).unbind(1), [130, 0, 7]
+    table, on_device = (torch.tensor(x, dtype=torch.int32, device=DEVICE) for x in ([[3, 1], [0, 0], [2, 0]], lengths))
+    context, query = Context(table, on_device, lengths), 2 * randn(3, query_len, heads, dim)
+    found, expected = (reader(*cache).open(context)(query) for reader in (AscendReader, AscendGatherReader))
+    torch.testing.assert_close(found.out.float(), expected.out, atol=1e-2, rtol=1e-2)
+    torch.testing.assert_close(found.lse, expected.lse, atol=1e-2, rtol=1e-3)
 
 
 def test_another_cache_layout_is_refused():
@@ -116,7 +132,8 @@ BREACHES = {
     "block ids": lambda: attend(block_table=torch.full((2, 1), 4, dtype=torch.int32)),
     "no mask": lambda: attend(atten_mask=torch.zeros(2, 128, dtype=torch.bool)),
     "cache_mode Norm": lambda: scatter(cache_mode="PA_NZ"),
-    "one int32 slot": lambda: scatter(dtype=torch.int64),
+    "int32 or int64 slots": lambda: scatter(dtype=torch.int16),
+    "one slot a row": lambda: scatter(slots=(0,)),
     "no repeated slot": lambda: scatter(slots=(3, 3)),
     "slots inside": lambda: scatter(slots=(0, 256)),
     "one floating dtype": lambda: torch_npu.npu_rms_norm(randn(2, 8), torch.ones(8)),

@@ -9,6 +9,8 @@ from importlib import import_module
 import torch
 import torch.nn.functional as F
 
+from tests.ascend.support import expert_kernels
+
 HALF = torch.float16, torch.bfloat16
 FLOAT = *HALF, torch.float32
 WORKSPACE_BYTES_A_ROW = 64
@@ -108,7 +110,8 @@ def scatter(key, value, key_cache, value_cache, slot_mapping, *, cache_mode="PA_
     require(all(tensor.is_contiguous() for tensor in (key, value, slot_mapping)), "contiguous rows and slots")
     require(key.dim() == 3 and key.shape == value.shape, "rows [tokens, kv_heads, dim]")
     require(key_cache.shape == value_cache.shape and key_cache.shape[2:] == key.shape[1:], "caches of 4 dimensions")
-    require(slot_mapping.dtype == torch.int32 and slot_mapping.shape == key.shape[:1], "one int32 slot a row")
+    require(slot_mapping.dtype in (torch.int32, torch.int64), "int32 or int64 slots")
+    require(slot_mapping.shape == key.shape[:1], "one slot a row")
     blocks, block_size = key_cache.shape[:2]
     require(((slot_mapping >= -1) & (slot_mapping < blocks * block_size)).all(), "slots inside the cache")
     kept = slot_mapping >= 0
@@ -173,7 +176,7 @@ KERNELS = {
 
 
 def register():
-    for name, kernel in KERNELS.items():
+    for name, kernel in (KERNELS | expert_kernels.KERNELS).items():
         _library.impl(name, kernel, "CPU")
     import_module("torchair.ops._npu_fused_infer_attention_score")  # its own CPU kernel only raises
     _ge_library.impl("npu_fused_infer_attention_score", ge_attention, "CPU", allow_override=True)
