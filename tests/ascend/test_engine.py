@@ -7,51 +7,52 @@ import pytest
 import torch
 
 from tests.ascend.support import models
-from tests.ascend.support.engine import K, run_engines
+from tests.ascend.support.engine import K, run_engines, workload
 from tests.ascend.support.no_device import HAS_NPU
 from tests.ascend.support.rigs import needs_stand_in
 from tests.support.reference import Reference
 
-SPECULATOR = "graph_proposer.serving.ascend.AscendGraphEagle3Speculator"
 DOCS = Path(__file__).parents[2] / "docs" / "ascend.md"
-TIE = 24 * torch.finfo(torch.float16).eps
-HAS_TWO_RANKS = not HAS_NPU or torch.npu.device_count() > 1
+NUM_DEVICES = torch.npu.device_count() if HAS_NPU else 4
+SAMPLED, GREEDY = {"temperature": 0.8, "top_p": 0.95}, {"temperature": 0}
 
-EXAMPLES = {  # k, ranks, max_model_len, graphs, sampling
-    "serve-qwen3-32b.sh": (4, 4, 4096, "FULL_DECODE_ONLY", None),
-    "serve-llama-3.1-8b.sh": (5, 1, 32_768, "FULL_DECODE_ONLY", None),
-    "offline-qwen3-30b-a3b.py": (3, 4, 40_960, "FULL_DECODE_ONLY", (0.8, 0.95)),
-    "offline-qwen3-30b-a3b.py --enforce-eager": (3, 4, 40_960, "NONE", (0.8, 0.95)),
+EXAMPLES = {  # the target's architecture, ranks, sampling, (k, max_model_len, graphs)
+    "serve-qwen3-32b.sh": ("Qwen3ForCausalLM", 4, GREEDY, (4, 4096, "FULL_DECODE_ONLY")),
+    "serve-llama-3.1-8b.sh": ("LlamaForCausalLM", 1, GREEDY, (5, 32_768, "FULL_DECODE_ONLY")),
+    "offline-qwen3-30b-a3b.py": ("Qwen3MoeForCausalLM", 4, SAMPLED, (3, 40_960, "FULL_DECODE_ONLY")),
+    "offline-qwen3-30b-a3b.py --enforce-eager": ("Qwen3MoeForCausalLM", 1, SAMPLED, (3, 40_960, "NONE")),
 }
+EXAMPLES = {example: expected for example, expected in EXAMPLES.items() if expected[1] <= NUM_DEVICES}
 
 
 @pytest.fixture(scope="module")
 def engine(tmp_path_factory):
     folder = tmp_path_factory.mktemp("engines")
     target, head = models.save(models.target(), folder / "target"), models.save(models.head(), folder / "head")
-    long = models.target()._replace(config=models.target().config | {"max_position_embeddings": 40_960})
-    long = models.save(long, folder / "long")
 
     def job(method="graph_eagle3", options=None, **settings):
         speculative = {"method": method, "model": head, "num_speculative_tokens": K}
         return {"model": target, "speculative_config": speculative | (options or {})} | settings
 
     torchair = {"speculator_options": {"backend": "torchair"}}
-    warm_up = {"enable_jit_warmup": True}  # it proposes before there are graphs, and so starts the self-check
     jobs = {
-        "ours": job(kernel_config=warm_up),
+        "ours": job(kernel_config={"enable_jit_warmup": True}),  # the warm-up proposes before there are graphs
         "stock": job("eagle3"),
         "nz": job(options=torchair, additional_config={"weight_nz_mode": 2}, first="stop_syncing_lengths"),
-        "int8": job(
-            options={"speculator_options": {"quantization": "int8"}}, enforce_eager=True, kernel_config=warm_up
-        ),
+        "int8": job(options={"speculator_options": {"quantization": "int8"}}, enforce_eager=True),
+        "k of 16": job(options={"num_speculative_tokens": 16}),
     }
-    if HAS_TWO_RANKS:
-        jobs["sharded"] = job(options=torchair, tensor_parallel_size=2)
     if HAS_NPU:  # each needs CANN to run at all
         for mode in ("ge", "npugraph_ex"):
             jobs[mode] = job(options={"speculator_options": {"backend": "torchair", "torchair_mode": mode}})
-    jobs |= {example: {"example": example, "model": long, "head": head} for example in EXAMPLES}
+    # What an example leaves to vLLM's defaults is set small.
+    small = {"dtype": "auto", "max_model_len": None, "max_num_seqs": 2, "kv_cache_memory_bytes": 256 << 20}
+    small["requests"] = [(prompt[:20], 5) for prompt, _ in workload()[:2]]
+    for index, (example, (architecture, *_)) in enumerate(EXAMPLES.items()):
+        model = models.save(models.target_like(architecture), folder / f"example-{index}")
+        jobs[example] = small | {"example": example, "model": model, "head": head}
+        if "--enforce-eager" in example:  # four ranks are slow, and the run without the flag has them
+            jobs[example]["overrides"] = {"tensor_parallel_size": 1}
     return run_engines(jobs, folder)
 
 
@@ -59,18 +60,19 @@ def rows(run, rank=0):
     return [row for step in run["ranks"][rank]["steps"] for row in step["rows"]]
 
 
-def assert_drafts_match_the_reference(run, tie=TIE):
-    reference, states, checked = Reference(models.head().to(torch.float16)), {}, 0
+def assert_drafts_match_the_reference(run, tie=None, dtype=torch.float16, least=12):
+    reference, states, checked = Reference(models.head().to(dtype)), {}, 0
+    tie = tie or 24 * torch.finfo(dtype).eps
     for row in rows(run):
         history = states.setdefault(row["request"], [])
         history[row["context"] :] = row["states"]
         text = run["texts"][row["request"]]
         if row["drafts"] and len(history) < len(text):  # async scheduling runs a step past a request's end
             scores = reference.scores(torch.stack(history), text[: len(history) + 1], row["drafts"][:-1])
-            shortfall = scores.max(1).values - scores[range(K), row["drafts"]]
+            shortfall = scores.max(1).values - scores[range(len(scores)), row["drafts"]]
             assert shortfall.max() <= tie, f"after {len(history)}: {row['drafts']}, not {scores.argmax(1).tolist()}"
             checked += 1
-    assert checked >= 12
+    assert checked >= least
 
 
 def steady_costs(run):
@@ -85,7 +87,7 @@ def test_vllm_ascend_builds_loads_and_captures_ours(engine):
     assert report["on_runners_stream"] == [True, True] and report["stock_graphs"] == 0
 
 
-@pytest.mark.parametrize("name", ["ours", "nz", "int8", *["sharded"] * HAS_TWO_RANKS])
+@pytest.mark.parametrize("name", ["ours", "nz", "int8", *EXAMPLES])
 def test_the_self_check_passes_on_ascends_kernels(engine, name):
     run = engine(name)
     assert run["self_check"] == "passed"
@@ -156,6 +158,12 @@ def test_what_the_round_does_not_serve_on_ascend_is_left_to_stock(engine):
     assert engine("ours")["ranks"][0]["refusals"] == {
         "norm bias": "norms with a bias",
         "vocabulary": "a vocabulary that is not split by tensor parallelism",
+        "output layer over data ranks": "fine-grained tensor parallelism",
+        "MLP over data ranks": "fine-grained tensor parallelism",
+        "FlashComm": None,
+        "FlashComm, quantized": "quantized or NZ-format layers under FlashComm",
+        "pool": None,
+        "layer-wise pool": None,
         "VWN head": "this draft architecture",
         "reader for heads first": None,
     }
@@ -168,13 +176,10 @@ def test_int8_with_no_graphs(engine):
     assert_drafts_match_the_reference(run, tie=0.15)  # scores have a spread of 1
 
 
-@pytest.mark.skipif(not HAS_TWO_RANKS, reason="needs two NPUs")
-def test_a_sharded_draft_steps_down_from_ge_and_its_ranks_agree(engine):
-    run = engine("sharded")
-    assert re.search("steps down to acl, because the draft is sharded", run["log"])
-    assert [(report["backend"], report["buckets"]) for report in run["ranks"]] == [("acl", [1, 4])] * 2
-    assert [row["drafts"] for row in rows(run, 0)] == [row["drafts"] for row in rows(run, 1)]
-    assert_drafts_match_the_reference(run)
+def test_a_k_past_the_limit_is_refused_before_any_weights_load(engine):
+    log = engine("k of 16", fails=True)["log"]
+    assert "num_speculative_tokens is 16, and the limit on Ascend is 15." in log
+    assert "Loading weights" not in log and "Loading weights" in engine("ours")["log"]
 
 
 @pytest.mark.skipif(not HAS_NPU, reason="needs an NPU")
@@ -185,7 +190,14 @@ def test_torchair_beside_the_targets_compiler(engine, mode):
 
 
 @pytest.mark.parametrize("example", EXAMPLES)
-def test_an_example_configures_its_set_up(engine, example):
-    found = engine(example)
-    assert found["speculator"] == SPECULATOR
-    assert tuple(found[name] for name in ("k", "ranks", "max_model_len", "graphs", "sampling")) == EXAMPLES[example]
+def test_a_documented_set_up_drafts_on_a_tiny_model_of_its_architecture(engine, example):
+    run, (architecture, ranks, sampling, settings) = engine(example), EXAMPLES[example]
+    assert (len(run["ranks"]), run["sampling"]) == (ranks, sampling)
+    for rank, report in enumerate(run["ranks"]):
+        assert (report["target_architecture"], report["settings"]) == (architecture, settings)
+        assert (report["handed_over"], report["backend"]) == (None, "acl")
+        assert report["buckets"] == ([] if "NONE" in settings else [1, 2])
+        for row, first_ranks in zip(rows(run, rank), rows(run), strict=True):
+            assert row["drafts"] == first_ranks["drafts"] and torch.equal(row["states"], first_ranks["states"])
+        assert ("the draft is sharded" in str(report["torchair_obstacle"])) == (ranks > 1)
+    assert_drafts_match_the_reference(run, dtype=torch.bfloat16, least=4)

@@ -11,9 +11,10 @@ from torchair.core._backend import TorchNpuGraph
 from capture.torchair_backend import TorchairBackend
 from graph_proposer.attention.ascend import AscendGatherReader, AscendReader
 from graph_proposer.draft.ascend import AscendInt8Operators
+from tests.ascend.support.compilers import runnable
 from tests.ascend.support.no_device import HAS_NPU
 from tests.ascend.support.rigs import ascend_rig, small_head
-from tests.ascend.support.setups import SETUPS, full_size_proposer
+from tests.ascend.support.setups import SETUPS, family_proposer, full_size_proposer
 from tests.support import matrix
 from tests.support.simulation import Simulation
 
@@ -72,6 +73,27 @@ def test_the_round_is_one_static_ge_graph_that_reads_the_cache_in_place(name, k,
     assert b"ge_inputs" in saved.read_bytes() and b".contiguous()" not in saved.read_bytes()
 
 
+@pytest.mark.parametrize(("family", "fused_layers"), [("EAGLE-3", 1), ("EAGLE", 2), ("MTP", 1), ("draft model", 2)])
+def test_every_family_is_one_static_ge_graph_that_copies_no_cache(family, fused_layers, ge_graphs, tmp_path):
+    proposer, caches = family_proposer(family, k=2)
+    with until_the_device():
+        proposer.dummy_run(TorchairBackend("ge", tmp_path), [4], show_progress=False)
+
+    (graph,) = ge_graphs
+    ops, inputs = Counter(op.type for op in graph.op), [op for op in graph.op if op.type == "Data"]
+    assert ops["FusedInferAttentionScore"] == 2 * fused_layers and not ops["Shape"] and not ops["TensorMove"]
+    pages = {f"{op.name}:0" for op in inputs if shape_of(op)[:1] == [2 * len(caches[0][0]) - 1]}
+    assert len(pages) == 2 * len(caches)
+    # A sliding window gathers its blocks.
+    assert {op.type for op in graph.op if pages & set(op.input)} <= {
+        "FusedInferAttentionScore",
+        "Index",
+        "IndexByTensor",
+    }
+    (saved,) = tmp_path.rglob("compiled_module")
+    assert b".contiguous()" not in saved.read_bytes()
+
+
 @pytest.mark.parametrize(
     ("setting", "node"),
     [({"reader": AscendGatherReader}, "SoftmaxV2"), ({"operators": AscendInt8Operators()}, "WeightQuantBatchMatmulV2")],
@@ -98,9 +120,9 @@ def test_a_second_start_loads_the_graph_from_disk_and_another_shape_does_not(ge_
     assert [op.type for op in ge_graphs[0].op] == [op.type for op in ge_graphs[1].op]
 
 
-@pytest.mark.parametrize("name", SETUPS)
+@pytest.mark.parametrize("name", [*SETUPS, "MTP", "draft model"])
 def test_npugraph_ex_makes_each_attention_an_updated_task(name, monkeypatch, tmp_path):
-    backend, k = TorchairBackend("npugraph_ex", tmp_path), SETUPS[name].k
+    backend, k = TorchairBackend("npugraph_ex", tmp_path), SETUPS[name].k if name in SETUPS else 1
     from npugraph_ex._acl_concrete_graph.acl_graph import AclGraph
 
     runs, call = [], AclGraph.__call__
@@ -112,7 +134,8 @@ def test_npugraph_ex_makes_each_attention_an_updated_task(name, monkeypatch, tmp
         return call(self, *args)
 
     monkeypatch.setattr(AclGraph, "__call__", record)
-    proposer, (keys, values) = full_size_proposer(SETUPS[name], k)
+    proposer, _ = full_size_proposer(SETUPS[name], k) if name in SETUPS else family_proposer(name, k)
+    readers = proposer.dispatcher.readers
     with until_the_device():
         proposer.dummy_run(backend, [2], show_progress=False)
 
@@ -120,20 +143,11 @@ def test_npugraph_ex_makes_each_attention_an_updated_task(name, monkeypatch, tmp
     # Each row's length is an input of its own, and none is a reason to capture again.
     lengths = [("index", index) for index, arg in enumerate(args) if isinstance(arg, int)]
     assert len(lengths) == 2 and not graph._unupdated_sym_input_index
-    assert list(graph._ops_update_rulers.values()) == [{"actual_seq_lengths_kv": lengths}] * k
+    assert list(graph._ops_update_rulers.values()) == [{"actual_seq_lengths_kv": lengths}] * k * len(readers)
     # It copies an input that it does not take for a parameter.
     parameters = {args[index].data_ptr() for index in graph._parameter_user_inputs}
-    assert {keys.data_ptr(), values.data_ptr()} <= parameters and not graph._user_inputs_mapping
-
-
-def runnable(mode, cache_dir):
-    """With no device, the compiler's own switch runs the operators that its passes leave, on the CPU kernels."""
-    backend = TorchairBackend(mode, cache_dir)
-    if not HAS_NPU and mode == "ge":
-        backend.config.debug.run_eagerly = True
-    elif not HAS_NPU:
-        backend.config.force_eager = True
-    return backend
+    caches = {cache.data_ptr() for reader in readers for cache in (reader.keys, reader.values)}
+    assert caches <= parameters and not graph._user_inputs_mapping
 
 
 @pytest.mark.parametrize("mode", ["ge", "npugraph_ex"])

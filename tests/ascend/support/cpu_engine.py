@@ -10,9 +10,15 @@ import torch
 import torch_npu
 import triton.language as tl
 from torch.utils._python_dispatch import _disable_current_modes
+from triton.language.semantic import TritonSemantic
 from triton.runtime.interpreter import GridExecutor
 
 from tests.ascend.support import stand_in
+
+_SLOW_IMPORTS = (
+    *("vllm.entrypoints.llm", "vllm_ascend.patch.worker", "vllm_ascend.worker.worker"),
+    *("vllm_ascend.worker.v2.model_runner", "vllm_ascend.models.qwen4_exp.qsa", "tests.ascend.support.worker"),
+)
 
 
 def _absent(*args, **kwargs):
@@ -72,6 +78,9 @@ def prepare():
     for name in ("empty", "zeros", "ones", "full", "tensor", "arange", "empty_like", "zeros_like"):
         setattr(torch, name, _on_cpu(getattr(torch, name)))
 
+    # A router's matmul into float32, which torch has for accelerators only.
+    torch.library.impl("aten::mm.dtype", "CPU", lambda x, weight, dtype: x.to(dtype) @ weight.to(dtype))
+
     torch.Tensor.pin_memory = lambda self: self
     torch.Tensor.record_stream = lambda self, stream: None
     torch.Event = torch_npu.npu.Event = Event
@@ -86,6 +95,7 @@ def prepare():
     stand_in.Stream.wait_event = lambda self, event: None
     GridExecutor.__call__ = _capturable(GridExecutor.__call__)
     tl.debug_barrier = lambda: None
+    TritonSemantic.binary_op_sanitize_overflow_impl = lambda *args: None  # a device checks only in debug builds
 
     from vllm.utils import torch_utils
 
@@ -108,6 +118,9 @@ def prepare():
     # The slow imports, once for all the engines that fork from here.
     load_general_plugins()
     current_platform.pre_register_and_update()
-    for name in ("vllm.entrypoints.llm", "vllm_ascend.patch.worker", "vllm_ascend.worker.worker"):
+    for name in _SLOW_IMPORTS:
         import_module(name)
+    kernels.install()
+    # Seconds an engine, since it sets the level of every logger in turn.
+    import_module("vllm_ascend.logger").apply_ascend_log_level = lambda *args, **kwargs: None
     gc.freeze()  # vLLM collects garbage many times as it starts

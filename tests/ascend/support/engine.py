@@ -11,8 +11,9 @@ import random
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
-from tests.ascend.support.examples import configure_example
+from tests.ascend.support.examples import example_settings
 from tests.ascend.support.no_device import HAS_NPU, import_torch_npu
 
 K, MAX_MODEL_LEN, VOCAB = 3, 256, 256
@@ -51,6 +52,9 @@ def generate(settings):
     settings = DEFAULTS | settings
     first = settings.pop("first", None)  # a method of the recorder
     requests = settings.pop("requests", None) or workload()
+    sampling, judged = settings.pop("sampling", None) or {"temperature": 0}, settings.pop("judged", False)
+    if settings.pop("break_torchair", False):
+        mock.patch("capture.torchair_backend.TorchairBackend._compile", side_effect=RuntimeError("planted")).start()
     if not HAS_NPU:
         settings["worker_cls"] = "tests.ascend.support.worker.CpuNpuWorker"
         settings["compilation_config"] |= {"mode": 0}  # compiling the target needs CANN
@@ -59,11 +63,16 @@ def generate(settings):
         for method in filter(None, [first, "start_recording"]):
             llm.collective_rpc(method)
         prompts = [prompt if isinstance(prompt, str) else {"prompt_token_ids": prompt} for prompt, _ in requests]
-        sampling = [SamplingParams(temperature=0, max_tokens=count, ignore_eos=True) for _, count in requests]
-        outputs = llm.generate(prompts, sampling, use_tqdm=False)
+        params = [SamplingParams(**sampling, max_tokens=count, ignore_eos=True) for _, count in requests]
+        outputs = llm.generate(prompts, params, use_tqdm=False)
         texts = {output.request_id: [*output.prompt_token_ids, *output.outputs[0].token_ids] for output in outputs}
-        ranks = [pickle.loads(report) for report in llm.collective_rpc("recording")]
-        return {"texts": texts, "ranks": ranks, "self_check": _self_check()}
+        return {
+            "texts": texts,
+            "sampling": sampling,
+            "ranks": [pickle.loads(report) for report in llm.collective_rpc("recording")],
+            "self_check": _self_check(),
+            "shortfalls": llm.collective_rpc("shortfalls", args=(texts,))[0] if judged else None,
+        }
     finally:
         llm.llm_engine.engine_core.shutdown()
 
@@ -72,8 +81,10 @@ def run_job(settings, stem):
     with open(f"{stem}.log", "w") as log:
         for stream in (1, 2):
             os.dup2(log.fileno(), stream)
-    result = configure_example(**settings) if "example" in settings else generate(settings)
-    Path(f"{stem}.pickle").write_bytes(pickle.dumps(result))
+    if "example" in settings:
+        settings |= example_settings(settings.pop("example"), settings.pop("model"), settings.pop("head"))
+        settings |= settings.pop("overrides", {})
+    Path(f"{stem}.pickle").write_bytes(pickle.dumps(generate(settings)))
 
 
 def main():
@@ -108,8 +119,11 @@ def run_engines(jobs, folder):
     # vllm-ascend writes into the working directory and the home folder.
     subprocess.run([sys.executable, "-m", __name__, json.dumps(jobs), folder], env=environment, cwd=folder, check=True)
 
-    def result(name):
+    def result(name, fails=False):
         log, saved = (folder / f"{name}.log").read_text(), folder / f"{name}.pickle"
+        if fails:
+            assert not saved.exists()
+            return {"log": log}
         assert saved.exists(), f"the engine {name!r} failed or hung:\n{log[-6000:]}"
         return pickle.loads(saved.read_bytes()) | {"log": log}
 

@@ -1,5 +1,6 @@
-"""Runs an example as far as the engine's configuration, which real vLLM and vllm-ascend resolve."""
+"""The settings that an example gives vLLM, from running it up to the point where it would start the engine."""
 
+import dataclasses
 import os
 import runpy
 import subprocess
@@ -11,7 +12,7 @@ EXAMPLES = Path(__file__).parents[3] / "examples" / "ascend"
 
 
 def _serve_settings(script):
-    from vllm.engine.arg_utils import AsyncEngineArgs
+    from vllm.engine.arg_utils import EngineArgs
     from vllm.entrypoints.cli.serve import make_arg_parser
     from vllm.utils.argparse_utils import FlexibleArgumentParser
 
@@ -21,33 +22,29 @@ def _serve_settings(script):
     (folder / "vllm").chmod(0o755)
     printed = subprocess.check_output(script, env=os.environ | {"PATH": f"{folder}:{os.environ['PATH']}"}, text=True)
     command, *arguments = printed.split("\0")[:-1]
-    parsed = make_arg_parser(FlexibleArgumentParser()).parse_args(arguments)
+    parser = make_arg_parser(FlexibleArgumentParser())
+    parsed, bare = parser.parse_args(arguments), parser.parse_args(arguments[:1])
     assert (command, parsed.host) == ("serve", "127.0.0.1")
-    parsed.model = parsed.model_tag
-    return AsyncEngineArgs.from_cli_args(parsed), None
+    names = (field.name for field in dataclasses.fields(EngineArgs))
+    given = {name: getattr(parsed, name) for name in names if getattr(parsed, name, 0) != getattr(bare, name, 0)}
+    return given | {"model": parsed.model_tag, "compilation_config": _as_given(given["compilation_config"])}
+
+
+def _as_given(config):
+    return {name: value for name, value in vars(config).items() if value != getattr(type(config)(), name)}
 
 
 def _offline_settings(script, arguments):
-    from vllm.engine.arg_utils import EngineArgs
-
     with mock.patch("vllm.LLM", autospec=True) as llm, mock.patch.object(sys, "argv", [str(script), *arguments]):
         llm.return_value.generate.return_value = []
         runpy.run_path(str(script), run_name="__main__")
-    _, sampling = llm.return_value.generate.call_args.args
-    return EngineArgs(*llm.call_args.args, **llm.call_args.kwargs), (sampling.temperature, sampling.top_p)
+    (model,), (_, params) = llm.call_args.args, llm.return_value.generate.call_args.args
+    sampling = {"temperature": params.temperature, "top_p": params.top_p}
+    return llm.call_args.kwargs | {"model": model, "sampling": sampling}
 
 
-def configure_example(example, model, head):
+def example_settings(example, model, head):
     os.environ.update(MODEL=model, HEAD=head)
     name, *arguments = example.split()
     script = EXAMPLES / name
-    settings, sampling = _serve_settings(script) if script.suffix == ".sh" else _offline_settings(script, arguments)
-    config = settings.create_engine_config()
-    return {
-        "speculator": config.speculative_config.speculator_config.speculator_class,
-        "k": config.speculative_config.num_speculative_tokens,
-        "ranks": config.parallel_config.tensor_parallel_size,
-        "max_model_len": config.model_config.max_model_len,
-        "graphs": config.compilation_config.cudagraph_mode.name,
-        "sampling": sampling,
-    }
+    return _serve_settings(script) if script.suffix == ".sh" else _offline_settings(script, arguments)

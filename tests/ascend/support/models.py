@@ -1,6 +1,7 @@
 """A tiny Qwen3 and a head for it. Both choose among four tokens, so any number of drafts may be accepted."""
 
 import json
+import re
 
 import torch
 from safetensors.torch import save_file
@@ -32,6 +33,24 @@ def target():
     tensors["lm_head.weight"] = _of_four_tokens(layer["embed_tokens.weight"])
     kind = {"architectures": ["Qwen3ForCausalLM"], "model_type": "qwen3", "num_hidden_layers": LAYERS}
     return Checkpoint(TINY | SHAPE | kind, tensors)
+
+
+def target_like(architecture):
+    """The target as one of the documented set-ups has it, in bfloat16 and with room for their contexts."""
+    config, tensors = target()
+    config = config | {"architectures": [architecture], "max_position_embeddings": 40_960, "dtype": "bfloat16"}
+    if architecture == "LlamaForCausalLM":
+        config["model_type"] = "llama"
+        tensors = {name: tensor for name, tensor in tensors.items() if not re.search("[qk]_norm", name)}
+    elif architecture == "Qwen3MoeForCausalLM":
+        config |= {"model_type": "qwen3_moe", "num_experts": 4, "num_experts_per_tok": 2, "norm_topk_prob": True}
+        config["moe_intermediate_size"] = TINY["intermediate_size"]
+        dense = {name: tensors.pop(name) for name in list(tensors) if ".mlp." in name}
+        for name, tensor in dense.items():
+            tensors |= {name.replace(".mlp.", f".mlp.experts.{index}."): tensor.roll(index, 0) for index in range(4)}
+            if "gate_proj" in name:
+                tensors[name.replace("gate_proj", "gate")] = tensor[:4]
+    return Checkpoint(config, tensors)
 
 
 def head():

@@ -2,17 +2,21 @@
 
 import pickle
 from collections import Counter
-from contextlib import ExitStack, nullcontext
+from contextlib import ExitStack
 from unittest import mock
 
 import torch
 import torch_npu
 from torch.utils._python_dispatch import TorchDispatchMode
 from triton.runtime import KernelInterface
+from vllm.config import KVTransferConfig
 from vllm_ascend.attention.attention_v1 import AscendAttentionMetadataBuilder
 from vllm_ascend.models.llama_eagle3_vwn import Eagle3VwnLlamaForCausalLM
+from vllm_ascend.ops.vocab_parallel_embedding import VocabParallelMode
 
 from capture.host_sync import forbid_host_sync
+from graph_proposer.serving.stock_check import StockModule
+from tests.ascend.support import connector
 
 aten = torch.ops.aten
 _NO_LAUNCH = {aten.empty, aten.empty_like, aten.new_empty, aten.empty_strided, aten.lift_fresh, aten._unsafe_view}
@@ -72,13 +76,24 @@ class Costs(TorchDispatchMode):
 
 def _refusals(speculator):
     """What the loaded speculator says when one thing about its draft is different."""
-    model, attention = speculator.model, speculator.model.model.layers[0].self_attn.attn
+    model, layer, attention = speculator.model, speculator.layers[0], speculator.attentions[0]
+    pool = {"kv_connector": "AscendStoreConnector", "kv_role": "kv_both"}
+    pools = [KVTransferConfig(**pool, kv_connector_extra_config={"use_layerwise": each}) for each in (False, True)]
+    partial_sums = layer.self_attn.o_proj, "reduce_results", False
     found = {}
-    for name, owner, attribute, value in (
-        ("norm bias", model.model.norm, "bias_loaded", True),
-        ("vocabulary", model.lm_head, "tp_size", 8),
+    for name, *changes in (
+        ("norm bias", (model.model.norm, "bias_loaded", True)),
+        ("vocabulary", (model.lm_head, "tp_size", 8)),
+        ("output layer over data ranks", (model.lm_head, "parallel_mode", VocabParallelMode.FINE_GRAINED)),
+        ("MLP over data ranks", (layer.mlp.down_proj, "custom_op", object())),
+        ("FlashComm", partial_sums),
+        ("FlashComm, quantized", partial_sums, (layer.self_attn.o_proj, "quant_method", object())),
+        ("pool", (speculator.vllm_config, "kv_transfer_config", pools[0])),
+        ("layer-wise pool", (speculator.vllm_config, "kv_transfer_config", pools[1])),
     ):
-        with mock.patch.object(owner, attribute, value):
+        with ExitStack() as patches:
+            for change in changes:
+                patches.enter_context(mock.patch.object(*change))
             found[name] = speculator.handover_reason()
     loaded_class, model.__class__ = type(model), Eagle3VwnLlamaForCausalLM
     found["VWN head"], model.__class__ = speculator.handover_reason(), loaded_class
@@ -86,6 +101,16 @@ def _refusals(speculator):
     with mock.patch.object(attention, "kv_cache", heads_first):
         found["reader for heads first"] = speculator.create_reader(attention)
     return found
+
+
+def _connector_calls(speculator):
+    """Since it was last asked. A save is "early" if the layer's keys changed after it."""
+    keys = {attention.layer_name: attention.kv_cache[0] for attention in speculator.attentions}
+    calls, connector.CALLS[:] = list(connector.CALLS), []
+    return [
+        (hook if saved is None or torch.equal(saved, keys[name][: len(saved)]) else "early", name)
+        for hook, name, saved in calls
+    ]
 
 
 class Recorder:
@@ -100,15 +125,21 @@ class Recorder:
         propose, is_ours = speculator.propose, getattr(speculator, "handed_over", "stock") is None
 
         def recording(batch, metadata, slots, last, aux, num_sampled, num_rejected, *args, **kwargs):
-            states, starts = torch.cat(aux, -1).cpu(), batch.query_start_loc_np[: batch.num_reqs + 1].tolist()
+            states, starts = torch.cat(aux or [last], -1).cpu(), batch.query_start_loc_np[: batch.num_reqs + 1].tolist()
             contexts = batch.positions[starts[:-1]].tolist()
-            costs = Costs()
+            wanted, costs = kwargs["num_speculative_tokens"], Costs()
+            is_steady = not batch.has_prefill and wanted > 0
+            connector.CALLS.clear()  # the target's
             with ExitStack() as modes:
                 if getattr(speculator, "backend_name", None) != "torchair":  # Dynamo would compile again under a mode
                     modes.enter_context(costs)
-                    modes.enter_context(forbid_host_sync() if is_ours else nullcontext())
+                    # Without graphs the first proposal runs the self-check. And stock's prefill reads host tensors,
+                    # which here look like the device's.
+                    proposer = is_ours and speculator.proposer
+                    if proposer and (is_steady or not proposer.dispatcher.needs_prefill):
+                        modes.enter_context(forbid_host_sync())
                 drafts = propose(batch, metadata, slots, last, aux, num_sampled, num_rejected, *args, **kwargs)
-            wanted, rejected = kwargs["num_speculative_tokens"], num_rejected.tolist()
+            rejected = num_rejected.tolist()
             rows = [
                 {
                     "request": request_id.split("-")[0],
@@ -122,10 +153,11 @@ class Recorder:
             self.steps.append(
                 {
                     "rows": rows,
-                    "steady": not batch.has_prefill and wanted > 0,
+                    "steady": is_steady,
                     "padded": batch.num_reqs_after_padding > batch.num_reqs,
                     "costs": dict(+costs.counts),
                     "host_contexts": speculator.host_context_lens(batch).tolist() if is_ours else None,
+                    "connector": _connector_calls(speculator) if is_ours else None,
                     "batch_class": type(batch).__name__,
                 }
             )
@@ -133,30 +165,55 @@ class Recorder:
 
         speculator.propose = recording
 
+    @torch.inference_mode()
+    def shortfalls(self, texts):
+        """How far each draft's score is below the best, by vllm-ascend's draft module run on the whole text."""
+        speculator, histories, found = self.model_runner.speculator, {}, []
+        module = StockModule(speculator.model, speculator.attentions, speculator.vllm_config)
+        shift, device = speculator.head.shift, speculator.device
+        for row in (row for step in self.steps for row in step["rows"]):
+            history, text = histories.setdefault(row["request"], []), texts[row["request"]]
+            history[row["context"] :] = row["states"]
+            if not row["drafts"] or len(history) >= len(text):
+                continue
+            tokens = text[shift : len(history) + 1]
+            hidden = module.combine(torch.stack(history).to(device)) if shift else None
+            for draft in row["drafts"]:
+                result = module(torch.tensor(tokens, device=device), hidden)
+                (scores,) = module.logits(result.state[None])
+                found.append(float(scores.max() - scores[draft]))
+                tokens, hidden = [*tokens, draft], torch.cat([hidden, result.hidden[None]]) if shift else None
+        return found
+
     def recording(self):
         """Pickled here, since a worker's reply takes only a few types."""
-        speculator = self.model_runner.speculator
-        proposer, (keys, _) = (
-            getattr(speculator, "proposer", None),
-            speculator.model.model.layers[0].self_attn.attn.kv_cache,
-        )
+        speculator, config = self.model_runner.speculator, self.vllm_config
+        graph_mode = config.compilation_config.cudagraph_mode.name
         report = {
             "steps": self.steps,
             "classes": [type(each).__name__ for each in (self.model_runner, speculator, speculator.block_tables)],
+            "draft_class": type(speculator.model).__name__,
+            "target_architecture": config.model_config.hf_config.architectures[0],
+            "settings": (speculator.num_speculative_steps, config.model_config.max_model_len, graph_mode),
             "stock_graphs": len(speculator.prefill_cudagraph_manager.graphs),
-            "attn_architecture": speculator.attn_architecture,
-            "cache": (tuple(keys.shape), keys.stride()),
+            "attn_architecture": getattr(speculator, "attn_architecture", None),
             "handed_over": getattr(speculator, "handed_over", None),
         }
-        if proposer is not None:
+        if proposer := getattr(speculator, "proposer", None):
             graphs = [getattr(replay, "__self__", None) for replay in proposer.dispatcher._graphs.values()]
+            reader = proposer.dispatcher.readers[0]
             report |= {
-                "refusals": _refusals(speculator),
+                "refusals": _refusals(speculator) if report["draft_class"].startswith("AscendEagle3") else None,
                 "backend": speculator.backend_name,
+                "torchair_obstacle": speculator._torchair_obstacle(),
                 "operators": type(speculator.head.operators).__name__,
-                "reader": type(proposer.dispatcher._reader).__name__,
+                "reader": type(reader).__name__,
+                "layers": [attention.layer_name for attention in speculator.attentions],
+                "cache": (tuple(reader.keys.shape), reader.keys.stride()),
+                "block_sizes": speculator.block_tables.block_sizes,
                 "plain_weights": speculator.head.weights.is_plain,
                 "buckets": proposer.dispatcher.buckets,
+                "replays": proposer.counts.replays.total(),
                 "fallbacks": {reason.value for reason in proposer.counts.fallbacks},
                 "on_runners_stream": [
                     getattr(g, "update_stream", 0) is self.model_runner.update_stream for g in graphs

@@ -6,9 +6,13 @@ import torch
 
 from graph_proposer.attention.ascend import AscendReader
 from graph_proposer.draft.ascend import AscendOperators
+from graph_proposer.draft.draft_model import DraftModel
+from graph_proposer.draft.eagle import Eagle, EagleWeights
 from graph_proposer.draft.eagle3 import Eagle3, Eagle3Weights
+from graph_proposer.draft.mtp import Mtp, MtpWeights
 from graph_proposer.draft.operators import Dense
 from graph_proposer.draft.sharding import VocabShard
+from graph_proposer.draft.weights import BlockWeights, HeadWeights
 from graph_proposer.proposer import GraphProposer
 from tests.ascend.support.no_device import DEVICE
 from tests.ascend.support.rigs import BLOCK_SIZE, interleaved
@@ -36,13 +40,13 @@ SETUPS = {
 }
 
 
+def dense(rows, columns):
+    return Dense(torch.empty(rows, columns, **WHERE))
+
+
 def full_size_proposer(setup, k, max_num_reqs=8):
     """And its cache, which has more elements than any activation and a shape like no weight's."""
     hidden, heads, kv_heads, dim, mlp, vocab, max_model_len, _ = setup
-
-    def dense(rows, columns):
-        return Dense(torch.empty(rows, columns, **WHERE))
-
     norms = "input_layernorm", "hidden_norm", "post_attention_layernorm", "norm"
     weights = Eagle3Weights(
         embed_tokens=VocabShard(dense(vocab, hidden), 0, vocab),
@@ -62,3 +66,33 @@ def full_size_proposer(setup, k, max_num_reqs=8):
     cache = interleaved(333, BLOCK_SIZE, kv_heads, dim, **WHERE)
     head, max_blocks = Eagle3(weights, AscendOperators()), max_model_len // BLOCK_SIZE
     return GraphProposer(head, AscendReader(*cache), k=k, max_num_reqs=max_num_reqs, max_blocks=max_blocks), cache
+
+
+def family_proposer(family, k):
+    """Two layers unless it is MTP. Between them, the families have every variant of a block."""
+    hidden, heads, kv_heads, dim = 1024, 16, 2, 256 if family == "MTP" else 128
+    ones, vocab = torch.ones(hidden, **WHERE), VocabShard(dense(DRAFT_VOCAB, hidden), 0, DRAFT_VOCAB)
+
+    def block(width=hidden, queries=heads, **more):
+        layers = {"qkv_proj": dense((queries + 2 * kv_heads) * dim, width), "o_proj": dense(hidden, heads * dim)}
+        layers |= {"gate_up_proj": dense(6 * hidden, hidden), "down_proj": dense(hidden, 3 * hidden)}
+        return layers | {"input_layernorm": ones, "post_attention_layernorm": ones} | more
+
+    qk_norms = dict.fromkeys(["q_norm", "k_norm"], torch.ones(dim, **WHERE))
+    common = {"embed_tokens": vocab, "lm_head": vocab, "norm": ones, "eps": 1e-6, "num_heads": heads, "head_dim": dim}
+    common |= {"cos_sin": torch.empty(4096, 64 if family == "MTP" else dim, **WHERE), "states_width": hidden}
+    if family == "EAGLE-3":
+        common |= block(2 * hidden, later_blocks=[BlockWeights(**block(sliding_window=512))])
+        head = Eagle3(Eagle3Weights(**common, fc=None, hidden_norm=ones), AscendOperators())
+    elif family == "EAGLE":
+        common |= block(input_layernorm=None, later_blocks=[BlockWeights(**block())], interleaved_rotary=True)
+        head = Eagle(EagleWeights(**common | {"norm": None}, fc=dense(hidden, 2 * hidden)), AscendOperators())
+    elif family == "MTP":
+        common |= block(queries=2 * heads, gated_attention=True, blank_first_token=True, **qk_norms)
+        weights = MtpWeights(**common, fc=dense(hidden, 2 * hidden), embedding_norm=ones, hidden_norm=ones)
+        head = Mtp(weights, AscendOperators())
+    else:
+        common |= block(later_blocks=[BlockWeights(**block(**qk_norms))], states_width=0, **qk_norms)
+        head = DraftModel(HeadWeights(**common), AscendOperators())
+    caches = [interleaved(333, BLOCK_SIZE, kv_heads, dim, **WHERE) for _ in head.blocks]
+    return GraphProposer(head, [AscendReader(*cache) for cache in caches], k=k, max_num_reqs=8, max_blocks=32), caches

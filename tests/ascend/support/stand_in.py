@@ -9,11 +9,13 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from itertools import count
+from types import SimpleNamespace
 
 import torch
 import torch_npu
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils._pytree import tree_leaves
 
 from capture.host_sync import forbid_host_sync
 from capture.replay import Recorder
@@ -115,7 +117,11 @@ class Stalled(TorchFunctionMode):
 
 class StreamRecorder(Recorder):
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        if func.name() != "vllm::unified_attention_with_output":
+        if func.namespace == "c10d":  # gloo runs beside the host, and returns last what there is to wait for
+            launch = partial(func, *args, **kwargs or {})
+            self.launches.append(SimpleNamespace(rerun=lambda: tree_leaves(launch())[-1].wait()))
+            return launch()
+        if func.namespace != "vllm":
             return super().__torch_dispatch__(func, types, args, kwargs)
         with self:  # Python behind an operator's name: a stream sees only what it launches
             return func._op_dk(torch._C.DispatchKey.CPU, *args, **kwargs or {})

@@ -10,11 +10,15 @@ import torch_npu
 from vllm.distributed import init_distributed_environment
 from vllm.utils.torch_utils import set_random_seed
 from vllm_ascend import utils
-from vllm_ascend.ops.rotary_embedding import AscendRotaryEmbedding
+from vllm_ascend.ops.layernorm import AscendGemmaRMSNorm
+from vllm_ascend.ops.rotary_embedding import AscendMRotaryEmbedding, AscendRotaryEmbedding
 from vllm_ascend.ops.triton import triton_utils
+from vllm_ascend.patch.worker import patch_qwen3_5
 from vllm_ascend.worker import worker
 
+from graph_proposer.serving import ascend, lender
 from tests.ascend.support import stand_in
+from tests.ascend.support.compilers import runnable
 
 
 def _remember_nz_weights():
@@ -26,7 +30,16 @@ def _remember_nz_weights():
         return weight
 
     torch_npu.npu_format_cast = cast
-    utils.is_internal_npu_format = lambda tensor: tensor.data_ptr() in addresses
+    ascend.is_internal_npu_format = utils.is_internal_npu_format = lambda tensor: tensor.data_ptr() in addresses
+
+
+def _use_vllms_kernels():
+    """For those of vllm-ascend that are compiled with CANN, or that Triton's interpreter is too slow for."""
+    for layer in (AscendRotaryEmbedding, AscendMRotaryEmbedding, AscendGemmaRMSNorm):
+        layer.forward_oot = layer.forward_native
+    patch_qwen3_5._uses_multimodal_rope = lambda attention: False  # this only picks a fused kernel
+    # A linear-attention layer adds nothing, but still has its cache, which decides the size of the draft's blocks.
+    patch_qwen3_5._GDN_PATCH_TARGET.forward = lambda self, hidden_states: torch.zeros_like(hidden_states)
 
 
 class CpuNpuWorker(worker.NPUWorker):
@@ -36,7 +49,9 @@ class CpuNpuWorker(worker.NPUWorker):
         _remember_nz_weights()
         # The stock speculator reads host tensors while it captures, and here those look like the device's.
         stand_in.state.refuses_host_reads = vllm_config.speculative_config.custom_method is not None
-        AscendRotaryEmbedding.forward_oot = AscendRotaryEmbedding.forward_native  # its kernel is too slow to interpret
+        _use_vllms_kernels()
+        lender.Opaque = lambda function, *_: function  # as for npu tensors: a stream sees all that a layer launches
+        ascend.TorchairBackend = runnable
         vllm_config.device_config.device = torch.device("cpu")
         super().__init__(vllm_config, *args, **kwargs)
 
