@@ -179,7 +179,7 @@ class Recorder:
             tokens = text[shift : len(history) + 1]
             hidden = module.combine(torch.stack(history).to(device)) if shift else None
             for draft in row["drafts"]:
-                result = module(torch.tensor(tokens, device=device), hidden)
+                result = module(torch.tensor(tokens, device=device), hidden, speculator.max_model_len - 1)
                 (scores,) = module.logits(result.state[None])
                 found.append(float(scores.max() - scores[draft]))
                 tokens, hidden = [*tokens, draft], torch.cat([hidden, result.hidden[None]]) if shift else None
