@@ -88,6 +88,8 @@ class PublishedCounts(Counts):
         before, now = self._logged, Counts()
         now.replays, now.fallbacks, now.audits = self.replays.copy(), self.fallbacks.copy(), self.audits.copy()
         now.padded_rows = self.padded_rows
+        if (now.replays, now.fallbacks) == (before.replays, before.fallbacks):
+            return
         logger.info(
             "graph-proposer on %s: replays by bucket %s, %d padded rows, fallbacks %s, audits %s.",
             self._backend,

@@ -45,7 +45,7 @@ class TestServing:
         counts.log_if_due()
         logged = re.findall(r"graph-proposer on replay: replays by bucket {1: (\d+)}, 0 padded rows", log.text)
         assert {("1",): sum(map(int, logged))} == metric("replays_total") - before
-        assert log.text.count("fallbacks {'prefill': 1}") == 1
+        assert log.text.count("fallbacks {'prefill': 1}") == 1 and "{}, 0 padded rows, fallbacks {}" not in log.text
 
         monkeypatch.setattr(metrics.envs, "VLLM_LOG_STATS_INTERVAL", float("inf"))
         log.clear()
