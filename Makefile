@@ -6,7 +6,7 @@ export PATH := $(CURDIR)/.venv/bin:$(PATH)
 # Without cached bytecode every start of vLLM takes twice as long.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo serve test test-fast lint setup
+.PHONY: demo serve test test-fast soak lint setup
 
 demo: setup
 	.venv/bin/python $(EXAMPLE)/demo.py
@@ -19,6 +19,9 @@ test: lint
 
 test-fast: setup
 	.venv/bin/pytest -m 'not slow' $(ARGS)
+
+soak: setup
+	.venv/bin/python -m tests.soak
 
 lint: setup
 	.venv/bin/ruff check .
