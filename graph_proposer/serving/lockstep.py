@@ -27,7 +27,7 @@ def in_lockstep() -> Iterator[None]:
     def after_a_vote(collective: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         nonlocal heard
         if not torch.compiler.is_compiling():
-            with _disable_current_modes(), torch._C.DisableTorchFunction():  # type: ignore[no-untyped-call]
+            with _disable_current_modes(), torch._C.DisableTorchFunction():
                 heard = heard or on_any_rank(False)
             if heard:
                 raise FailedElsewhere

@@ -106,8 +106,7 @@ class TestWithTheDraftPreserved:
 
         def allocate_again(worker):
             runner = worker.model_runner
-            for cache in runner.kv_caches:
-                cache.fill_(torch.nan)
+            old.fill_(torch.nan)
             worker.initialize_from_config([runner.kv_cache_config])
             runner.capture_model()
 
