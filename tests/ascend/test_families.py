@@ -21,7 +21,7 @@ CASES = {
     "EAGLE-3": (families.eagle3, "AscendEagle3LlamaForCausalLM", GE, "acl"),
     "EAGLE": (families.eagle, "EagleLlamaForCausalLM", GE, "torchair"),
     "GLM-4 MoE": (families.glm4_moe, "Glm4MoeMTP", GE, "acl"),
-    "Qwen3.5": (hybrid_qwen3_5, "Qwen3_5MTP", {}, "acl"),
+    "Qwen3.5": (hybrid_qwen3_5, "Qwen3_5MoeMTP", {}, "acl"),
     "draft model": (partial(families.draft_model, "LlamaForCausalLM", "llama"), "TransformersForCausalLM", {}, "acl"),
 }
 

@@ -93,6 +93,7 @@ def prepare():
     torch_npu.npu.set_device = torch_npu.npu.reset_peak_memory_stats = lambda device=None: None
     torch_npu.npu.max_memory_allocated = torch_npu.npu.memory_allocated = lambda device=None: 0
     stand_in.Stream.wait_event = lambda self, event: None
+    stand_in.Stream.record_event = lambda self, event=None: event or Event()
     GridExecutor.__call__ = _capturable(GridExecutor.__call__)
     tl.debug_barrier = lambda: None
     TritonSemantic.binary_op_sanitize_overflow_impl = lambda *args: None  # a device checks only in debug builds

@@ -35,7 +35,7 @@ def widened(pair):
 
 def hybrid_qwen3_5():
     """Its first layer has linear attention, whose state makes a scheduled block two of the cache's."""
-    pair = families.qwen3_5()
+    pair = families.qwen3_5(experts=True)
     config, tensors = pair.target
     config |= {"layer_types": ["linear_attention", "full_attention"], "linear_conv_kernel_dim": 4}
     config |= {"linear_num_key_heads": 2, "linear_num_value_heads": 4}

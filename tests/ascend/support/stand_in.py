@@ -121,6 +121,9 @@ class StreamRecorder(Recorder):
             launch = partial(func, *args, **kwargs or {})
             self.launches.append(SimpleNamespace(rerun=lambda: tree_leaves(launch())[-1].wait()))
             return launch()
+        if func.is_view and func._can_decompose():  # such as `to` or `reshape`, which may have to copy after all
+            with self:
+                return func.decompose(*args, **kwargs or {})
         if func.namespace != "vllm":
             return super().__torch_dispatch__(func, types, args, kwargs)
         with self:  # Python behind an operator's name: a stream sees only what it launches
