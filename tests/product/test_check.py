@@ -16,72 +16,21 @@ from safetensors.torch import save_file
 from graph_proposer.checkpoint import check as checking
 from graph_proposer.cli import main
 from tests.engine import models
-from tests.support.heads import EVERY_VARIANT, TINY, Checkpoint, random_head
+from tests.product.checkpoints import (
+    AUX,
+    GLM,
+    HEAD,
+    KEPT,
+    PROBLEMS,
+    QWEN3_5,
+    SOUND,
+    T2D,
+    TARGET,
+    changed,
+)
+from tests.support.heads import random_head
 
 EXAMPLE = Path(__file__).parents[2] / "examples/smollm2-135m-eagle3"
-AUX = "eagle_aux_hidden_state_layer_ids"
-TARGET, HEAD = models.target(), random_head()
-D2T = HEAD.tensors["d2t"]
-KEPT = D2T + torch.arange(150)
-T2D = torch.zeros(256, dtype=torch.bool).index_fill(0, KEPT, True)
-
-
-def changed(checkpoint, tensors=(), without=(), **config):
-    kept = {name: x for name, x in checkpoint.tensors.items() if not any(part in name for part in without)}
-    values = {key: value for key, value in (checkpoint.config | config).items() if value is not None}
-    return Checkpoint(values, kept | dict(tensors))
-
-
-def renamed(checkpoint, old, new):
-    return checkpoint._replace(tensors={name.replace(old, new, 1): x for name, x in checkpoint.tensors.items()})
-
-
-def ones(shapes):
-    return {f"{name}.weight": torch.ones(shape) for name, shape in shapes.items()}
-
-
-def layer(prefix, without=()):
-    """One of the target's layers, under another name."""
-    tensors = changed(TARGET, without=without).tensors
-    return {name.replace("model.layers.0.", prefix): x.clone() for name, x in tensors.items() if ".layers.0." in name}
-
-
-def speculators(layer_config=TINY | {"hidden_act": "silu"}, **top):
-    config = {"speculators_model_type": "eagle3", "speculators_config": {}, "draft_vocab_size": 150}
-    inner = {key: value for key, value in layer_config.items() if key not in ("architectures", "draft_vocab_size")}
-    return renamed(HEAD, "midlayer", "layers.0")._replace(config=config | {"transformer_layer_config": inner} | top)
-
-
-QK_NORMS = ones({"midlayer.self_attn.q_norm": 32, "midlayer.self_attn.k_norm": 32})
-PLAIN = "q_norm", "k_norm"
-EAGLE1 = changed(
-    Checkpoint(TINY, layer("layers.0.", (*PLAIN, "input_layernorm")) | ones({"fc": (64, 128)})),
-    architectures=["LlamaForCausalLM"],
-    draft_vocab_size=None,
-)
-GLM = changed(
-    TARGET,
-    layer("model.layers.8.", ["mlp"])
-    | ones({f"model.layers.8.{name}": 64 for name in ("enorm", "hnorm", "shared_head.norm")})
-    | ones({"model.layers.8.eh_proj": (64, 128), "model.layers.8.mlp.gate": (2, 64)})
-    | {"model.layers.8.mlp.gate.e_score_correction_bias": torch.ones(2)}
-    | ones({
-        f"model.layers.8.mlp.{expert}.{name}_proj": (64, 16) if name == "down" else (16, 64)
-        for expert in ("experts.0", "experts.1", "shared_experts") for name in ("gate", "up", "down")
-    }),
-    architectures=["Glm4MoeForCausalLM"], model_type="glm4_moe", num_nextn_predict_layers=1, use_qk_norm=True,
-    n_routed_experts=2, num_experts_per_tok=1, n_shared_experts=1, moe_intermediate_size=16,
-)  # fmt: skip
-QWEN3_5 = Checkpoint(
-    {
-        "architectures": ["Qwen3_5ForConditionalGeneration"],
-        "model_type": "qwen3_5",
-        "text_config": TARGET.config | {"model_type": "qwen3_5_text", "mtp_num_hidden_layers": 1},
-    },
-    layer("mtp.layers.0.")
-    | ones({"mtp.layers.0.self_attn.q_proj": (256, 64), "mtp.fc": (64, 128)})
-    | ones({f"mtp.{name}": 64 for name in ("norm", "pre_fc_norm_embedding", "pre_fc_norm_hidden")}),
-)
 
 
 @pytest.fixture(scope="module")
@@ -114,32 +63,6 @@ def only_problem(report):
     return outcome, problem["code"], f"{problem['message']} {problem['cure']}"
 
 
-SOUND = {
-    "plain": ("eagle3", changed(HEAD, {"t2d": T2D})),
-    "every variant": ("eagle3", random_head(**EVERY_VARIANT)),
-    "borrows both": ("eagle3", models.without_shared(models.perfect_head())),
-    "speculators": ("eagle3", speculators(norm_before_residual=True)),
-    "qwen3": ("eagle3", changed(HEAD, QK_NORMS, architectures=["Qwen3ForCausalLM"], model_type="qwen3")),
-    "two layers": ("eagle3", changed(HEAD, layer("layers.1.", PLAIN), num_hidden_layers=2)),
-    "no aux": ("eagle3", random_head(eagle_config={"use_aux_hidden_state": False})),
-    "nested outputs": ("eagle3", changed(HEAD, eagle_config={AUX: [1, 3, 4], "use_last_layernorm": True})),
-    "two aux": ("eagle3", changed(HEAD, ones({"fc": (64, 128)}), num_aux_hidden_states=2, **{AUX: [0, 8]})),
-    "narrower": ("eagle3", changed(random_head(hidden_size=32), ones({"fc": (32, 192)}), target_hidden_size=64)),
-    "fused": ("eagle3", changed(HEAD, ones({"midlayer.mlp.gate_up_proj": (192, 64)}), ["gate_proj", "up_proj"])),
-    "zero bias": ("eagle3", changed(HEAD, {"fc.bias": torch.zeros(64)})),
-    "packed": ("eagle3", changed(
-        HEAD,
-        {"fc.qweight": torch.ones(24, 64).int(), "fc.qzeros": torch.ones(1, 8).int(), "fc.scales": torch.ones(1, 64)}
-        | {"midlayer.mlp.up_proj.weight": torch.ones(96, 32).byte()}
-        | {"midlayer.mlp.up_proj.weight_scale": torch.ones(1)},
-        ["fc.weight"], quantization_config={"quant_method": "gptq"},
-    )),
-    "eagle-1": ("eagle", EAGLE1),
-    "draft model": ("draft_model", TARGET),
-    "tied draft model": ("draft_model", changed(TARGET, without=["lm_head"], tie_word_embeddings=True)),
-}  # fmt: skip
-
-
 @pytest.mark.parametrize("name", SOUND)
 def test_sound_heads(check, target, tmp_path, name):
     family, head = SOUND[name]
@@ -148,51 +71,6 @@ def test_sound_heads(check, target, tmp_path, name):
 
 
 # "refused" is a fault that stops start-up too.
-PROBLEMS = [
-    ("refused", "missing_d2t", "150 of the target's 256", changed(HEAD, without=["d2t"])),
-    ("refused", "bad_d2t", "such as to 256", changed(HEAD, {"d2t": torch.full([150], 107)})),
-    ("refused", "bad_d2t", "such as to -1", changed(HEAD, {"d2t": torch.full([150], -1)})),
-    ("refused", "bad_d2t", "Subtract arange", changed(HEAD, {"d2t": KEPT, "t2d": T2D})),
-    ("refused", "bad_d2t", "bfloat16", changed(HEAD, {"d2t": D2T.bfloat16()})),
-    ("refused", "wrong_shape", "'d2t' is [149]", changed(HEAD, {"d2t": D2T[:-1]})),
-    ("refused", "left_over_tensors", "whole vocabulary", changed(models.perfect_head(), {"d2t": torch.zeros(256)})),
-    ("refused", "wrong_vocabulary", "512", random_head(vocab_size=512, draft_vocab_size=512)),
-    ("refused", "cannot_share", "own lm_head", changed(HEAD, without=["lm_head"])),
-    ("refused", "cannot_share", "own embed_tokens", changed(SOUND["narrower"][1], without=["embed_tokens"])),
-    ("refused", "missing_tensors", "up_proj", changed(HEAD, without=["up_proj"])),
-    ("refused", "missing_tensors", "'layers.1.", changed(HEAD, num_hidden_layers=2)),
-    ("refused", "missing_tensors", '"bias"', changed(EAGLE1, bias=True)),
-    ("refused", "missing_tensors", "'lm_head.weight'", changed(TARGET, without=["lm_head"])),
-    ("refused", "left_over_tensors", "Qwen3", changed(HEAD, QK_NORMS)),
-    ("refused", "left_over_tensors", '"fc_norm"', changed(random_head(fc_norm=True), fc_norm=None)),
-    ("refused", "wrong_shape", "head_dim", changed(HEAD, head_dim=None)),
-    ("refused", "wrong_width", "hidden size 128, but", random_head(hidden_size=128)),
-    ("refused", "aux_layers", "[9] do not exist", changed(HEAD, **{AUX: [2, 4, 9]})),
-    ("refused", "aux_layers", "[9] do not exist", changed(HEAD, target_layer_ids=[1, 3, 8])),
-    ("refused", "aux_layers", '"num_aux_hidden_states" to 2', changed(HEAD, **{AUX: [2, 4]})),
-    ("refused", "aux_layers", "give 2 states", changed(HEAD, **{AUX: [2, 2, 4]})),
-    ("refused", "unsupported", "'peagle'", speculators(speculators_model_type="peagle")),
-    ("refused", "missing_setting", "hidden_act", speculators(TINY, norm_before_residual=True)),
-    ("refused", "unreadable", "'architectures'", changed(HEAD, architectures=None)),
-    ("refused", "unreadable", "layer numbers", changed(HEAD, **{AUX: "2,4,5"})),
-    ("refused", "unreadable", "hidden_size", changed(HEAD, hidden_size="64")),
-    ("fault", "ignored_tensors", "'fc.bias'", changed(EAGLE1, {"fc.bias": torch.ones(64)})),
-    ("fault", "ignored_tensors", '"mlp_bias"', changed(random_head(mlp_bias=True), mlp_bias=None)),
-    ("fault", "ignored_tensors", '"norm_before_fc"', changed(HEAD, ones({"input_norm": 192}))),
-    ("fault", "ignored_tensors", "'fc.weight'", changed(HEAD, eagle_config={"use_aux_hidden_state": False})),
-    ("fault", "ignored_tensors", "parallel", changed(HEAD, {"mask_hidden": torch.ones(192)})),
-    ("fault", "ignored_setting", "to [2, 3, 7]", changed(HEAD, eagle_config={AUX: [1, 2, 6]})),
-    ("fault", "ignored_setting", "use_last_layernorm", changed(HEAD, eagle_config={"use_last_layernorm": False})),
-    ("fault", "ignored_setting", "norm_output", changed(HEAD, eagle_config={"norm_output": True})),
-    ("fault", "bad_d2t", "different tokens", changed(HEAD, {"d2t": 0 * D2T, "t2d": T2D})),
-    ("fault", "unknown_architecture", "'EagleQwen2ForCausalLM'", changed(EAGLE1, architectures=["Qwen2ForCausalLM"])),
-    ("warning", "odd_d2t", "all zeros", changed(HEAD, {"d2t": 0 * D2T})),
-    ("warning", "aux_order", "ascending", changed(HEAD, **{AUX: [5, 4, 2]})),
-    ("warning", "default_rope", "10000", changed(HEAD, rope_theta=None)),
-    ("warning", "ambiguous_setting", "norm_before_residual", speculators()),
-    ("warning", "few_positions", "--max-model-len 48", changed(TARGET, max_position_embeddings=48)),
-    ("warning", "not_inspected", "OtherForCausalLM", changed(TARGET, architectures=["OtherForCausalLM"])),
-]
 
 
 @pytest.mark.parametrize(("outcome", "code", "words", "head"), PROBLEMS, ids=[" ".join(row[1:3]) for row in PROBLEMS])
