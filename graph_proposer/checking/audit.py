@@ -3,8 +3,10 @@
 import logging
 from collections import Counter
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import partial
 
+from graph_proposer.checking.graphs import Scope
 from graph_proposer.checking.judge import Judge
 from graph_proposer.counts import Counts
 from graph_proposer.dispatcher import Dispatcher, Review
@@ -16,7 +18,16 @@ logger = logging.getLogger("vllm.graph_proposer")
 class Audit:
     """Of each bucket, the `first` rounds and then one in `every`. Ranks count alike, so they audit together."""
 
-    def __init__(self, dispatcher: Dispatcher, judge: Judge, counts: Counts, every: int | None, first: int = 0) -> None:
+    def __init__(
+        self,
+        dispatcher: Dispatcher,
+        judge: Judge,
+        counts: Counts,
+        every: int | None,
+        first: int = 0,
+        syncing: Scope = nullcontext,
+    ) -> None:
+        self._syncing = syncing  # tells a watchdog that waiting for the device is meant
         self._dispatcher, self._judge, self._counts, self._every, self._first = dispatcher, judge, counts, every, first
         self._rounds: Counter[int] = Counter()
 
@@ -30,9 +41,10 @@ class Audit:
         self, bucket: int, num_reqs: int, found: RoundOutputs, run_eagerly: Callable[[], RoundOutputs]
     ) -> RoundOutputs:
         expected = run_eagerly()
-        if self._judge.on_any_rank(not expected.states[:num_reqs].isfinite().all()):
-            return expected  # the target has overflowed on some request, which says nothing about the graph
-        fault = self._judge.fault(found, expected, num_reqs)
+        with self._syncing():
+            if self._judge.on_any_rank(not expected.states[:num_reqs].isfinite().all()):
+                return expected  # the target has overflowed on some request, which says nothing about the graph
+            fault = self._judge.fault(found, expected, num_reqs)
         self._counts.audit(passed=fault is None)
         if fault:
             self._dispatcher.drop(bucket)

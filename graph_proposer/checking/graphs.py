@@ -39,6 +39,15 @@ class Captured(NamedTuple):
     out_of_memory: bool = False
 
 
+class Failure(NamedTuple):
+    """As one rank saw it."""
+
+    fault: str
+    is_error: bool = False
+    is_out_of_memory: bool = False
+    exhausted: str | None = None  # what the backend ran out of
+
+
 class GraphCheck:
     """Use it within `probes.borrowing_blocks()`."""
 
@@ -71,32 +80,36 @@ class GraphCheck:
 
     def capture(self, backend: Backend, bucket: int, steps: int) -> Captured:
         """The graph is kept only if it passes on every rank."""
-        memory, start, on_any_rank = self._used_memory(), time.perf_counter(), self._judge.on_any_rank
-        row, stage, exhausted, is_short, is_broken = Captured(bucket), "capture", None, False, False
-        try:
-            with self._in_lockstep():
-                with self._capturing():
-                    self._dispatcher.capture(backend, bucket, steps)
-                row = Captured(bucket, None, time.perf_counter() - start, max(0, self._used_memory() - memory))
-                if on_any_rank(False):
-                    raise FailedElsewhere
-                stage = "comparison"
-                fault = self._fault(bucket, steps)
-        except (FailedElsewhere, OutOfResources) as error:
-            fault, exhausted = f"{stage} failed: {error}", str(error) if isinstance(error, OutOfResources) else None
-        except Exception as error:
-            fault, is_short = f"{stage} failed: {describe(error)}", _is_out_of_memory(error)
-            is_broken = not is_short
-            on_any_rank(True)  # meets whichever vote the other ranks have reached
-        if fault is None:
+        memory, start = self._used_memory(), time.perf_counter()
+        with self._capturing():  # leaving it may be a collective, so ranks must agree on a failure first
+            failure = self._attempt("capture", lambda: self._dispatcher.capture(backend, bucket, steps))
+        row = Captured(bucket, None, time.perf_counter() - start, max(0, self._used_memory() - memory))
+        failure = failure or self._attempt("comparison", lambda: self._fault(bucket, steps))
+        if failure is None:
             return row._replace(speedup=self._speedup(bucket, steps))
 
         self._dispatcher.drop(bucket)
         # Each rank may have seen another side of the failure, and they must draw one conclusion.
-        is_broken, is_short, is_exhausted = map(on_any_rank, (is_broken, is_short, exhausted is not None))
-        if is_exhausted and not (is_broken or is_short):
-            raise OutOfResources(exhausted or "another rank has no room for the graph")
-        return row._replace(fault=fault, out_of_memory=is_short and not is_broken)
+        causes = failure.is_error, failure.is_out_of_memory, failure.exhausted is not None
+        is_error, is_out_of_memory, is_exhausted = map(self._judge.on_any_rank, causes)
+        if is_exhausted and not (is_error or is_out_of_memory):
+            raise OutOfResources(failure.exhausted or "another rank has no room for the graph")
+        return row._replace(fault=failure.fault, out_of_memory=is_out_of_memory and not is_error)
+
+    def _attempt(self, stage: str, work: Callable[[], str | None]) -> Failure | None:
+        """`work` may return a fault that the ranks have voted on. Every rank gets a failure, or none does."""
+        try:
+            with self._in_lockstep():
+                fault = work() or self._judge.agreed(None)
+        except (FailedElsewhere, OutOfResources) as error:
+            return Failure(
+                f"{stage} failed: {error}", exhausted=str(error) if isinstance(error, OutOfResources) else None
+            )
+        except Exception as error:
+            self._judge.on_any_rank(True)  # meets whichever vote the other ranks have reached
+            is_short = _is_out_of_memory(error)
+            return Failure(f"{stage} failed: {describe(error)}", is_error=not is_short, is_out_of_memory=is_short)
+        return Failure(fault) if fault else None
 
     def _fault(self, bucket: int, steps: int) -> str | None:
         dispatcher, width, limit = self._dispatcher, self._dispatcher.k + 1, self._probes.max_context
@@ -109,6 +122,8 @@ class GraphCheck:
         ):
             survivors = [(first_survivors - 1 + index) % width + 1 for index in range(len(contexts))]
             lengths = self._fill(contexts, survivors, bucket)
+            if fault := self._judge.agreed(None):  # a replay's collectives would wait for a rank that has failed
+                return fault
             found, expected = dispatcher.replay(lengths), dispatcher.run_eagerly(lengths, steps)
             if fault := self._judge.fault(found, expected, len(contexts)):
                 return f"differs from eager: {fault}"

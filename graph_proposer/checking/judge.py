@@ -18,6 +18,7 @@ from graph_proposer.draft.round import RoundOutputs
 TOLERANCES = {torch.float32: 5e-3, torch.float16: 0.03, torch.bfloat16: 0.15, torch.int8: 0.3}
 # In 16 bits a router's tie can swap an expert, and all that follows it moves.
 AFTER_ROUTING = 0.8
+LOGITS_ROWS = 16  # at a time: an audit runs when the cache has taken the device's memory
 
 
 @dataclass(frozen=True)
@@ -64,8 +65,9 @@ class Judge:
         yield "attention", error("attended", comparable), loose
         yield "states", error("states", comparable), loose
         if self.logits is not None:
-            logits = self.logits(found.states[:num_reqs].flatten(0, 1))
-            yield "drafts", _shortfall(logits.cpu(), drafts.flatten()), tolerance
+            states = found.states[:num_reqs].flatten(0, 1).split(LOGITS_ROWS)
+            parts = zip(states, drafts.flatten().split(LOGITS_ROWS), strict=True)
+            yield "drafts", max(_shortfall(self.logits(rows), tokens) for rows, tokens in parts), tolerance
 
 
 def _relative_error(found: Tensor, expected: Tensor) -> float:
@@ -81,7 +83,9 @@ def _shortfall(logits: Tensor, drafts: Tensor) -> float:
     if drafts.min() < 0 or drafts.max() >= logits.shape[1]:
         return torch.inf
     rounding, logits = 2 * torch.finfo(logits.dtype).eps, logits.float()
-    best, in_vocabulary = logits.amax(1), logits.where(logits > -torch.inf, torch.nan)
-    spread = (in_vocabulary - in_vocabulary.nanmean(1, keepdim=True)).square().nanmean(1).sqrt()
-    gap = (best - logits.gather(1, drafts[:, None])[:, 0] - rounding * best.abs()).clamp(min=0)
-    return (gap / spread.clamp(min=1e-30)).nan_to_num(torch.inf, torch.inf).max().item()
+    best, in_vocabulary = logits.amax(1), logits > -torch.inf
+    count = in_vocabulary.sum(1, keepdim=True)
+    mean = logits.where(in_vocabulary, 0).sum(1, keepdim=True) / count
+    spread = ((logits - mean).where(in_vocabulary, 0).square().sum(1) / count[:, 0]).sqrt()
+    gap = (best - logits.gather(1, drafts[:, None].to(logits.device))[:, 0] - rounding * best.abs()).clamp(min=0)
+    return (gap / spread.clamp(min=1e-30)).cpu().nan_to_num(torch.inf, torch.inf).max().item()

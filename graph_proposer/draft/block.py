@@ -5,7 +5,7 @@ from functools import partial
 from torch import Tensor
 
 from graph_proposer.draft.operators import Layer, Operators
-from graph_proposer.draft.projection import Projection, every_row
+from graph_proposer.draft.projection import Projection
 from graph_proposer.draft.sharding import Ranks, column_parallel, row_parallel
 from graph_proposer.draft.weights import BlockWeights, HeadWeights
 
@@ -39,7 +39,7 @@ class Block:
         return self._mlp(x), residual
 
     def _norm(self, weight: Tensor | None) -> Layer:
-        return every_row if weight is None else partial(self._operators.rms_norm, weight=weight, eps=self._eps)
+        return (lambda x: x) if weight is None else partial(self._operators.rms_norm, weight=weight, eps=self._eps)
 
 
 def _dense_mlp(weights: BlockWeights, operators: Operators, ranks: Ranks) -> Layer:

@@ -33,8 +33,8 @@ class Projection:
         head_dim: int | None = None,
         interleaved: bool = False,
         gated: bool = False,
-        q_norm: Layer = every_row,
-        k_norm: Layer = every_row,
+        q_norm: Layer = lambda x: x,
+        k_norm: Layer = lambda x: x,
     ) -> None:
         self.rotary = Rotary(cos_sin, interleaved, operators)
         self._dim, self._gated = head_dim or cos_sin.shape[1], gated

@@ -58,8 +58,8 @@ class HeadWeights(BlockWeights):
         """Whether every layer is plain tensors. A compiler cannot be trusted to see all that a callable does."""
         return not any(map(callable, _leaves(self)))
 
-    def addresses(self) -> list[int]:
-        return [leaf.data_ptr() for leaf in _leaves(self) if isinstance(leaf, Tensor)]
+    def tensors(self) -> list[Tensor]:
+        return [leaf for leaf in _leaves(self) if isinstance(leaf, Tensor)]
 
 
 def _leaves(node: object) -> Iterator[object]:

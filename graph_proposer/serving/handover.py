@@ -6,6 +6,7 @@ The round bypasses vLLM's attention layer and its draft sampler, and other featu
 from collections.abc import Callable
 from typing import Any
 
+from vllm import envs
 from vllm.distributed import get_tp_group
 from vllm.platforms import current_platform
 
@@ -52,6 +53,8 @@ HANDOVERS: dict[str, Callable[[Any], object]] = {
         or s.vllm_config.parallel_config.prefill_context_parallel_size > 1
     ),
     "pipeline parallelism": lambda s: s.vllm_config.parallel_config.pipeline_parallel_size > 1,
+    # Its all-reduce switches to the memory pool of vLLM's graphs, and ours have their own.
+    "NCCL symmetric memory": lambda s: envs.VLLM_USE_NCCL_SYMM_MEM,
     "LoRA": lambda s: s.vllm_config.lora_config is not None,
     "latent attention (MLA)": lambda s: s.draft_model_config.use_mla,
     "this draft architecture": lambda s: family_of(s.model) is None,

@@ -12,6 +12,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 from vllm.logger import init_logger
+from vllm.utils.gpu_sync_debug import gpu_sync_allowed
 from vllm.v1.worker.gpu.spec_decode.eagle.speculator import EagleSpeculator
 from vllm.v1.worker.gpu.spec_decode.mtp.speculator import MTPSpeculator
 from vllm.v1.worker.gpu.spec_decode.standalone_ar.speculator import StandaloneARSpeculator
@@ -19,6 +20,7 @@ from vllm.v1.worker.gpu.spec_decode.standalone_ar.speculator import StandaloneAR
 from graph_proposer.dispatcher import Fallback
 from graph_proposer.proposer import GraphProposer
 from graph_proposer.serving.borrow import Pages, on_any_rank
+from graph_proposer.serving.memory import addresses, has_stale_copy, lies_within
 from graph_proposer.serving.parts import Parts
 from graph_proposer.serving.sharing import load_beside
 from graph_proposer.serving.start_up import StartUp
@@ -50,7 +52,7 @@ class GraphSpeculator(Parts):
             self._hand_over(reason)
             return
         start = time.perf_counter()
-        self.head = self.create_head()
+        self.head, self._addresses = self.create_head(), addresses(self.model)
         self.start_up_seconds += time.perf_counter() - start
         self._witness = self._own_weights().clone()
         self.model.refresh_derived_weights = self._on_reload  # vLLM calls it once the target's weights are replaced
@@ -61,7 +63,8 @@ class GraphSpeculator(Parts):
 
     def set_attn(self, *args: Any, **kwargs: Any) -> None:
         super().set_attn(*args, **kwargs)
-        self.proposer = None  # a new cache follows, and the graphs point into the old one
+        # A new cache follows. The graphs point into the old one, and any view of it would keep all of it allocated.
+        self.proposer = self._start_up = self._cache = None
         self._has_captured = False
 
     def capture(self) -> None:
@@ -72,7 +75,9 @@ class GraphSpeculator(Parts):
             self._set_up()
         elif not self.setting_without_graphs:
             self._capture_graphs(self.proposer)
-        if self.proposer is None or self.also_capture_stock:
+        # Stock's pass ingests a deep draft's prompts, and on CUDA it has piecewise graphs for that.
+        ingests = self.device.type == "cuda" and self.proposer and self.proposer.dispatcher.needs_prefill
+        if self.proposer is None or self.also_capture_stock or ingests:
             super().capture()
 
     @torch.inference_mode()
@@ -107,7 +112,9 @@ class GraphSpeculator(Parts):
         return super().propose(*args, **kwargs)
 
     def shutdown(self) -> None:
-        self.proposer = self._start_up = None
+        self.proposer = self._start_up = self._cache = None
+        if hasattr(self, "head"):  # the model may outlive the runner, and the hook would keep us with it
+            vars(self.model).pop("refresh_derived_weights", None)
         self.counts.drafting_on("", "", "")
         self.counts.serving_with([])
         super().shutdown()
@@ -118,12 +125,14 @@ class GraphSpeculator(Parts):
     def _current_proposer(self, step: Step) -> GraphProposer | None:
         """None once handed over. Built on first use, because vLLM allocates the cache after its last set-up call."""
         if self._was_reloaded:
-            self._follow_reload()
-        if self.proposer is not None and self.attentions[0].kv_cache is not self._cache:
+            with gpu_sync_allowed():
+                self._follow_reload()
+        if self.proposer is not None and not lies_within(self.attentions[0].kv_cache, self._cache):
             self.proposer = None
         self._has_served |= not step.dummy_run
-        if self.proposer is None:
-            self._set_up()
+        if self.proposer is None and not self.handed_over:
+            with gpu_sync_allowed():
+                self._set_up()
         return self.proposer
 
     @torch.inference_mode()
@@ -181,11 +190,11 @@ class GraphSpeculator(Parts):
                 "Restart with --sleep-preserve-parameter-names 'draft.*'."
             )
         # A graph that reads the parameters in place sees their new values as it is.
-        moved = self.borrow_weights().addresses() != self.head.weights.addresses()
+        moved = addresses(self.model) != self._addresses or has_stale_copy(self.head.weights, self.borrow_weights())
         if not self.handed_over and on_any_rank(moved or self.head.operators.copies_weights):
             logger.info("graph-proposer sets the draft up again, for the reloaded weights.")
             self.proposer = self._start_up = None
-            self.head = self.create_head()
+            self.head, self._addresses = self.create_head(), addresses(self.model)
 
     def _own_weights(self) -> Tensor:
         """A small tensor that no draft shares with its target."""

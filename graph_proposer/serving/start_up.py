@@ -10,6 +10,7 @@ from functools import partial
 import torch
 from vllm.distributed.parallel_state import graph_capture
 from vllm.logger import init_logger
+from vllm.utils.gpu_sync_debug import gpu_sync_allowed
 
 from capture.buckets import fit_buckets
 from graph_proposer.attention.reader import Reader
@@ -84,7 +85,9 @@ class StartUp:
         speculator.backend_name, proposer, kept = best
         first = FIRST_ROUNDS if self._num_blocks == 1 else 0
         if speculator.options.audit or first:
-            proposer.audit = Audit(proposer.dispatcher, self._judge(), proposer.counts, speculator.options.audit, first)
+            proposer.audit = Audit(
+                proposer.dispatcher, self._judge(), proposer.counts, speculator.options.audit, first, gpu_sync_allowed
+            )
         self._log_table(kept)
         return proposer
 
@@ -92,7 +95,7 @@ class StartUp:
         speculator, buckets = self._speculator, proposer.dispatcher.buckets
         backend = speculator.backend_name if buckets else "eager"
         reason = self._reason or speculator.setting_without_graphs or ("" if buckets else "not_captured")
-        if buckets and not reason and backend != speculator.options.backend != "auto":
+        if buckets and not reason and speculator.options.backend not in ("auto", backend):
             reason = "unsupported_draft"
         speculator.counts.drafting_on(backend, reason, "stepped_down" if self._reason else "passed")
         speculator.counts.serving_with(buckets)

@@ -31,6 +31,7 @@ def settings():
         "adaptive verification": {"speculative_config.enable_adaptive_verification": True},
         "context parallelism": {f"{parallel}.decode_context_parallel_size": 2},
         "pipeline parallelism": {f"{parallel}.pipeline_parallel_size": 2},
+        "NCCL symmetric memory": {"envs.VLLM_USE_NCCL_SYMM_MEM": True},
         "LoRA": {"vllm_config.lora_config": object()},
         "latent attention (MLA)": {"draft_model_config": SimpleNamespace(use_mla=True)},
         "this draft architecture": {"model": torch.nn.Module()},
@@ -54,9 +55,9 @@ def speculator(folders):
 
 
 def test_every_row_matches_its_setting(speculator):
-    from graph_proposer.serving.handover import HANDOVERS, current_platform
+    from graph_proposer.serving.handover import HANDOVERS, current_platform, envs
 
-    speculator.platform = current_platform
+    speculator.platform, speculator.envs = current_platform, envs
     assert settings().keys() == HANDOVERS.keys()
     for reason, changes in settings().items():
         assert speculator.handover_reason() is None

@@ -5,7 +5,8 @@ import torch
 
 from graph_proposer.draft.cpu_operators import CpuOperators
 from graph_proposer.serving.parts import Parts
-from tests.engine import models
+from tests.engine import families, models
+from tests.engine.harness import engine
 from tests.engine.live import live, metric
 from tests.support.heads import random_head
 
@@ -101,6 +102,13 @@ class TestWithTheDraftPreserved:
         assert_replays_right(server, "old")
         assert attention.kv_cache.any() and not old.any()
 
+    def test_a_new_view_of_the_same_cache_needs_no_new_graphs(self, server, monkeypatch):
+        """As on CUDA, where vLLM reserves more than it will use, and narrows the view after capture."""
+        attention, before = server.speculator.attentions[0], captures()
+        monkeypatch.setattr(attention, "kv_cache", attention.kv_cache[:-1])
+        assert_replays_right(server, "old")
+        assert captures() == before
+
     def test_a_cache_that_vllm_allocates_again(self, server):
         """As on a device, where graphs are first captured over a small cache to measure their memory."""
 
@@ -118,6 +126,18 @@ class TestWithTheDraftPreserved:
         before = captures()
         assert_replays_right(server, "old")
         assert captures() == before and old.isnan().all()
+
+
+def test_a_derived_tensor_alone_is_no_reason_to_capture_again(tmp_path):
+    """Qwen3.5's norms are borrowed as 1 + weight, which is a new tensor each time."""
+    folder, _ = families.qwen3_5().save(tmp_path)
+    with engine(folder, None, "graph_mtp", {"strict": True}) as llm:
+        (speculator,) = llm.collective_rpc(lambda worker: worker.model_runner.speculator)
+        for change, captured in ((0, 2), (0.5, 4)):
+            speculator.model.model.norm.weight.data.add_(change)
+            llm.collective_rpc(lambda worker: worker.model_runner.on_target_weights_replaced())
+            llm.generate({"prompt_token_ids": [1, 2]}, use_tqdm=False)
+            assert speculator.counts.captures == captured
 
 
 def test_a_draft_that_sleep_discarded_is_logged_and_counted(paths, log):
