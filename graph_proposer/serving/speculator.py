@@ -114,7 +114,7 @@ class GraphSpeculator(Parts):
     def shutdown(self) -> None:
         self.proposer = self._start_up = self._cache = None
         if hasattr(self, "head"):  # the model may outlive the runner, and the hook would keep us with it
-            vars(self.model).pop("refresh_derived_weights", None)
+            self.model.__dict__.pop("refresh_derived_weights", None)
         self.counts.drafting_on("", "", "")
         self.counts.serving_with([])
         super().shutdown()
