@@ -31,17 +31,21 @@ _BOOKKEEPING = (
 )
 
 
+def _argmax(logits: torch.Tensor) -> torch.Tensor:
+    return torch.from_numpy(logits.float().numpy().argmax(-1))  # numpy's is vectorized, and torch's is not
+
+
 def _sample(call: SimpleNamespace) -> Any:
     # A draft's call may be part of a graph, which cannot branch on a temperature.
     if call.is_drafting or call.bias is not None or call.temperature[call.expanded_idx_mapping].any():
         return None
-    return call.logits.argmax(-1)
+    return _argmax(call.logits)
 
 
 def _verify(call: SimpleNamespace) -> Any:
     if call.synthetic_conditional_rates is not None or call.fly_window_size or call.temperature[call.idx_mapping].any():
         return None
-    best, drafts = call.target_logits.argmax(-1).tolist(), call.draft_sampled[1:].tolist()
+    best, drafts = _argmax(call.target_logits).tolist(), call.draft_sampled[1:].tolist()
     rows, counts = [], []
     for start, end in pairwise(call.cu_num_logits.tolist()):
         last = next((i for i in range(start, end - 1) if best[i] != drafts[i]), end - 1)

@@ -65,7 +65,7 @@ class StartUp:
     def graphs(self, proposer: GraphProposer) -> GraphProposer:
         """With the graphs of the first backend and reader whose buckets all pass, or else of those that had most."""
         speculator = self._speculator
-        ladder = [(backend, readers) for backend in speculator.backends() for readers in self._reader_choices()]
+        ladder = [(backend, readers) for readers in self._reader_choices() for backend in speculator.backends()]
         eager, best = proposer, (ladder[0][0], proposer, list[Captured]())
         for rung, (backend, readers) in enumerate(ladder):
             name = backend if readers is self._readers else f"{backend}, gathering"
