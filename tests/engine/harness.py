@@ -37,7 +37,9 @@ class Run(NamedTuple):
         """The text so far -> the drafts that followed it."""
         proposals = [proposal for proposal in self.ranks[rank]["proposals"] if proposal.drafts]
         texts = [tuple(self._text(p)[: p.start + len(p.states) + 1]) for p in proposals]
-        # A step that is fed a token past the length limit has no defined position, and its draft is never verified.
+        if self.report["method"] != "draft_model":
+            return {text: p.drafts for text, p in zip(texts, proposals, strict=True)}
+        # Past the length limit stock overwrites its last cache slot. Such a draft is never verified.
         return {text: p.drafts[: MAX_MODEL_LEN + 1 - len(text)] for text, p in zip(texts, proposals, strict=True)}
 
     def accepted_counts(self):

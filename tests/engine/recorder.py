@@ -60,6 +60,7 @@ class Recorder:
         speculator = self.model_runner.speculator
         proposer = getattr(speculator, "proposer", None)
         return {
+            "method": speculator.method,
             "proposals": self.proposals,
             "steps": self.steps,
             "idle_steps": self.idle_steps,

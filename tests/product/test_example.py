@@ -45,11 +45,22 @@ def test_the_demo():
     assert re.search(r"Fallbacks by reason: .*prefill: \d+", output) and "no_graphs" not in output
 
 
+def acceptance_length(*arguments):
+    output = run("acceptance.py", *arguments)  # among vLLM's log lines
+    return json.loads(re.search(r'{"acceptance_length".*}', output)[0])["acceptance_length"]
+
+
+EAGER = "--options", '{"backend": "eager", "strict": true}'  # spares a compile; parity holds the graphs to it
+
+
 @pytest.mark.slow
 def test_acceptance_on_unseen_prompts():
-    def acceptance_length(*arguments):
-        output = run("acceptance.py", "--max-tokens", "48", *arguments)  # among vLLM's log lines
-        return json.loads(re.search(r'{"acceptance_length".*}', output)[0])["acceptance_length"]
+    ours, stock = (acceptance_length("--max-tokens", "48", *method) for method in (EAGER, ("--method", "eagle3")))
+    assert ours >= 1.6 and ours == pytest.approx(stock, rel=0.01)
 
-    ours = acceptance_length("--options", '{"backend": "eager"}')  # spares a compile; parity holds the graphs to it
-    assert ours >= 1.6 and ours == pytest.approx(acceptance_length("--method", "eagle3"), rel=0.01)
+
+@pytest.mark.slow
+def test_a_real_draft_model_is_accepted_as_often_as_under_stock():
+    few = "--max-tokens", "24", "--every", "6"
+    ours = acceptance_length(*few, "--method", "graph_draft_model", *EAGER)
+    assert ours >= 2 and ours == pytest.approx(acceptance_length(*few, "--method", "draft_model"), rel=0.01)
