@@ -29,6 +29,16 @@ def no_forced_collections(monkeypatch):
     monkeypatch.setattr(gc, "collect", lambda generation=2: 0)
 
 
+@pytest.fixture(autouse=True, scope="module")
+def no_groups_left():
+    """An engine that fails to start leaves its process groups, and the next file's would take them for its own."""
+    yield
+    from vllm.distributed import destroy_distributed_environment, destroy_model_parallel
+
+    destroy_model_parallel()
+    destroy_distributed_environment()
+
+
 @pytest.fixture(autouse=True, scope="session")
 def models_import_here():
     """vLLM inspects each new architecture in a process of its own, which takes as long as ten tiny engines.
