@@ -66,7 +66,7 @@ def test_an_idle_data_parallel_rank_holds_nobody_up(tmp_path):
     ranks = [torch.load(path, weights_only=False) for path in tmp_path.glob("*.recording")]
     assert len(ranks) == 2 and all(rank["idle_steps"] for rank in ranks)
     assert_served(Run(texts, ranks, 0))
-    assert_same_drafts(Run(texts, [{"proposals": ranks[0]["proposals"] + ranks[1]["proposals"]}], 0), stock)
+    assert_same_drafts(Run(texts, [ranks[0] | {"proposals": ranks[0]["proposals"] + ranks[1]["proposals"]}], 0), stock)
 
 
 def reason(worker):
