@@ -65,7 +65,9 @@ class GraphProposer:
             try:
                 if check is None:
                     self.dispatcher.capture(backend, bucket, steps[bucket])
-                rows.append(Captured(bucket) if check is None else check.capture(backend, bucket, steps[bucket]))
+                    rows.append(Captured(bucket))
+                else:
+                    rows.append(check.capture(backend, bucket, steps[bucket]))
             except OutOfResources as error:
                 dropped = largest_first[len(rows) :]
                 logger.warning(

@@ -19,6 +19,7 @@ from graph_proposer.devices import check_quantization  # noqa: E402
 from graph_proposer.serving.checks import check_at_start_up  # noqa: E402
 from graph_proposer.serving.metrics import publish_handover, publish_metrics  # noqa: E402
 from graph_proposer.serving.options import Options  # noqa: E402
+from graph_proposer.serving.settings import announce_handover  # noqa: E402
 
 logger = init_logger("vllm.graph_proposer")
 
@@ -62,11 +63,9 @@ class GraphConfig(speculator_config.DraftModelSpeculatorConfig):
             spec.custom_method = method
             return False
         reason = f"drafts that need {stock.__name__.removesuffix('Config')}"
-        if options.strict:
-            raise ValueError(f"graph-proposer does not serve {reason}, and speculator_options.strict is set.")
+        announce_handover(reason, spec.method, strict=options.strict)
         spec.speculator_options = None
         publish_handover(reason)
-        logger.warning("graph-proposer does not serve %s, so vLLM's stock %s speculator drafts.", reason, spec.method)
         return True
 
     @classmethod

@@ -1,4 +1,4 @@
-"""What vLLM's settings ask of the draft's graphs."""
+"""What a run's settings ask of the draft's graphs, and of a hand-over."""
 
 from typing import Any
 
@@ -9,6 +9,12 @@ from vllm.v1.spec_decode.dynamic.utils import build_dynamic_sd_schedule_lookup
 from capture.buckets import fit_buckets, thin_buckets
 
 logger = init_logger("vllm.graph_proposer")
+
+
+def announce_handover(reason: str, method: str, *, strict: bool) -> None:
+    if strict:
+        raise ValueError(f"graph-proposer does not serve {reason}, and speculator_options.strict is set.")
+    logger.warning("graph-proposer does not serve %s, so vLLM's stock %s speculator drafts.", reason, method)
 
 
 def setting_without_graphs(vllm_config: Any, backend: str) -> str | None:

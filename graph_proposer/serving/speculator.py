@@ -22,6 +22,7 @@ from graph_proposer.proposer import GraphProposer
 from graph_proposer.serving.borrow import Pages, on_any_rank
 from graph_proposer.serving.memory import addresses, has_stale_copy, lies_within
 from graph_proposer.serving.parts import Parts
+from graph_proposer.serving.settings import announce_handover
 from graph_proposer.serving.sharing import load_beside
 from graph_proposer.serving.start_up import StartUp
 from graph_proposer.serving.step import Step
@@ -202,11 +203,9 @@ class GraphSpeculator(Parts):
         return weight
 
     def _hand_over(self, reason: str) -> None:
-        if self.options.strict:
-            raise ValueError(f"graph-proposer does not serve {reason}, and speculator_options.strict is set.")
+        announce_handover(reason, self.method, strict=self.options.strict)
         self.handed_over = reason
         self.counts.drafting_on("stock", reason, "not_run")
-        logger.warning("graph-proposer does not serve %s, so vLLM's stock %s speculator drafts.", reason, self.method)
 
 
 class GraphEagle3Speculator(GraphSpeculator, EagleSpeculator):
