@@ -1,6 +1,6 @@
 """Compiles a deep model's graph layer by layer, each distinct layer once.
 
-A compiler's time grows with the graph, and thirty layers over three steps would take it tens of minutes.
+A compiler's time grows with the graph, and a draft of thirty layers has ninety in a round of three steps.
 """
 
 import operator

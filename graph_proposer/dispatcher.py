@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch._C._profiler import _RecordFunctionFast as profiler_range  # a tenth of record_function's cost
+from torch._C._profiler import _RecordFunctionFast as profiler_range  # record_function would dispatch operators
 
 from capture.backend import Backend, Replay
 from capture.buckets import select_bucket
