@@ -8,8 +8,8 @@ import torch
 import torch_npu
 from torch import Tensor
 
-from capture.acl_attention import ATTENTION, LENGTHS, SubstituteAttention, attention_lengths
-from capture.backend import Backend, BuffersT, Function, HostLengths, OutOfResources, Outputs, Replay
+from graph_proposer.capture.acl_attention import ATTENTION, LENGTHS, SubstituteAttention, attention_lengths
+from graph_proposer.capture.backend import Backend, BuffersT, Function, HostLengths, OutOfResources, Outputs, Replay
 
 # No capture starts with less than this free: the sampler and the collectives allocate after us.
 RESERVE_BYTES = 256 << 20

@@ -8,7 +8,7 @@ import torch_npu  # noqa: F401  # registers torch.ops.npu
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from capture.backend import HostLengths
+from graph_proposer.capture.backend import HostLengths
 
 ATTENTION = torch.ops.npu.npu_fused_infer_attention_score
 LENGTHS = "actual_seq_lengths_kv"

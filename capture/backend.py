@@ -34,12 +34,12 @@ class Entry(NamedTuple):
 
 
 BACKENDS = {
-    "eager": Entry("capture.eager:EagerBackend", None),
-    "replay": Entry("capture.replay:ReplayBackend", "cpu"),
-    "inductor": Entry("capture.inductor:InductorBackend", "cpu"),
-    "cuda": Entry("capture.cuda:CudaBackend", "cuda"),
-    "acl": Entry("capture.acl:AclBackend", "npu"),
-    "torchair": Entry("capture.torchair_backend:TorchairBackend", "npu"),
+    "eager": Entry("graph_proposer.capture.eager:EagerBackend", None),
+    "replay": Entry("graph_proposer.capture.replay:ReplayBackend", "cpu"),
+    "inductor": Entry("graph_proposer.capture.inductor:InductorBackend", "cpu"),
+    "cuda": Entry("graph_proposer.capture.cuda:CudaBackend", "cuda"),
+    "acl": Entry("graph_proposer.capture.acl:AclBackend", "npu"),
+    "torchair": Entry("graph_proposer.capture.torchair_backend:TorchairBackend", "npu"),
 }
 DEFAULTS = {"cpu": "inductor", "cuda": "cuda", "npu": "acl"}
 

@@ -2,7 +2,7 @@
 
 from typing import Generic
 
-from capture.backend import BuffersT
+from graph_proposer.capture.backend import BuffersT
 
 
 class StaticBuffers(Generic[BuffersT]):

@@ -6,9 +6,9 @@ from weakref import WeakSet
 import torch
 from torch import Tensor, fx
 
-from capture.backend import Backend, BuffersT, Function, HostLengths, Outputs, Replay
-from capture.regions import Compiled, compile_regions
-from capture.trace import trace
+from graph_proposer.capture.backend import Backend, BuffersT, Function, HostLengths, Outputs, Replay
+from graph_proposer.capture.regions import Compiled, compile_regions
+from graph_proposer.capture.trace import trace
 
 
 def _compile(module: fx.GraphModule, inputs: list[Tensor], repeats: int = 1) -> Compiled:

@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from capture.backend import Backend, BuffersT, Function, HostLengths, Replay
+from graph_proposer.capture.backend import Backend, BuffersT, Function, HostLengths, Replay
 
 
 class EagerBackend(Backend):

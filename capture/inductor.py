@@ -6,10 +6,10 @@ from pathlib import Path
 import torch
 from torch import Tensor, fx
 
-from capture.backend import Backend, BuffersT, Function, HostLengths, Replay
-from capture.build_cache import cached_build
-from capture.regions import Compiled, compile_regions, uncompiled
-from capture.trace import trace
+from graph_proposer.capture.backend import Backend, BuffersT, Function, HostLengths, Replay
+from graph_proposer.capture.build_cache import cached_build
+from graph_proposer.capture.regions import Compiled, compile_regions, uncompiled
+from graph_proposer.capture.trace import trace
 
 SETTINGS = {
     "cpp.min_chunk_size": 16384,  # waking a thread costs more than a smaller loop does

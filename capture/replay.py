@@ -12,8 +12,8 @@ from torch._ops import OpOverload
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from capture.backend import Backend, BuffersT, Function, HostLengths, Outputs, Replay
-from capture.host_sync import forbid_host_sync
+from graph_proposer.capture.backend import Backend, BuffersT, Function, HostLengths, Outputs, Replay
+from graph_proposer.capture.host_sync import forbid_host_sync
 
 
 class Launch(NamedTuple):

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 import torch_npu
 
-from capture.acl_attention import ATTENTION, attention_lengths
-from capture.backend import Backend, BuffersT, Function, HostLengths, Outputs, Replay
-from capture.torchair_trace import Trace, trace
+from graph_proposer.capture.acl_attention import ATTENTION, attention_lengths
+from graph_proposer.capture.backend import Backend, BuffersT, Function, HostLengths, Outputs, Replay
+from graph_proposer.capture.torchair_trace import Trace, trace
 
 
 class TorchairBackend(Backend):

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 from torch import Tensor, fx
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from capture.acl_attention import ATTENTION, LENGTHS, SubstituteAttention, attention_lengths
-from capture.backend import BuffersT, Function, HostLengths
+from graph_proposer.capture.acl_attention import ATTENTION, LENGTHS, SubstituteAttention, attention_lengths
+from graph_proposer.capture.backend import BuffersT, Function, HostLengths
 
 
 class Trace(NamedTuple):

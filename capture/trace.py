@@ -13,8 +13,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 from torch.utils.weak import WeakIdKeyDictionary
 
-from capture.backend import BuffersT, Function, HostLengths
-from capture.host_sync import forbid_host_sync
+from graph_proposer.capture.backend import BuffersT, Function, HostLengths
+from graph_proposer.capture.host_sync import forbid_host_sync
 
 
 class _Tracer(TorchDispatchMode):

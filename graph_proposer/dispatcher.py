@@ -9,13 +9,13 @@ import torch
 from torch import Tensor
 from torch._C._profiler import _RecordFunctionFast as profiler_range  # record_function would dispatch operators
 
-from capture.backend import Backend, Replay
-from capture.buckets import select_bucket
-from capture.buffers import StaticBuffers
 from graph_proposer.attention.reader import Reader
 from graph_proposer.attention.state import AttentionState, Progress, classify
 from graph_proposer.attention.window import Window
 from graph_proposer.batch import Batch
+from graph_proposer.capture.backend import Backend, Replay
+from graph_proposer.capture.buckets import select_bucket
+from graph_proposer.capture.buffers import StaticBuffers
 from graph_proposer.draft.head import Head
 from graph_proposer.draft.round import RoundInputs, RoundOutputs, draft_round, prefill_keys_values
 from graph_proposer.draft.weights import HeadWeights

@@ -7,16 +7,16 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from capture.backend import Backend, OutOfResources
-from capture.buckets import fit_buckets
 from graph_proposer.attention.reader import Reader
 from graph_proposer.batch import Batch
-from graph_proposer.checking.audit import Audit
-from graph_proposer.checking.graphs import Captured, GraphCheck
+from graph_proposer.capture.backend import Backend, OutOfResources
+from graph_proposer.capture.buckets import fit_buckets
 from graph_proposer.counts import Counts as Counts
 from graph_proposer.dispatcher import Dispatcher, Prefill
 from graph_proposer.draft.head import Head
 from graph_proposer.draft.weights import HeadWeights
+from graph_proposer.selfcheck.audit import Audit
+from graph_proposer.selfcheck.graphs import Captured, GraphCheck
 
 logger = logging.getLogger("vllm.graph_proposer")  # under vLLM's logger, so that a server prints it
 

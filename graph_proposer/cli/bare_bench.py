@@ -9,9 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from capture.backend import create_backend, resolve_backend
 from graph_proposer.attention.state import Progress
 from graph_proposer.batch import Batch
+from graph_proposer.capture.backend import create_backend, resolve_backend
 from graph_proposer.cli.report import Case, Report
 from graph_proposer.cli.shapes import SHAPES, Shape, random_weights
 from graph_proposer.cli.timing import Floor, Stopwatch, Timing

@@ -19,7 +19,7 @@ from vllm.v1.worker import gpu_worker
 from vllm.v1.worker.gpu.cudagraph_utils import CudaGraphManager
 from vllm.v1.worker.worker_base import CompilationTimes
 
-from capture.build_cache import has_compiler
+from graph_proposer.capture.build_cache import has_compiler
 from graph_proposer.host import experts, kernels, step, stores
 from graph_proposer.host.linear import pack_linears
 

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from capture.build_cache import cached_build, compiler
+from graph_proposer.capture.build_cache import cached_build, compiler
 
 _HERE = Path(__file__).parent
 _FLAGS = [

@@ -24,11 +24,11 @@ from vllm_ascend.worker.v2.spec_decode.eagle.speculator import AscendEagleSpecul
 from vllm_ascend.worker.v2.spec_decode.mtp.speculator import AscendMTPSpeculator
 from vllm_ascend.worker.v2.spec_decode.standalone_ar.speculator import AscendStandaloneARSpeculator
 
-from capture.acl import AclBackend
-from capture.backend import Backend
-from capture.torchair_backend import TorchairBackend
 from graph_proposer.attention.ascend import AscendGatherReader, AscendReader, as_pages, fused_attention_obstacle
 from graph_proposer.attention.reader import Reader
+from graph_proposer.capture.acl import AclBackend
+from graph_proposer.capture.backend import Backend
+from graph_proposer.capture.torchair_backend import TorchairBackend
 from graph_proposer.draft.ascend import AscendInt8Operators, AscendOperators
 from graph_proposer.draft.operators import Operators
 from graph_proposer.serving.borrow import is_unquantized, on_any_rank

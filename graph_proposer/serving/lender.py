@@ -11,7 +11,7 @@ from vllm.model_executor.layers.layernorm import GemmaRMSNorm
 from vllm.model_executor.layers.linear import ColumnParallelLinear, UnquantizedLinearMethod
 from vllm.model_executor.layers.vocab_parallel_embedding import UnquantizedEmbeddingMethod
 
-from capture.opaque import Opaque
+from graph_proposer.capture.opaque import Opaque
 from graph_proposer.draft.operators import Dense, Layer
 from graph_proposer.draft.sharding import VocabShard
 

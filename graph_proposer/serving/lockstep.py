@@ -13,7 +13,7 @@ import torch
 from torch.utils._python_dispatch import _disable_current_modes
 from vllm.distributed import get_tp_group
 
-from graph_proposer.checking.graphs import FailedElsewhere
+from graph_proposer.selfcheck.graphs import FailedElsewhere
 from graph_proposer.serving.borrow import on_any_rank
 
 # Below the operators that a graph records, so no vote is ever replayed.

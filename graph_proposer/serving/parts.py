@@ -14,10 +14,10 @@ from vllm.logger import init_logger
 from vllm.platforms import current_platform
 from vllm.v1.worker.gpu.spec_decode.autoregressive.speculator import AutoRegressiveSpeculator
 
-from capture.backend import Backend, create_backend, resolve_backend
-from capture.build_cache import compiler
 from graph_proposer.attention.gather import gather_peak_bytes
 from graph_proposer.attention.reader import Reader
+from graph_proposer.capture.backend import Backend, create_backend, resolve_backend
+from graph_proposer.capture.build_cache import compiler
 from graph_proposer.counts import Counts
 from graph_proposer.devices import operators_for, reader_for
 from graph_proposer.draft.head import Head, Sampler
@@ -26,10 +26,10 @@ from graph_proposer.draft.weights import HeadWeights
 from graph_proposer.proposer import GraphProposer
 from graph_proposer.serving.borrow import split_cache, tensor_parallel_ranks
 from graph_proposer.serving.families import Family, family_of
+from graph_proposer.serving.frontend.options import Options
 from graph_proposer.serving.handover import handover_reason
 from graph_proposer.serving.lender import forward_context, is_unquantized, whole
 from graph_proposer.serving.metrics import create_counts
-from graph_proposer.serving.options import Options
 from graph_proposer.serving.settings import default_buckets, draft_schedule, setting_without_graphs
 from graph_proposer.serving.step import Step, connector_hooks
 

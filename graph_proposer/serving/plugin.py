@@ -5,14 +5,14 @@ import re
 import sys
 from typing import get_args
 
-from graph_proposer.serving.versions import check_versions
+from graph_proposer.serving.frontend.versions import check_versions
 
 # By name, so that nothing more of ours is imported until a run asks for the method.
 METHODS = {
-    "graph_eagle3": "graph_proposer.serving.config.GraphEagle3Config",
-    "graph_eagle": "graph_proposer.serving.config.GraphEagleConfig",
-    "graph_mtp": "graph_proposer.serving.config.GraphMtpConfig",
-    "graph_draft_model": "graph_proposer.serving.config.GraphDraftModelConfig",
+    "graph_eagle3": "graph_proposer.serving.frontend.config.GraphEagle3Config",
+    "graph_eagle": "graph_proposer.serving.frontend.config.GraphEagleConfig",
+    "graph_mtp": "graph_proposer.serving.frontend.config.GraphMtpConfig",
+    "graph_draft_model": "graph_proposer.serving.frontend.config.GraphDraftModelConfig",
 }
 
 logger = logging.getLogger("vllm.graph_proposer")

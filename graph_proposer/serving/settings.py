@@ -6,7 +6,7 @@ from vllm.config import CUDAGraphMode
 from vllm.logger import init_logger
 from vllm.v1.spec_decode.dynamic.utils import build_dynamic_sd_schedule_lookup
 
-from capture.buckets import fit_buckets, thin_buckets
+from graph_proposer.capture.buckets import fit_buckets, thin_buckets
 
 logger = init_logger("vllm.graph_proposer")
 

@@ -12,14 +12,14 @@ from vllm.distributed.parallel_state import graph_capture
 from vllm.logger import init_logger
 from vllm.utils.gpu_sync_debug import gpu_sync_allowed
 
-from capture.buckets import fit_buckets
 from graph_proposer.attention.reader import Reader
-from graph_proposer.checking.audit import Audit
-from graph_proposer.checking.graphs import Captured, FailedElsewhere, GraphCheck, describe
-from graph_proposer.checking.judge import Judge
-from graph_proposer.checking.probe import Probes
+from graph_proposer.capture.buckets import fit_buckets
 from graph_proposer.draft.operators import Operators
 from graph_proposer.proposer import GraphProposer
+from graph_proposer.selfcheck.audit import Audit
+from graph_proposer.selfcheck.graphs import Captured, FailedElsewhere, GraphCheck, describe
+from graph_proposer.selfcheck.judge import Judge
+from graph_proposer.selfcheck.probe import Probes
 from graph_proposer.serving.borrow import on_any_rank, tensor_parallel_ranks
 from graph_proposer.serving.lockstep import in_lockstep
 from graph_proposer.serving.parts import Parts

@@ -13,9 +13,9 @@ from unittest.mock import patch
 import torch
 from torch import Tensor
 
-from graph_proposer.checking.judge import Judge
-from graph_proposer.checking.probe import Probes
 from graph_proposer.draft.round import RoundOutputs
+from graph_proposer.selfcheck.judge import Judge
+from graph_proposer.selfcheck.probe import Probes
 from graph_proposer.serving.lender import forward_context
 
 

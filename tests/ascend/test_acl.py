@@ -6,11 +6,11 @@ import pytest
 import torch
 import torch_npu
 
-from capture import acl
-from capture.acl import AclBackend, AclGraph
-from capture.backend import resolve_backend
-from capture.host_sync import HostSyncError
 from graph_proposer.attention.ascend import AscendReader
+from graph_proposer.capture import acl
+from graph_proposer.capture.acl import AclBackend, AclGraph
+from graph_proposer.capture.backend import resolve_backend
+from graph_proposer.capture.host_sync import HostSyncError
 from graph_proposer.dispatcher import Fallback
 from tests.ascend.support import stand_in
 from tests.ascend.support.rigs import ascend_rig, needs_stand_in, small_head

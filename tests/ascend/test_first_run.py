@@ -12,9 +12,9 @@ import pytest
 import torch
 import torch_npu
 
-from capture.acl import AclBackend
 from graph_proposer.attention.ascend import AscendGatherReader, AscendReader
 from graph_proposer.attention.reader import Context
+from graph_proposer.capture.acl import AclBackend
 from tests.ascend.support.engine import K, run_engines
 from tests.ascend.support.no_device import DEVICE, HAS_NPU
 from tests.ascend.support.rigs import BLOCK_SIZE, ascend_rig, interleaved, needs_npu, small_head

@@ -4,9 +4,9 @@ import pytest
 import torch
 import torch_npu
 
-from capture.acl import AclBackend
 from graph_proposer.attention.ascend import AscendGatherReader, AscendReader, as_pages, fused_attention_obstacle
 from graph_proposer.attention.reader import Context
+from graph_proposer.capture.acl import AclBackend
 from graph_proposer.draft.ascend import AscendInt8Operators, AscendOperators
 from graph_proposer.draft.operators import Dense, Operators
 from tests.ascend.support import kernels

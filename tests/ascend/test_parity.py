@@ -6,8 +6,8 @@ import pytest
 import torch
 from hypothesis import given, settings
 
-from capture.acl import AclBackend
 from graph_proposer.attention.ascend import AscendGatherReader
+from graph_proposer.capture.acl import AclBackend
 from tests.ascend.support.rigs import BLOCK_SIZE, ascend_rig, separate, small_head
 from tests.support import matrix
 from tests.support.heads import EVERY_VARIANT

@@ -8,8 +8,8 @@ import torch
 from torch._dynamo.utils import counters
 from torchair.core._backend import TorchNpuGraph
 
-from capture.torchair_backend import TorchairBackend
 from graph_proposer.attention.ascend import AscendGatherReader, AscendReader
+from graph_proposer.capture.torchair_backend import TorchairBackend
 from graph_proposer.draft.ascend import AscendInt8Operators
 from tests.ascend.support.compilers import runnable
 from tests.ascend.support.no_device import HAS_NPU

@@ -2,9 +2,9 @@
 
 import torch
 
-from capture.backend import create_backend
-from graph_proposer.checking.audit import Audit
-from graph_proposer.checking.judge import Judge
+from graph_proposer.capture.backend import create_backend
+from graph_proposer.selfcheck.audit import Audit
+from graph_proposer.selfcheck.judge import Judge
 from tests.support import matrix
 from tests.support.heads import random_head
 from tests.support.rig import Rig

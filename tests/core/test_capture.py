@@ -7,11 +7,11 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from capture import build_cache
-from capture.backend import create_backend, resolve_backend
-from capture.buckets import fit_buckets, select_bucket, thin_buckets
-from capture.buffers import StaticBuffers
-from capture.host_sync import HostSyncError
+from graph_proposer.capture import build_cache
+from graph_proposer.capture.backend import create_backend, resolve_backend
+from graph_proposer.capture.buckets import fit_buckets, select_bucket, thin_buckets
+from graph_proposer.capture.buffers import StaticBuffers
+from graph_proposer.capture.host_sync import HostSyncError
 
 
 class Inputs(NamedTuple):

@@ -6,11 +6,11 @@ from functools import cache
 import pytest
 import torch
 
-from capture import cuda
-from capture.host_sync import forbid_host_sync
-from capture.replay import Recorder
-from capture.trace import trace
 from graph_proposer.attention.cuda import TritonReader
+from graph_proposer.capture import cuda
+from graph_proposer.capture.host_sync import forbid_host_sync
+from graph_proposer.capture.replay import Recorder
+from graph_proposer.capture.trace import trace
 from tests.support import matrix
 from tests.support.heads import random_head
 from tests.support.readers import READER_CASES, assert_reads_as_gathering_does

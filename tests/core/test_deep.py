@@ -5,11 +5,11 @@ from functools import cache, partial
 import pytest
 from hypothesis import given
 
-from capture import inductor
-from capture.backend import create_backend
-from capture.regions import compile_regions, uncompiled
-from capture.trace import trace
 from graph_proposer.attention.gather import GatherReader
+from graph_proposer.capture import inductor
+from graph_proposer.capture.backend import create_backend
+from graph_proposer.capture.regions import compile_regions, uncompiled
+from graph_proposer.capture.trace import trace
 from graph_proposer.devices import operators_for, reader_for
 from tests.support import matrix
 from tests.support.deep import DeepSimulation, deep_rig, random_model

@@ -6,9 +6,9 @@ import pytest
 import torch
 from hypothesis import given
 
-from capture.backend import create_backend
 from graph_proposer.attention.cpu import CpuReader
 from graph_proposer.attention.gather import GatherReader
+from graph_proposer.capture.backend import create_backend
 from graph_proposer.devices import operators_for, reader_for
 from graph_proposer.draft.eagle3 import Eagle3
 from graph_proposer.draft.operators import Operators

@@ -5,9 +5,9 @@ from functools import partial
 
 import torch
 
-from capture.replay import ReplayBackend
 from graph_proposer.attention.gather import GatherReader
 from graph_proposer.attention.tail import Tail
+from graph_proposer.capture.replay import ReplayBackend
 from graph_proposer.draft.head import Head
 from graph_proposer.draft.operators import Operators
 from graph_proposer.serving.parts import Parts

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import torch
 
-from capture.host_sync import forbid_host_sync
+from graph_proposer.capture.host_sync import forbid_host_sync
 
 
 class Proposal(NamedTuple):

@@ -13,7 +13,7 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from capture.replay import ReplayBackend
+from graph_proposer.capture.replay import ReplayBackend
 from tests.engine import harness, models
 
 pytestmark = pytest.mark.slow

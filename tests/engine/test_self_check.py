@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from graph_proposer.checking.graphs import GraphCheck
+from graph_proposer.selfcheck.graphs import GraphCheck
 from graph_proposer.serving import start_up
 from graph_proposer.serving.parts import Parts
 from tests.engine import faults, models

@@ -6,7 +6,8 @@ import sys
 
 import pytest
 
-from graph_proposer.serving import plugin, versions
+from graph_proposer.serving import plugin
+from graph_proposer.serving.frontend import versions
 from tests.engine import models
 from tests.engine.harness import run_engine
 from tests.support.heads import random_head
@@ -72,7 +73,7 @@ def test_no_compiler(folders, monkeypatch):
 
 def test_an_unsupported_vllm_stops_only_runs_that_ask_for_us(folders, monkeypatch):
     monkeypatch.setattr(versions, "version", lambda package: "0.36.1")
-    monkeypatch.delitem(sys.modules, "graph_proposer.serving.config", raising=False)
+    monkeypatch.delitem(sys.modules, "graph_proposer.serving.frontend.config", raising=False)
     with pytest.raises(ValueError, match=r"needs vllm==0\.35\.\*, and vllm 0\.36\.1 is installed\. Install"):
         configure(folders)
     assert configure(folders, method="eagle3").speculative_config.custom_method is None

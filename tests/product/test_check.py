@@ -253,7 +253,7 @@ def start_up(target, tmp_path, monkeypatch, caplog):
     from vllm.engine.arg_utils import EngineArgs
     from vllm.v1.worker.gpu.spec_decode.speculator_config import DraftModelSpeculatorConfig
 
-    from graph_proposer.serving import checks
+    from graph_proposer.serving.frontend import checkpoint as checks
 
     stock = DraftModelSpeculatorConfig.configure.__func__
 

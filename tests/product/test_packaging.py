@@ -42,7 +42,10 @@ def test_an_installed_copy_serves(source, workers, tmp_path):
     (packages / "parent.pth").write_text("\n".join(site.getsitepackages()))
     install = python, "-m", "pip", "install", "--no-index", "--no-build-isolation"
     output_of(*install, "--ignore-installed", "--no-deps", source(tmp_path), cwd=tmp_path)
-    assert output_of(python, "-c", "import capture; print(capture.__file__)", cwd=tmp_path).startswith(str(packages))
+    assert output_of(
+        python, "-c", "from graph_proposer import capture; print(capture.__file__)", cwd=tmp_path
+    ).startswith(str(packages))
+    assert not (packages / "capture").exists()
     (metadata,) = packages.glob("graph_proposer-*/METADATA")
     needs = {line.split(": ")[1] for line in metadata.read_text().splitlines() if line.startswith("Requires-Dist")}
     vllm_needs_too = {"huggingface_hub", "numpy", "packaging", "safetensors", "torch", "tqdm", "transformers"}

@@ -1,6 +1,6 @@
 """torchair and npugraph_ex where there may be no device."""
 
-from capture.torchair_backend import TorchairBackend
+from graph_proposer.capture.torchair_backend import TorchairBackend
 from tests.ascend.support.no_device import HAS_NPU
 
 

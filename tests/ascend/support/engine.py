@@ -54,7 +54,9 @@ def generate(settings):
     requests = settings.pop("requests", None) or workload()
     sampling, judged = settings.pop("sampling", None) or {"temperature": 0}, settings.pop("judged", False)
     if settings.pop("break_torchair", False):
-        mock.patch("capture.torchair_backend.TorchairBackend._compile", side_effect=RuntimeError("planted")).start()
+        mock.patch(
+            "graph_proposer.capture.torchair_backend.TorchairBackend._compile", side_effect=RuntimeError("planted")
+        ).start()
     if not HAS_NPU:
         settings["worker_cls"] = "tests.ascend.support.worker.CpuNpuWorker"
         settings["compilation_config"] |= {"mode": 0}  # compiling the target needs CANN

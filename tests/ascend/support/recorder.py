@@ -14,7 +14,7 @@ from vllm_ascend.attention.attention_v1 import AscendAttentionMetadataBuilder
 from vllm_ascend.models.llama_eagle3_vwn import Eagle3VwnLlamaForCausalLM
 from vllm_ascend.ops.vocab_parallel_embedding import VocabParallelMode
 
-from capture.host_sync import forbid_host_sync
+from graph_proposer.capture.host_sync import forbid_host_sync
 from graph_proposer.serving.stock_check import StockModule
 from tests.ascend.support import connector
 

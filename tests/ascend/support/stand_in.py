@@ -17,8 +17,8 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
-from capture.host_sync import forbid_host_sync
-from capture.replay import Recorder
+from graph_proposer.capture.host_sync import forbid_host_sync
+from graph_proposer.capture.replay import Recorder
 
 
 class ProtocolError(AssertionError):

@@ -8,11 +8,11 @@ from typing import NamedTuple
 
 import torch
 
-from capture.backend import Backend, OutOfResources
 from graph_proposer.attention.reader import Context
-from graph_proposer.checking.judge import Judge
-from graph_proposer.checking.probe import Probes
+from graph_proposer.capture.backend import Backend, OutOfResources
 from graph_proposer.draft.round import RoundOutputs
+from graph_proposer.selfcheck.judge import Judge
+from graph_proposer.selfcheck.probe import Probes
 
 logger = logging.getLogger("vllm.graph_proposer")
 

@@ -6,11 +6,11 @@ from collections.abc import Callable
 from contextlib import nullcontext
 from functools import partial
 
-from graph_proposer.checking.graphs import Scope
-from graph_proposer.checking.judge import Judge
 from graph_proposer.counts import Counts
 from graph_proposer.dispatcher import Dispatcher, Review
 from graph_proposer.draft.round import RoundOutputs
+from graph_proposer.selfcheck.graphs import Scope
+from graph_proposer.selfcheck.judge import Judge
 
 logger = logging.getLogger("vllm.graph_proposer")
 

@@ -1,6 +1,6 @@
 """The methods' configurations. The front end builds them, so bad input is refused before any weights load."""
 
-from graph_proposer.serving.versions import check_versions
+from graph_proposer.serving.frontend.versions import check_versions
 
 check_versions()  # before the imports below, which would fail less clearly
 
@@ -14,11 +14,11 @@ from vllm.v1.worker.gpu.spec_decode.eagle.config import Eagle3SpeculatorConfig, 
 from vllm.v1.worker.gpu.spec_decode.mtp.config import MTPSpeculatorConfig  # noqa: E402
 from vllm.v1.worker.gpu.spec_decode.standalone_ar.config import StandaloneARSpeculatorConfig  # noqa: E402
 
-from capture.backend import resolve_backend  # noqa: E402
+from graph_proposer.capture.backend import resolve_backend  # noqa: E402
 from graph_proposer.devices import check_quantization  # noqa: E402
-from graph_proposer.serving.checks import check_at_start_up  # noqa: E402
+from graph_proposer.serving.frontend.checkpoint import check_at_start_up  # noqa: E402
+from graph_proposer.serving.frontend.options import Options  # noqa: E402
 from graph_proposer.serving.metrics import publish_handover, publish_metrics  # noqa: E402
-from graph_proposer.serving.options import Options  # noqa: E402
 from graph_proposer.serving.settings import announce_handover  # noqa: E402
 
 logger = init_logger("vllm.graph_proposer")
