@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from typing import Literal
 
 from graph_proposer.dispatcher import Fallback
 
@@ -13,7 +14,7 @@ class Counts:
         self.replays: Counter[int] = Counter()
         self.fallbacks: Counter[Fallback] = Counter()
         self.audits: Counter[str] = Counter()
-        self.padded_rows = self.captures = self.weight_losses = 0
+        self.padded_rows = self.captures = 0
 
     def replay(self, bucket: int) -> None:
         self.replays[bucket] += 1
@@ -27,18 +28,13 @@ class Counts:
         self.padded_rows += rows
         self._add("padded_rows", str(bucket), rows)
 
-    def audit(self, *, passed: bool) -> None:
-        result = "passed" if passed else "mismatch"
+    def audit(self, result: Literal["passed", "mismatch", "skipped"]) -> None:
         self.audits[result] += 1
         self._add("audits", result)
 
     def capture(self) -> None:
         self.captures += 1
         self._add("captures")
-
-    def weight_loss(self) -> None:
-        self.weight_losses += 1
-        self._add("weight_losses")
 
     def serving_with(self, buckets: Sequence[int]) -> None:
         """The buckets that have a graph now. For a subclass that publishes them."""

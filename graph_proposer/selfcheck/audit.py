@@ -45,7 +45,7 @@ class Audit:
             if self._judge.on_any_rank(not expected.states[:num_reqs].isfinite().all()):
                 return expected  # the target has overflowed on some request, which says nothing about the graph
             fault = self._judge.fault(found, expected, num_reqs)
-        self._counts.audit(passed=fault is None)
+        self._counts.audit("mismatch" if fault else "passed")
         if fault:
             self._dispatcher.drop(bucket)
             self._counts.retired(self._dispatcher.buckets)

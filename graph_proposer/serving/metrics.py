@@ -9,6 +9,7 @@ import uuid
 from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 from prometheus_client import REGISTRY
 from prometheus_client.mmap_dict import MmapedDict, mmap_key
@@ -28,7 +29,6 @@ _COUNTERS = {
     "padded_rows": (["bucket"], "Rows of replayed graphs that held no request."),
     "audits": (["result"], "Rounds that were also run eagerly and compared."),
     "captures": ([], "Attempts to capture a draft graph."),
-    "weight_losses": ([], "Reloads that found the draft's weights discarded by sleep."),
 }
 _GAUGES = {
     "backend": (["backend", "reason"], "Engines that draft on this backend, and why if it is not the one asked for."),
@@ -53,7 +53,7 @@ def _front_end() -> Counts:
     owner = os.getpid()  # a forked worker inherits the exit handler
     MultiProcessCollector(REGISTRY, folder)  # type: ignore[no-untyped-call]
     atexit.register(lambda: shutil.rmtree(folder, ignore_errors=True) if os.getpid() == owner else None)
-    return create_counts(rank=0)
+    return create_counts(None, rank=0)
 
 
 class PublishedCounts(Counts):
@@ -65,7 +65,7 @@ class PublishedCounts(Counts):
         self._raised: dict[str, list[str]] = {name: [] for name in _GAUGES}
         self._backend, self._logged_at, self._logged = "", time.monotonic(), Counts()
         # A series that first appears at 1 has no increase to alert on.
-        for counter, label in (("audits", "mismatch"), ("captures", None), ("weight_losses", None)):
+        for counter, label in (("audits", "mismatch"), ("captures", None)):
             self._add(counter, label, 0)
 
     def serving_with(self, buckets: Sequence[int]) -> None:
@@ -118,7 +118,7 @@ def _key(metric: str, labels: tuple[str, ...]) -> str:
     return mmap_key(family, f"{family}_total" if metric in _COUNTERS else family, names, list(labels), description)
 
 
-def create_counts(rank: int) -> Counts:
+def create_counts(vllm_config: Any, rank: int) -> Counts:
     """Every tensor-parallel rank does the same, so only the first publishes."""
     # With several API servers vLLM has a folder of its own, and serves only what is in it.
     folder = os.environ.get("PROMETHEUS_MULTIPROC_DIR") or os.environ.get(_FOLDER_VARIABLE)

@@ -105,7 +105,7 @@ class Parts(AutoRegressiveSpeculator):
 
     @cached_property
     def counts(self) -> Counts:
-        return create_counts(tensor_parallel_ranks().rank)
+        return create_counts(self.vllm_config, tensor_parallel_ranks().rank)
 
     @property
     def setting_without_graphs(self) -> str | None:

@@ -10,7 +10,6 @@ from functools import partial
 from typing import Any, ClassVar
 
 import torch
-from torch import Tensor
 from vllm.logger import init_logger
 from vllm.utils.gpu_sync_debug import gpu_sync_allowed
 from vllm.v1.worker.gpu.spec_decode.eagle.speculator import EagleSpeculator
@@ -55,7 +54,6 @@ class GraphSpeculator(Parts):
         start = time.perf_counter()
         self.head, self._addresses = self.create_head(), addresses(self.model)
         self.start_up_seconds += time.perf_counter() - start
-        self._witness = self._own_weights().clone()
         self.model.refresh_derived_weights = self._on_reload  # vLLM calls it once the target's weights are replaced
         if self.setting_without_graphs:
             logger.info("graph-proposer drafts eagerly, with no graphs, because of %s.", self.setting_without_graphs)
@@ -182,25 +180,12 @@ class GraphSpeculator(Parts):
 
     def _follow_reload(self) -> None:
         self._was_reloaded = False
-        slept = self.vllm_config.model_config.enable_sleep_mode
-        if slept and on_any_rank(not torch.equal(self._own_weights(), self._witness)):
-            self.counts.weight_loss()
-            logger.error(
-                "graph-proposer found the draft's weights gone: level 2 sleep discards them, and a reload restores "
-                "only the target's. Few drafts will be accepted. "
-                "Restart with --sleep-preserve-parameter-names 'draft.*'."
-            )
         # A graph that reads the parameters in place sees their new values as it is.
         moved = addresses(self.model) != self._addresses or has_stale_copy(self.head.weights, self.borrow_weights())
         if not self.handed_over and on_any_rank(moved or self.head.operators.copies_weights):
             logger.info("graph-proposer sets the draft up again, for the reloaded weights.")
             self.proposer = self._start_up = None
             self.head, self._addresses = self.create_head(), addresses(self.model)
-
-    def _own_weights(self) -> Tensor:
-        """A small tensor that no draft shares with its target."""
-        weight: Tensor = self.layers[0].post_attention_layernorm.weight.data
-        return weight
 
     def _hand_over(self, reason: str) -> None:
         announce_handover(reason, self.method, strict=self.options.strict)

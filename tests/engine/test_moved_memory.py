@@ -53,8 +53,7 @@ class TestWithTheDraftPreserved:
     @pytest.fixture(scope="class")
     @staticmethod
     def engine(paths):
-        settings = {"enable_sleep_mode": True, "sleep_preserve_parameter_names": ["draft.*"]}
-        with live(paths["old"], paths["head"], **settings) as server:
+        with live(paths["old"], paths["head"], enable_sleep_mode=True) as server:
             yield server
 
     @pytest.fixture
@@ -66,13 +65,13 @@ class TestWithTheDraftPreserved:
 
     @pytest.mark.parametrize("level", [1, 2])
     def test_sleep_and_wake_need_no_new_graphs(self, server, paths, level):
-        before, drafts, losses = captures(), server.serve().drafts(), metric("weight_losses_total")
+        before, drafts = captures(), server.serve().drafts()
         server.llm.sleep(level=level)
         server.llm.wake_up()
         if level == 2:
             reload(server, paths["old"])
         assert server.serve().drafts() == drafts
-        assert captures() == before and metric("weight_losses_total") == losses
+        assert captures() == before
 
     def test_graphs_see_shared_weights_that_are_reloaded_in_place(self, server, paths):
         before = captures()
@@ -138,14 +137,3 @@ def test_a_derived_tensor_alone_is_no_reason_to_capture_again(tmp_path):
             llm.collective_rpc(lambda worker: worker.model_runner.on_target_weights_replaced())
             llm.generate({"prompt_token_ids": [1, 2]}, use_tqdm=False)
             assert speculator.counts.captures == captured
-
-
-def test_a_draft_that_sleep_discarded_is_logged_and_counted(paths, log):
-    with live(paths["old"], paths["head"], enable_sleep_mode=True) as server:
-        texts, losses = list(server.serve().texts.values()), metric("weight_losses_total")
-        server.llm.sleep(level=2)
-        server.llm.wake_up()
-        reload(server, paths["old"])
-        assert list(server.serve().texts.values()) == texts
-    assert metric("weight_losses_total") - losses == {(): 1}
-    assert log.text.count("Restart with --sleep-preserve-parameter-names 'draft.*'") == 1

@@ -26,6 +26,12 @@ logger = init_logger("vllm.graph_proposer")
 _SPECULATORS = "graph_proposer.serving." + ("ascend.Ascend" if current_platform.device_type == "npu" else "speculator.")
 
 
+def _keep_draft_through_sleep(model_config: Any) -> None:
+    """Level-2 sleep discards every parameter that is not listed, and the reload after it restores only the target's."""
+    if "draft.*" not in model_config.sleep_preserve_parameter_names:
+        model_config.sleep_preserve_parameter_names = [*model_config.sleep_preserve_parameter_names, "draft.*"]
+
+
 class GraphConfig(speculator_config.DraftModelSpeculatorConfig):
     draft_kind: ClassVar[str]
 
@@ -50,6 +56,7 @@ class GraphConfig(speculator_config.DraftModelSpeculatorConfig):
             if spec.draft_model_config is not None or Path(spec.model, "config.json").is_file():
                 raise
             raise ValueError(f"Cannot find the head {spec.model!r}. {cls._name_a_head()} vLLM said: {error}") from None
+        _keep_draft_through_sleep(spec.target_model_config)
         publish_metrics()
         if not cls._leaves_to_stock(spec, options):
             check_at_start_up(spec)
