@@ -22,10 +22,13 @@ def greedy(max_tokens, **settings):
 
 
 def metric(name):
-    """Label values -> value, read as a user of the offline `LLM` reads them. Zeros are left out."""
-    samples = (sample for family in REGISTRY.collect() for sample in family.samples)
-    wanted = (sample for sample in samples if sample.name == f"graph_proposer_{name}" and sample.value)
-    return Counter({tuple(value for _, value in sorted(each.labels.items())): each.value for each in wanted})
+    """Label values -> value, summed over models and engines, from the default registry. Zeros are left out."""
+    values = Counter()
+    for sample in (sample for family in REGISTRY.collect() for sample in family.samples):
+        if sample.name == f"graph_proposer_{name}":
+            labels = sorted(sample.labels.items())
+            values[tuple(value for label, value in labels if label not in ("model_name", "engine"))] += sample.value
+    return +values
 
 
 def set_up_again(worker):
