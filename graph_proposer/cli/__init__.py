@@ -2,12 +2,14 @@
 
 import argparse
 from collections.abc import Sequence
+from importlib.metadata import version
 
 from graph_proposer.cli import bench, check
 
 
 def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="graph-proposer")
+    parser.add_argument("--version", action="version", version=f"%(prog)s {version('graph-proposer')}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     check.add_arguments(commands.add_parser("check", help="check a head against its target", description=check.__doc__))
     bench.add_arguments(commands.add_parser("bench", help="time a draft round", description=bench.__doc__))

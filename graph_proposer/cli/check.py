@@ -2,7 +2,7 @@
 
 import argparse
 
-_FAMILIES = "eagle3", "eagle", "mtp", "draft_model"
+from graph_proposer.methods import METHODS, PREFIX
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -11,8 +11,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("head", metavar="HEAD", nargs="?", help="likewise; leave it out for the target's MTP head")
     parser.add_argument(
         "--method",
-        type=lambda name: name.removeprefix("graph_"),
-        choices=_FAMILIES,
+        type=lambda name: name.removeprefix(PREFIX),
+        choices=METHODS,
         help="the method that you will serve it with; default: told from the checkpoint",
     )
     parser.add_argument("--json", action="store_true", help="print the report as JSON")

@@ -1,19 +1,10 @@
 """The entry point that every vLLM process runs. An exception here would stop runs that never asked for us."""
 
 import logging
-import re
-import sys
 from typing import get_args
 
+from graph_proposer.methods import METHODS, PREFIX
 from graph_proposer.serving.frontend.versions import check_versions
-
-# By name, so that nothing more of ours is imported until a run asks for the method.
-METHODS = {
-    "graph_eagle3": "graph_proposer.serving.frontend.config.GraphEagle3Config",
-    "graph_eagle": "graph_proposer.serving.frontend.config.GraphEagleConfig",
-    "graph_mtp": "graph_proposer.serving.frontend.config.GraphMtpConfig",
-    "graph_draft_model": "graph_proposer.serving.frontend.config.GraphDraftModelConfig",
-}
 
 logger = logging.getLogger("vllm.graph_proposer")
 
@@ -23,17 +14,19 @@ def register() -> None:
         from vllm.config.speculative import MTPModelTypes
         from vllm.v1.worker.gpu.spec_decode.speculator_config import register_speculative_method
 
-        aliases = {f"graph_{alias}": METHODS["graph_mtp"] for alias in get_args(MTPModelTypes)}
-        for method, config in (METHODS | aliases).items():
-            register_speculative_method(method, config)
+        older_names = dict.fromkeys(get_args(MTPModelTypes), "mtp")  # such as deepseek_mtp, which vLLM still takes
+        for name, method in (older_names | {method: method for method in METHODS}).items():
+            # By name, so that nothing more of ours is imported until a run asks for the method.
+            register_speculative_method(PREFIX + name, f"graph_proposer.serving.frontend.config.{method}")
     except Exception as error:
-        # Without the hook, vLLM would only call the method unknown. A command line tells whether it was asked for.
-        if any(_names_method(argument) for argument in sys.argv[1:]):
-            check_versions()
-            raise
-        logger.info("graph-proposer is inactive (%s). It needs vLLM 0.35 to offer %s.", error, ", ".join(METHODS))
+        # vLLM will only say that it does not know the method, so the reason must be in the log above that.
+        names = ", ".join(PREFIX + method for method in METHODS)
+        logger.warning("graph-proposer cannot offer %s: %s", names, _version_mismatch() or error)
 
 
-def _names_method(argument: str) -> bool:
-    method = r"graph_(eagle3?|draft_model|(\w+_)?mtp)"
-    return bool(re.search(f'"{method}"|(^|=){method}$', argument))
+def _version_mismatch() -> Exception | None:
+    try:
+        check_versions()
+    except (ValueError, ImportError) as error:
+        return error
+    return None

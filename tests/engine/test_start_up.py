@@ -89,17 +89,13 @@ def test_builds_of_a_supported_release_pass(monkeypatch, version):
         versions.check_versions()
 
 
-@pytest.mark.parametrize(
-    "asking", ['{"method": "graph_eagle3"}', "--speculative-config.method=graph_eagle3", "graph_eagle3"]
-)
-def test_a_vllm_without_the_hook(monkeypatch, asking):
+def test_a_vllm_without_the_hook(monkeypatch, log):
     monkeypatch.setitem(sys.modules, HOOK, None)
     monkeypatch.setattr(versions, "version", lambda package: "0.11.0")
-    monkeypatch.setattr(sys, "argv", ["vllm", "serve", "/models/graph_eagle3_target", '{"method": "eagle3"}'])
     plugin.register()
-    sys.argv.append(asking)
-    with pytest.raises(ValueError, match=r"vllm 0\.11\.0 is installed"):
-        plugin.register()
+    (record,) = log.records
+    assert record.levelname == "WARNING" and "cannot offer graph_eagle3" in record.message
+    assert "needs vllm==0.35.*, and vllm 0.11.0 is installed" in record.message
 
 
 def test_the_entry_points_do_nothing_unless_asked():
