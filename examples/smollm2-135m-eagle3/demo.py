@@ -78,14 +78,15 @@ def main() -> None:
         metrics = read_metrics(client)
 
     rounds = metrics["vllm:spec_decode_num_drafts_total"][""]
-    shares = [count / rounds for count in metrics["vllm:spec_decode_num_accepted_tokens_per_pos_total"].values()]
-    print("Acceptance per position:", ", ".join(f"{share:.0%}" for share in shares))
-    print(f"Acceptance length: {1 + sum(shares):.2f} tokens a step")
+    accepted = metrics["vllm:spec_decode_num_accepted_tokens_per_pos_total"]
+    verified = metrics["vllm:spec_decode_num_verified_tokens_per_pos_total"]
+    print("Acceptance per position:", ", ".join(f"{accepted[each] / verified[each]:.0%}" for each in accepted))
+    print(f"Acceptance length: {1 + sum(accepted.values()) / rounds:.2f} tokens a step")
     for title, name in (("Backend", "backend"), ("Self-check", "self_check")):
         print(f"{title}:", *(label for label, engines in metrics[f"graph_proposer_{name}"].items() if engines))
     for title, name in (("Replays by bucket", "replays"), ("Fallbacks by reason", "fallbacks")):
         counts = sorted(metrics[f"graph_proposer_{name}_total"].items())
-        print(f"{title}:", ", ".join(f"{label}: {count:.0f}" for label, count in counts))
+        print(f"{title}:", ", ".join(f"{label}: {count:.0f}" for label, count in counts if count))
 
 
 if __name__ == "__main__":

@@ -1,125 +1,204 @@
-"""Carries a worker's counts to the log, and to /metrics through prometheus_client's multi-process files."""
+"""Carries a worker's counts to /metrics, to an offline `LLM` and to the log.
 
-import atexit
+vLLM has no route from a worker to /metrics, so the front end opens a file and the workers count in it. The file has no
+name: no cleaner of the temporary folder finds it, and it goes with the last process that holds it, even after a kill.
+Workers open it as /proc/<front end>/fd/<n>, which Linux allows only to the same user.
+"""
+
+import fcntl
+import json
+import mmap
 import os
-import shutil
+import struct
 import tempfile
 import time
-import uuid
-from collections.abc import Sequence
+import traceback
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
 from functools import cache
-from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
-from prometheus_client import REGISTRY
-from prometheus_client.mmap_dict import MmapedDict, mmap_key
+from prometheus_client import REGISTRY, Metric
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.multiprocess import MultiProcessCollector
+from prometheus_client.registry import Collector
 from vllm import envs
 from vllm.logger import init_logger
 
-from graph_proposer.counts import Counts
+from graph_proposer.counts import COUNTERS, GAUGES, Counts, Series
 
 logger = init_logger("vllm.graph_proposer")
 
-_FOLDER_VARIABLE = "GRAPH_PROPOSER_METRICS_DIR"
-# Each metric's label names and help. No label takes a user's text.
-_COUNTERS = {
-    "replays": (["bucket"], "Draft rounds that ran as one graph replay."),
-    "fallbacks": (["reason"], "Proposals that did eager work."),
-    "padded_rows": (["bucket"], "Rows of replayed graphs that held no request."),
-    "audits": (["result"], "Rounds that were also run eagerly and compared."),
-    "captures": ([], "Attempts to capture a draft graph."),
-}
-_GAUGES = {
-    "backend": (["backend", "reason"], "Engines that draft on this backend, and why if it is not the one asked for."),
-    "self_check": (["result"], "Engines whose start-up check ended so."),
-    "graphs": (["bucket"], "Engines that have a graph for this bucket."),
-}
+_ADDRESS_VARIABLE = "GRAPH_PROPOSER_METRICS_FILE"
+# The file is a list of records: a series' value, the length of its key, and the key as JSON, padded to whole words.
+_HEADER, _WORD = struct.Struct("qq"), 8
 
 
 def publish_metrics() -> None:
-    """Call in the front end before it starts the workers, which inherit the folder's name."""
-    _front_end().drafting_on("", "", "")  # the hand-over of an earlier engine in this process
+    """Call in the front end before it starts the workers, which inherit the file's address."""
+    if any(frame.name == "run_headless" for frame in traceback.extract_stack()):
+        os.environ.pop(_ADDRESS_VARIABLE, None)  # this node serves no /metrics, and its workers should say so
+        return
+    descriptor = _serve_file().fileno()
+    os.environ[_ADDRESS_VARIABLE] = f"{os.path.realpath('/proc/self')}/fd/{descriptor} {_identity(descriptor)}"
+    while _handovers:
+        _handovers.pop().drafting_on("", "", "")
+
+
+_handovers: list[Counts] = []
 
 
 def publish_handover(reason: str) -> None:
     """For a run that goes to stock so early that no worker has a speculator of ours."""
-    _front_end().drafting_on("stock", reason, "not_run")
-
-
-@cache
-def _front_end() -> Counts:
-    folder = os.environ[_FOLDER_VARIABLE] = tempfile.mkdtemp(prefix="graph-proposer-metrics-")
-    owner = os.getpid()  # a forked worker inherits the exit handler
-    MultiProcessCollector(REGISTRY, folder)  # type: ignore[no-untyped-call]
-    atexit.register(lambda: shutil.rmtree(folder, ignore_errors=True) if os.getpid() == owner else None)
-    return create_counts(None, rank=0)
-
-
-class PublishedCounts(Counts):
-    def __init__(self, folder: str) -> None:
-        super().__init__()
-        # The collector reads the kind from the name. A process may hold several engines, one after another.
-        paths = (Path(folder, f"{kind}_graph-proposer-{uuid.uuid4().hex}.db") for kind in ("counter", "gauge_sum"))
-        self._counters, self._gauges = (MmapedDict(str(path)) for path in paths)  # type: ignore[no-untyped-call]
-        self._raised: dict[str, list[str]] = {name: [] for name in _GAUGES}
-        self._backend, self._logged_at, self._logged = "", time.monotonic(), Counts()
-        # A series that first appears at 1 has no increase to alert on.
-        for counter, label in (("audits", "mismatch"), ("captures", None)):
-            self._add(counter, label, 0)
-
-    def serving_with(self, buckets: Sequence[int]) -> None:
-        self._raise_only("graphs", [(str(bucket),) for bucket in buckets])
-
-    def retired(self, remaining: Sequence[int]) -> None:
-        super().retired(remaining)
-        self._backend = self._backend if remaining else "eager"
-        self._raise_only("backend", [(self._backend, "audit")])
-
-    def drafting_on(self, backend: str, reason: str, self_check: str) -> None:
-        self._backend = backend
-        self._raise_only("backend", [(backend, reason)] if backend else [])
-        self._raise_only("self_check", [(self_check,)] if backend else [])
-
-    def log_if_due(self) -> None:
-        """What happened since the last line."""
-        if time.monotonic() - self._logged_at < envs.VLLM_LOG_STATS_INTERVAL:
-            return
-        before, now = self._logged, Counts()
-        now.replays, now.fallbacks, now.audits = self.replays.copy(), self.fallbacks.copy(), self.audits.copy()
-        now.padded_rows = self.padded_rows
-        if (now.replays, now.fallbacks) == (before.replays, before.fallbacks):
-            return
-        logger.info(
-            "graph-proposer on %s: replays by bucket %s, %d padded rows, fallbacks %s, audits %s.",
-            self._backend,
-            dict(sorted((now.replays - before.replays).items())),
-            now.padded_rows - before.padded_rows,
-            {reason.value: count for reason, count in (now.fallbacks - before.fallbacks).items()},
-            dict(now.audits - before.audits),
-        )
-        self._logged_at, self._logged = time.monotonic(), now
-
-    def _add(self, counter: str, label: str | None = None, amount: int = 1) -> None:
-        key = _key(counter, () if label is None else (label,))
-        value, _ = self._counters.read_value(key)  # type: ignore[no-untyped-call]
-        self._counters.write_value(key, value + amount, 0.0)  # type: ignore[no-untyped-call]
-
-    def _raise_only(self, gauge: str, labels: list[tuple[str, ...]]) -> None:
-        keys = [_key(gauge, each) for each in labels]
-        for key in self._raised[gauge] + keys:
-            self._gauges.write_value(key, float(key in keys), 0.0)  # type: ignore[no-untyped-call]
-        self._raised[gauge] = keys
-
-
-@cache
-def _key(metric: str, labels: tuple[str, ...]) -> str:
-    (names, description), family = (_COUNTERS | _GAUGES)[metric], f"graph_proposer_{metric}"
-    return mmap_key(family, f"{family}_total" if metric in _COUNTERS else family, names, list(labels), description)
+    if file := _open_inherited():
+        _handovers.append(Counts(_Writer(file, "", "")))
+        _handovers[-1].drafting_on("stock", reason, "not_run")
 
 
 def create_counts(vllm_config: Any, rank: int) -> Counts:
-    """Every tensor-parallel rank does the same, so only the first publishes."""
-    # With several API servers vLLM has a folder of its own, and serves only what is in it.
-    folder = os.environ.get("PROMETHEUS_MULTIPROC_DIR") or os.environ.get(_FOLDER_VARIABLE)
-    return PublishedCounts(folder) if rank == 0 and folder and Path(folder).is_dir() else Counts()
+    """Call in the worker. Every tensor-parallel rank does the same, so only the first publishes."""
+    from vllm.v1.worker.worker_base import WorkerBase  # a front end has no use for it
+
+    WorkerBase.graph_proposer_metrics = _metrics_of
+    if rank != 0:
+        return Counts()
+    model_name = str(vllm_config.speculative_config.target_model_config.served_model_name)
+    engine = str(vllm_config.parallel_config.data_parallel_index)
+    file = _open_inherited()
+    if file is None:
+        logger.warning(
+            "graph-proposer's metrics leave out engine %s, which no API server on its machine started (Ray, or another "
+            "node). Its counts are in this log only.",
+            engine,
+        )
+    return Counts(_Writer(file, model_name, engine) if file else None, _PeriodicLog())
+
+
+def _metrics_of(worker: Any) -> dict[str, dict[str, int]]:
+    """What `llm.collective_rpc("graph_proposer_metrics")` gives: metric -> its labels' values -> value."""
+    metrics: dict[str, dict[str, int]] = {_full_name(name): {} for name in COUNTERS | GAUGES}
+    for (name, *labels), value in worker.model_runner.speculator.counts.values.items():
+        metrics[_full_name(name)][": ".join(filter(None, labels))] = value
+    return metrics
+
+
+def _full_name(name: str) -> str:
+    return f"graph_proposer_{name}_total" if name in COUNTERS else f"graph_proposer_{name}"
+
+
+@cache
+def _serve_file() -> IO[bytes]:
+    if "PROMETHEUS_MULTIPROC_DIR" not in os.environ:
+        file: IO[bytes] = tempfile.TemporaryFile()  # noqa: SIM115
+        REGISTRY.register(_Reader(file))
+        return file
+    # vLLM sets that for several API servers. Their parent builds the config first and starts the workers, so all serve
+    # its file. Each scrape then makes a new registry with one collector, which is the only place to add ours.
+    file = _open_inherited() or tempfile.TemporaryFile()  # noqa: SIM115
+    theirs: Callable[[MultiProcessCollector], Iterable[Metric]] = MultiProcessCollector.collect
+    MultiProcessCollector.collect = lambda self: [*theirs(self), *_Reader(file).collect()]  # type: ignore[method-assign]
+    return file
+
+
+def _open_inherited() -> IO[bytes] | None:
+    path, _, identity = os.environ.get(_ADDRESS_VARIABLE, "").partition(" ")
+    try:
+        # On another machine, or once the front end has gone, the same path may lead to some other file.
+        return open(path, "r+b", buffering=0) if _identity(path) == identity else None
+    except OSError:
+        return None
+
+
+def _identity(file: str | int) -> str:
+    status = os.stat(file)
+    return f"{os.uname().nodename}:{status.st_dev}:{status.st_ino}"
+
+
+class _Writer:
+    """One engine's records. A new series is appended once, and from then on a count is one store to mapped memory."""
+
+    def __init__(self, file: IO[bytes], model_name: str, engine: str) -> None:
+        self._file, self._labels = file, (model_name, engine)
+        self._words = memoryview(b"").cast("q")
+        self._word_of: dict[Series, int | None] = {}
+
+    def __call__(self, series: Series, value: int) -> None:
+        if series not in self._word_of:
+            self._word_of[series] = self._append(series)
+        if (word := self._word_of[series]) is not None:
+            self._words[word] = value
+
+    def _append(self, series: Series) -> int | None:
+        key = json.dumps([*series, *self._labels]).encode()
+        key += b" " * (-len(key) % _WORD)
+        record, descriptor = _HEADER.pack(0, len(key)) + key, self._file.fileno()
+        fcntl.flock(descriptor, fcntl.LOCK_EX)  # other engines append too
+        try:
+            end = os.fstat(descriptor).st_size
+            try:
+                if os.pwrite(descriptor, record, end) < len(record):
+                    raise OSError("the disk is full")
+            except OSError as error:
+                os.ftruncate(descriptor, end)
+                logger.warning_once("graph-proposer cannot add metrics in the temporary folder: %s", str(error))
+                return None
+            self._words = memoryview(mmap.mmap(descriptor, end + len(record))).cast("q")
+            return end // _WORD
+        finally:
+            fcntl.flock(descriptor, fcntl.LOCK_UN)
+
+
+class _Reader(Collector):
+    def __init__(self, file: IO[bytes]) -> None:
+        self._file = file
+
+    def collect(self) -> list[CounterMetricFamily | GaugeMetricFamily]:
+        totals: Counter[Series] = Counter()
+        for key, value in self._records():
+            totals[key] += value  # offline engines of one model have the same labels
+        families = {
+            name: (CounterMetricFamily if name in COUNTERS else GaugeMetricFamily)(
+                _full_name(name), metric.description, labels=[*metric.labels, "model_name", "engine"]
+            )
+            for name, metric in (COUNTERS | GAUGES).items()
+        }
+        for (name, *labels), total in totals.items():
+            families[name].add_metric(labels, total)
+        return list(families.values())
+
+    def _records(self) -> Iterator[tuple[Series, int]]:
+        """Takes no lock, so that a scrape never holds up a worker. A record that is being appended is left out."""
+        descriptor, offset = self._file.fileno(), 0
+        data = os.pread(descriptor, os.fstat(descriptor).st_size, 0)
+        while (start := offset + _HEADER.size) <= len(data):
+            value, length = _HEADER.unpack_from(data, offset)
+            if (offset := start + length) <= len(data):
+                yield tuple(json.loads(data[start:offset])), value
+
+
+class _PeriodicLog:
+    """What happened since the last line."""
+
+    def __init__(self) -> None:
+        self._logged_at, self._logged = time.monotonic(), Counter[Series]()
+
+    def __call__(self, counts: Counts) -> None:
+        if time.monotonic() - self._logged_at < envs.VLLM_LOG_STATS_INTERVAL:
+            return
+        now = Counter(counts.values)
+        news = now - self._logged
+        replays, padding, fallbacks, audits = (
+            {series[1]: count for series, count in news.items() if series[0] == name}
+            for name in ("replays", "padded_rows", "fallbacks", "audits")
+        )
+        if not replays and not fallbacks:
+            return
+        logger.info(
+            "graph-proposer on %s: replays by bucket %s, %d padded rows, fallbacks %s, audits %s.",
+            counts.backend,
+            dict(sorted((int(bucket), count) for bucket, count in replays.items())),
+            sum(padding.values()),
+            fallbacks,
+            audits,
+        )
+        self._logged_at, self._logged = time.monotonic(), now

@@ -5,6 +5,7 @@ from collections import Counter
 
 import pytest
 import torch
+from prometheus_client import REGISTRY
 
 from graph_proposer.serving import metrics
 from tests.engine import families, models
@@ -34,6 +35,26 @@ class TestServing:
         assert fallbacks.total() == sum(not step["steady"] or step["num_reqs"] > 4 for step in steps)
         assert {"prefill", "chunked_prefill", "mixed_batch", "oversize_batch"} <= {reason for (reason,) in fallbacks}
         assert not captures and not audits
+
+    def test_an_llm_gives_its_own_counts(self, server):
+        config = server.llm.llm_engine.vllm_config
+        (before,) = server.llm.collective_rpc("graph_proposer_metrics")
+        everyones = metric("replays_total")
+        metrics.create_counts(config, rank=0).replay(1)  # as another engine of the same model does
+        server.generate([(text(5), greedy(12))])
+        (after,) = server.llm.collective_rpc("graph_proposer_metrics")
+        own = after["graph_proposer_replays_total"]["1"] - before["graph_proposer_replays_total"]["1"]
+        assert own > 0 and metric("replays_total") - everyones == {("1",): own + 1}
+        assert after["graph_proposer_backend"]["replay"] == 1
+
+    def test_the_labels_are_those_of_vllms_own_series(self, server):
+        from vllm.v1.metrics.loggers import PrometheusStatLogger
+
+        PrometheusStatLogger(server.llm.llm_engine.vllm_config)
+        (family,) = (family for family in REGISTRY.collect() if family.name == "vllm:spec_decode_num_drafts")
+        labels = family.samples[0].labels
+        assert set(labels) == {"model_name", "engine"}
+        assert REGISTRY.get_sample_value("graph_proposer_graphs", labels | {"bucket": "4"}) >= 1
 
     def test_the_periodic_log_tells_each_round_once(self, server, log, monkeypatch):
         counts = server.speculator.counts

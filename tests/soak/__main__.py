@@ -110,7 +110,7 @@ def soak(client):
         "rounds were audited": audits.get("passed"),
         "no audit found a mismatch": not audits["mismatch"],
         "nothing was captured after start-up": after[captures][""] == before[captures][""],
-        "every bucket replayed": len(after["graph_proposer_replays_total"]) == 3,
+        "every bucket replayed": sum(count > 0 for count in after["graph_proposer_replays_total"].values()) == 3,
         "requests were preempted": preemptions,
         "drafts were accepted": accepted,
         f"memory grew by at most {MAX_GROWTH_MIB} MiB": memory[-1] - memory[0] <= MAX_GROWTH_MIB,
