@@ -1,15 +1,30 @@
-"""Compiled files on disk, so that only the first start-up pays for the compiler."""
+"""Compiled files on disk, so that only the first start-up needs the compiler."""
 
+import errno
 import hashlib
+import logging
 import os
 import platform
+import shlex
 import shutil
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
+from typing import TypeVar
 
 import torch
+
+from graph_proposer.capture.private_folders import is_exposed, make_private, scratch_folder, sweep
+
+logger = logging.getLogger("vllm.graph_proposer")
+
+Loaded = TypeVar("Loaded")
+# A compiler reports a full disk only as text.
+_NO_ROOM = {os.strerror(code): code for code in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)} | {
+    "File size limit exceeded": errno.EFBIG
+}
 
 
 def _compiler_name() -> str:
@@ -32,7 +47,43 @@ def compiler() -> str:
 
 def cache_folder() -> Path:
     default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "graph-proposer")
-    return Path(os.environ.get("GRAPH_PROPOSER_CACHE_DIR") or default)
+    return Path(os.environ.get("GRAPH_PROPOSER_CACHE_DIR") or default).resolve()
+
+
+def cached_build(what: str, source: str, build: Callable[[Path], object], load: Callable[[Path], Loaded]) -> Loaded:
+    """`load(folder)`, on the files that `build(folder)` makes. They may be gone once it returns.
+
+    `source` must say all that they depend on, apart from torch and the CPU. An entry is named after its own digest, so
+    a damaged one is seen and built again. It appears by one rename, so ranks may build at the same time.
+    """
+    key = hashlib.sha256("\n".join([torch.__version__, _processor(), source]).encode()).hexdigest()[:32]
+    folder = _open_cache()
+    if folder and (entry := _find(folder, key)):
+        logger.info("graph-proposer found %s in the compile cache, %s.", what, folder)
+        return load(entry)
+    logger.info("graph-proposer compiles %s: not in the compile cache.", what)
+    folder = _if_writable(folder)
+    with _workshop(folder) as scratch:
+        entry = scratch / "entry"
+        entry.mkdir()
+        build(entry)
+        loaded = load(entry)  # first, so that what cannot be loaded is never kept
+        if folder:
+            _publish(entry, folder / f"{key}-{_digest(entry)}")
+        return loaded
+
+
+@contextmanager
+def private_inductor_cache() -> Iterator[None]:
+    """For graphs that Inductor caches itself, which it would do in a predictable folder that any user can make."""
+    folder = _if_writable(_open_cache())
+    with _workshop(folder) as scratch:
+        kept = (folder or scratch) / "inductor"
+        kept.mkdir(mode=0o700, exist_ok=True)
+        if is_exposed(kept):  # from a time when the cache was open to others
+            kept = scratch
+        with _plain_name(kept) as name, _environment(TORCHINDUCTOR_CACHE_DIR=name):
+            yield
 
 
 @cache
@@ -41,28 +92,112 @@ def _processor() -> str:
     return f"{platform.machine()} {sorted(torch.cpu.get_capabilities().items())}"
 
 
-def _digest(path: Path) -> str:
-    return hashlib.sha256(path.read_bytes()).hexdigest()[:16]
+def _digest(entry: Path) -> str:
+    return hashlib.sha256(b"".join(path.read_bytes() for path in sorted(entry.iterdir()))).hexdigest()[:16]
 
 
-def cached_build(source: str, suffix: str, build: Callable[[Path], object]) -> Path:
-    """The file that `build(path)` makes. `source` must say all that it depends on, apart from torch and the CPU.
-
-    A file is named after its own digest, so a damaged one is seen and built again. It appears by one rename, so
-    ranks may build at the same time.
-    """
-    key = hashlib.sha256("\n".join([torch.__version__, _processor(), source]).encode()).hexdigest()[:32]
+def _open_cache() -> Path | None:
+    """None if nothing in it can be trusted, or it cannot be made."""
     folder = cache_folder()
-    for path in folder.glob(f"{key}-*{suffix}"):
-        if path.stem == f"{key}-{_digest(path)}":
-            return path
-        path.unlink(missing_ok=True)
+    sweep(Path(tempfile.gettempdir()))
     try:
-        folder.mkdir(parents=True, exist_ok=True)
-        scratch = tempfile.TemporaryDirectory(dir=folder)
+        with _naming_a_full_disk(folder):
+            make_private(folder)
+            sweep(folder)
     except OSError as error:
-        raise OSError(f"Cannot write compiled graphs to {folder} ({error}). Set GRAPH_PROPOSER_CACHE_DIR.") from None
-    with scratch:
-        built = Path(scratch.name, f"built{suffix}")
-        build(built)
-        return built.replace(folder / f"{key}-{_digest(built)}{suffix}")
+        if error.errno in _NO_ROOM.values():
+            raise
+        _warn_of_no_cache(folder, str(error))
+        return None
+    return folder
+
+
+def _if_writable(folder: Path | None) -> Path | None:
+    if folder and not os.access(folder, os.W_OK | os.X_OK, effective_ids=True):
+        _warn_of_no_cache(folder, "this user cannot write there")
+        return None
+    return folder
+
+
+@cache  # once is enough
+def _warn_of_no_cache(folder: Path, why: str) -> None:
+    logger.warning(
+        "Cannot write compiled graphs to %s (%s), so graph-proposer builds them in a private folder at every start. "
+        "Set GRAPH_PROPOSER_CACHE_DIR to a folder that only this user can write.",
+        folder,
+        why,
+    )
+
+
+def _find(folder: Path, key: str) -> Path | None:
+    for entry in folder.glob(f"{key}-*"):
+        with suppress(OSError):
+            # Anyone can compute a digest, and the folder may once have been open to others.
+            if any(map(is_exposed, [entry, *entry.iterdir()])):
+                logger.warning("graph-proposer ignores %s, because another user owns or can write it.", entry)
+            elif entry.name == f"{key}-{_digest(entry)}":
+                return entry
+        shutil.rmtree(entry, ignore_errors=True)
+    return None
+
+
+def _publish(entry: Path, name: Path) -> None:
+    # Whatever the umask. The cache folder's own mode decides who reads, so an image can serve as another user.
+    for path in [entry, *entry.iterdir()]:
+        path.chmod(0o755)
+    try:
+        entry.rename(name)
+    except OSError:
+        if not name.exists():  # else another rank was first
+            raise
+
+
+@contextmanager
+def _workshop(folder: Path | None) -> Iterator[Path]:
+    """A scratch folder, in the cache if there is one, that takes all that Inductor and the compiler write."""
+    parent = folder or Path(tempfile.gettempdir()).resolve()
+    with (
+        _naming_a_full_disk(parent),
+        scratch_folder(parent) as scratch,
+        _plain_name(scratch) as name,
+        # LANGUAGE keeps the compiler's messages in English, for _NO_ROOM.
+        _environment(TMPDIR=name, TORCHINDUCTOR_CACHE_DIR=name, LANGUAGE="C"),
+    ):
+        yield scratch
+
+
+@contextmanager
+def _plain_name(folder: Path) -> Iterator[str]:
+    """A name with no space or quote in it, since Inductor puts paths into command lines unquoted."""
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        yield str(folder) if shlex.quote(str(folder)) == str(folder) else f"/proc/{os.getpid()}/fd/{descriptor}"
+    finally:
+        os.close(descriptor)
+
+
+@contextmanager
+def _environment(**values: str) -> Iterator[None]:
+    # Inductor itself points TRITON_CACHE_DIR into its folder, unless it is set.
+    before = {name: os.environ.get(name) for name in (*values, "TRITON_CACHE_DIR")}
+    os.environ.update(values)
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            if value is None:
+                os.environ.pop(name, None)
+            else:
+                os.environ[name] = value
+
+
+@contextmanager
+def _naming_a_full_disk(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        for text, code in _NO_ROOM.items():
+            if text in str(error):
+                cure = "Make room there, or set GRAPH_PROPOSER_CACHE_DIR."
+                raise OSError(code, f"Cannot write compiled graphs to {folder} ({text}). {cure}") from error
+        raise

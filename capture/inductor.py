@@ -1,5 +1,6 @@
 """The whole function as one C++ call, compiled ahead of time by Inductor. A deep model is one call a layer."""
 
+import shutil
 from functools import partial
 from pathlib import Path
 
@@ -7,30 +8,42 @@ import torch
 from torch import Tensor, fx
 
 from graph_proposer.capture.backend import Backend, BuffersT, Function, HostLengths, Replay
-from graph_proposer.capture.build_cache import cached_build
+from graph_proposer.capture.build_cache import cached_build, compiler
 from graph_proposer.capture.regions import Compiled, compile_regions, uncompiled
 from graph_proposer.capture.trace import trace
 
 SETTINGS = {
     "cpp.min_chunk_size": 16384,  # waking a thread costs more than a smaller loop does
     "compile_threads": 1,  # the graph is one file, so a pool of compiler processes would only idle
+    # Inductor keeps these, 290 MB of them, in the shared temporary folder, wherever it is told to build.
+    "aot_inductor.precompile_headers": False,
+    "cpp_cache_precompile_headers": False,
+    # Its trial builds take any failure, a full disk too, to mean that the CPU has no vector instructions.
+    "cpp.vec_isa_ok": True,
 }
 
 
-def _compile(module: fx.GraphModule, inputs: list[Tensor], package: Path) -> None:
+def _compile(module: fx.GraphModule, inputs: list[Tensor], folder: Path) -> None:
+    """A plain library and no .pt2 package, whose writer aborts the process on a full disk, and whose loader runs the
+    compiler and unpacks into the shared temporary folder."""
+    compiler()
     with torch.inference_mode(False), torch.no_grad():
-        torch._inductor.aoti_compile_and_package(
-            torch.export.export(module, tuple(inputs)), package_path=str(package), inductor_configs=dict(SETTINGS)
-        )
+        exported = torch.export.export(module, tuple(inputs)).module(check_guards=False)
+        library = Path(str(torch._inductor.aot_compile(exported, tuple(inputs), options=dict(SETTINGS))))
+    for built in (library, library.with_suffix(".json")):  # the second lists the calls to our own operators, if any
+        if built.exists():
+            shutil.move(built, folder / f"graph{built.suffix}")
+
+
+def _open(folder: Path) -> Compiled:
+    return torch._C._aoti.AOTIModelContainerRunnerCpu(str(folder / "graph.so"), 1).run
 
 
 def _load(module: fx.GraphModule, inputs: list[Tensor]) -> Compiled:
     # Weights are inputs, so the operators and the inputs' layouts are all there is to a graph.
     layouts = [(tensor.dtype, tensor.shape, tensor.stride()) for tensor in inputs]
     source = f"{module.code} {layouts} {SETTINGS} {torch.get_num_threads()} threads"
-    package = cached_build(source, ".pt2", partial(_compile, module, inputs))
-    run: Compiled = torch._inductor.aoti_load_package(str(package), run_single_threaded=True).loader.run
-    return run
+    return cached_build("a graph", source, partial(_compile, module, inputs), _open)
 
 
 def _load_if_repeated(module: fx.GraphModule, inputs: list[Tensor], repeats: int) -> Compiled:

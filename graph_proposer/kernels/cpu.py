@@ -25,20 +25,26 @@ _FLAGS = [
 ]
 
 
-def _build(library: Path) -> None:
-    torch_folder = Path(torch.__file__).parent
-    paths = [f"-I{torch_folder / 'include'}", f"-L{torch_folder / 'lib'}", "-ltorch_cpu"]
-    command = [compiler(), *_FLAGS, str(_HERE / "cpu.cpp"), *paths, "-o", str(library)]
+def _build(folder: Path) -> None:
+    """Not by cpp_extension.load, which needs ninja on the PATH, and runs it and the compiler at every start."""
+    from torch.utils.cpp_extension import include_paths, library_paths  # slow to import
+
+    paths = [*(f"-I{path}" for path in include_paths()), *(f"-L{path}" for path in library_paths()), "-ltorch_cpu"]
+    command = [compiler(), *_FLAGS, str(_HERE / "cpu.cpp"), *paths, "-o", str(folder / "kernels.so")]
     result = subprocess.run(command, capture_output=True, text=True, errors="replace")
     if result.returncode:
         raise RuntimeError(f"{command[0]} cannot build the CPU kernels, which need C++20 and OpenMP:\n{result.stderr}")
+
+
+def _load(folder: Path) -> None:
+    torch.ops.load_library(folder / "kernels.so")
 
 
 @cache
 def cpu_kernels() -> Any:
     """The operators' namespace."""
     sources = [path.read_text() for path in [_HERE / "cpu.cpp", *sorted(_HERE.glob("*.h"))]]
-    torch.ops.load_library(cached_build("".join(sources + _FLAGS), ".so", _build))
+    cached_build("the CPU kernels", "".join(sources + _FLAGS), _build, _load)
     torch.library.register_fake("graph_proposer::linear", _linear)
     torch.library.register_fake("graph_proposer::linear_max", _linear_max)
     torch.library.register_fake("graph_proposer::paged_attention", _paged_attention)

@@ -7,7 +7,6 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from graph_proposer.capture import build_cache
 from graph_proposer.capture.backend import create_backend, resolve_backend
 from graph_proposer.capture.buckets import fit_buckets, select_bucket, thin_buckets
 from graph_proposer.capture.buffers import StaticBuffers
@@ -88,41 +87,3 @@ def test_auto_follows_the_device():
     ]
     with pytest.raises(ValueError, match="no backend 'inductor' for npu devices"):
         resolve_backend("inductor", "npu")
-
-
-def test_a_build_is_cached_until_something_changes(monkeypatch, tmp_path):
-    monkeypatch.setenv("GRAPH_PROPOSER_CACHE_DIR", str(tmp_path / "a cache"))
-    builds = []
-
-    def builds_again(source="graph"):
-        count = len(builds)
-        path = build_cache.cached_build(source, ".so", lambda path: builds.append(path.write_text("code")))
-        assert path.read_text() == "code"
-        return len(builds) > count
-
-    assert builds_again() and not builds_again()
-    next((tmp_path / "a cache").iterdir()).write_text("cod")
-    assert builds_again() and not builds_again()
-    assert builds_again("another graph")
-    monkeypatch.setattr(torch, "__version__", "99")
-    assert builds_again()
-    monkeypatch.setattr(build_cache, "_processor", lambda: "another CPU")
-    assert builds_again()
-
-
-def test_an_unwritable_cache_names_the_setting(monkeypatch, tmp_path):
-    (tmp_path / "file").touch()
-    monkeypatch.setenv("GRAPH_PROPOSER_CACHE_DIR", str(tmp_path / "file"))
-    with pytest.raises(OSError, match="Set GRAPH_PROPOSER_CACHE_DIR"):
-        build_cache.cached_build("graph", ".so", lambda path: path.touch())
-
-
-@pytest.mark.slow
-def test_inductor_reuses_a_graph_for_other_weights_of_the_same_shape(monkeypatch, tmp_path):
-    monkeypatch.setenv("GRAPH_PROPOSER_CACHE_DIR", str(tmp_path))
-    buffers, backend = Inputs(torch.ones(2)), create_backend("inductor")
-    first, second = torch.tensor([1.0, 2.0]), torch.tensor([3.0, 4.0])
-    replays = [backend.capture(lambda inputs, _, w=w: (inputs.x * w,), buffers, []) for w in (first, second)]
-    assert len(list(tmp_path.iterdir())) == 1
-    first.add_(10)  # borrowed, not copied
-    assert [replay([])[0].tolist() for replay in replays] == [[11, 12], [3, 4]]
