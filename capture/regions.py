@@ -3,13 +3,13 @@
 A compiler's time grows with the graph, and a draft of thirty layers has ninety in a round of three steps.
 """
 
-import operator
 from collections import Counter
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from functools import partial
 
 import torch
 from torch import Tensor, fx
+from torch.fx.passes.split_module import split_module
 
 Compiled = Callable[[list[Tensor]], Sequence[Tensor]]
 # Takes a module, the inputs that it will run on, and how many times it occurs in the graph.
@@ -19,76 +19,50 @@ Compiler = Callable[[fx.GraphModule, list[Tensor], int], Compiled]
 _CUTS = torch.ops.aten.softmax, torch.ops.aten._softmax
 
 
-class Region(NamedTuple):
-    module: fx.GraphModule
-    inputs: list[fx.Node]  # of the whole graph, as are `outputs`
-    outputs: list[fx.Node]
-
-    @property
-    def kind(self) -> tuple[object, ...]:
-        return self.module.code, *(node.meta["shape"] for node in self.inputs)
-
-
 def compile_regions(module: fx.GraphModule, inputs: list[Tensor], compiler: Compiler) -> Compiled | None:
     """None if too little repeats, and the graph is better compiled whole. Otherwise this runs it once."""
-    regions = _split(module.graph)
-    repeats = Counter(region.kind for region in regions)
+    driver = _split(module)
+    regions = {name: region for name, region in driver.named_children() if isinstance(region, fx.GraphModule)}
+    kinds = {name: _kind(region) for name, region in regions.items()}
+    repeats = Counter(kinds.values())
     if len(regions) < 2 * len(repeats):
         return None
+    compiled: dict[object, Compiled] = {}
 
-    driver, compiled = fx.Graph(), dict[object, Compiled]()
-    values = dict(zip(module.graph.find_nodes(op="placeholder"), inputs, strict=True))
-    nodes = {node: driver.placeholder(node.name) for node in values}
-    for region in regions:
-        # What the compiled regions before it really return, since a compiler may choose other strides than eager.
-        arguments = [values[node] for node in region.inputs]
-        key = region.kind, *map(_layout, arguments)
+    # On what the compiled regions before it really return, since a compiler may choose other strides than eager.
+    def compile_and_run(name: str, *arguments: Tensor) -> Sequence[Tensor]:
+        key = kinds[name], *map(_layout, arguments)
         if key not in compiled:
-            compiled[key] = compiler(region.module, arguments, repeats[region.kind])
-        values.update(zip(region.outputs, compiled[key](arguments), strict=True))
-        call = driver.call_function(_named(compiled[key]), ([nodes[node] for node in region.inputs],))
-        for index, node in enumerate(region.outputs):
-            nodes[node] = driver.call_function(operator.getitem, (call, index))
-    driver.output(fx.map_arg(module.graph.output_node().args[0], nodes.__getitem__))
-    return uncompiled(fx.GraphModule({}, driver))
+            compiled[key] = compiler(regions[name], list(arguments), repeats[kinds[name]])
+        run = compiled[key]
+        vars(driver)[name] = lambda *tensors: run(list(tensors))
+        return run(list(arguments))
+
+    for name in regions:
+        delattr(driver, name)
+        vars(driver)[name] = partial(compile_and_run, name)
+    driver.forward(*inputs)
+    return uncompiled(driver)
 
 
 def uncompiled(module: fx.GraphModule) -> Compiled:
     return lambda tensors: module.forward(*tensors)
 
 
+def _kind(region: fx.GraphModule) -> tuple[object, ...]:
+    return region.code, *(node.meta["shape"] for node in region.graph.find_nodes(op="placeholder"))
+
+
 def _layout(tensor: Tensor) -> tuple[object, ...]:
     return tensor.dtype, *(stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True) if size > 1)
 
 
-def _named(function: Compiled) -> Callable[..., Any]:
-    """A graph can call only what has a name."""
-
-    def region(tensors: list[Tensor]) -> Sequence[Tensor]:
-        return function(tensors)
-
-    return region
-
-
-def _split(graph: fx.Graph) -> list[Region]:
-    groups: list[list[fx.Node]] = [[]]
-    for node in graph.nodes:
-        if node.op == "call_function":
-            groups[-1].append(node)
-            if getattr(node.target, "overloadpacket", None) in _CUTS:
-                groups.append([])
-    return [_region(group) for group in groups if group]
-
-
-def _region(members: list[fx.Node]) -> Region:
-    """Its names start afresh, so that two regions that do the same have the same code."""
-    graph, inside = fx.Graph(), set(members)
-    inputs = list(dict.fromkeys(used for node in members for used in node.all_input_nodes if used not in inside))
-    outputs = [node for node in members if any(user not in inside for user in node.users)]
-    copies = {node: graph.placeholder(f"input_{index}") for index, node in enumerate(inputs)}
-    for node in members:
-        copies[node] = graph.create_node(
-            node.op, node.target, *fx.map_arg((node.args, node.kwargs), copies.__getitem__)
-        )
-    graph.output(tuple(copies[node] for node in outputs))
-    return Region(fx.GraphModule({}, graph), inputs, outputs)
+def _split(module: fx.GraphModule) -> fx.GraphModule:
+    """A module that calls one child a region. Names start afresh in each, so two that do the same have one code."""
+    numbers, cuts = {}, 0
+    for node in module.graph.nodes:
+        numbers[node] = cuts
+        cuts += getattr(node.target, "overloadpacket", None) in _CUTS
+    return split_module(
+        module, module, numbers.__getitem__, keep_original_order=True, keep_original_input_name=False, tuple_return=True
+    )
