@@ -1,50 +1,105 @@
 """One CUDA graph over the kernels that Inductor fuses."""
 
 from collections.abc import Callable, Sequence
-from weakref import WeakSet
+from contextlib import AbstractContextManager, nullcontext
+from functools import cache
+from typing import Any
+from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor, fx
 
 from graph_proposer.capture.backend import Backend, BuffersT, Function, HostLengths, Outputs, Replay
+from graph_proposer.capture.build_cache import private_inductor_cache
 from graph_proposer.capture.regions import Compiled, compile_regions
 from graph_proposer.capture.trace import trace
 
+# Takes our pool's handle. It is entered around a capture, and yields the handle of the pool to use.
+PoolRouter = Callable[[Any], AbstractContextManager[Any]]
+
+# For the whole process: vLLM captures once on a small cache to profile memory, and again on the real one.
+_COMPILED: dict[str, Compiled] = {}
+
+
+def _is_only_passed_on(node: fx.Node) -> bool:
+    """Whether it goes to custom operators alone, as the paged cache does. No generated kernel then knows its length."""
+    return all(getattr(user.target, "namespace", "aten") not in ("aten", "prims") for user in node.users)
+
+
+def _signature(module: fx.GraphModule, inputs: list[Tensor]) -> str:
+    """All that the compiled code depends on."""
+    layouts = [
+        (tensor.device, tensor.dtype, tensor.shape[1:] if _is_only_passed_on(node) else tensor.shape, tensor.stride())
+        for node, tensor in zip(module.graph.find_nodes(op="placeholder"), inputs, strict=True)
+    ]
+    results = [node.meta.get("shape") for node in module.graph.nodes if node.op == "call_function"]
+    return f"{module.code} {layouts} {results}"
+
 
 def _compile(module: fx.GraphModule, inputs: list[Tensor], repeats: int = 1) -> Compiled:
-    with torch.inference_mode(False), torch.no_grad():
-        compiled: Callable[..., Sequence[Tensor]] = torch._inductor.compile(module, list(inputs))
-    return lambda tensors: compiled(*tensors)
+    signature = _signature(module, inputs)
+    if signature not in _COMPILED:
+        with torch.inference_mode(False), torch.no_grad():
+            # The signature does the work of Inductor's assertions, which would refuse a longer cache.
+            run: Callable[..., Sequence[Tensor]] = torch._inductor.compile(
+                module, list(inputs), {"size_asserts": False}
+            )
+        _COMPILED[signature] = lambda tensors: run(*tensors)
+    return _COMPILED[signature]
 
 
 def fuse(function: Function[BuffersT], buffers: BuffersT, host_lengths: HostLengths) -> Callable[[], Outputs]:
     """The function as few kernels, on the same buffers. It has no guards, so it cannot recompile."""
     module, inputs = trace(function, buffers, host_lengths)
-    run = compile_regions(module, inputs, _compile) or _compile(module, inputs)
+    with private_inductor_cache():
+        run = compile_regions(module, inputs, _compile) or _compile(module, inputs)
+        run(inputs)  # a first launch builds and tunes the kernels, which a capture cannot hold
     return lambda: tuple(run(inputs))
+
+
+@cache
+def _capture_stream(device: int) -> torch.cuda.Stream:
+    """One for the process. Each stream costs a cuBLAS workspace, and after 32 torch hands out the same ones again."""
+    return torch.cuda.Stream(device)
+
+
+class _Siblings:
+    """The graphs captured on one stream. They live until the last of their replays is gone, and then go together.
+
+    They all write to the stream's cuBLAS workspace, which torch frees when any one is destroyed (pytorch#193402).
+    Inductor's own cure, clearing every workspace around a capture, would free those of the target's graphs.
+    """
+
+    def __init__(self) -> None:
+        self.graphs: list[torch.cuda.CUDAGraph] = []
+        # Not the target's pool, where a replay could overwrite tensors that the target still needs, nor that of
+        # graphs since destroyed, which torch cannot reuse.
+        self.pool = torch.cuda.graph_pool_handle()
+
+
+_SIBLINGS: WeakValueDictionary[int, _Siblings] = WeakValueDictionary()  # by device
 
 
 class CudaBackend(Backend):
     max_default_buckets = 8
 
-    def __init__(self) -> None:
-        self._stream = torch.cuda.Stream()
-        self._graphs: WeakSet[torch.cuda.CUDAGraph] = WeakSet()
+    def __init__(self, route_pool: PoolRouter = nullcontext) -> None:
+        """`route_pool` lets a server put the graphs in memory that it releases when it sleeps."""
+        self._route_pool = route_pool
 
     def capture(self, function: Function[BuffersT], buffers: BuffersT, host_lengths: HostLengths) -> Replay:
-        # Our graphs share a pool. It is not the target's, where a replay could overwrite tensors that the target still
-        # needs, nor that of graphs since destroyed, which torch cannot reuse.
-        pool = next((graph.pool() for graph in self._graphs), None)
-        run, graph = fuse(function, buffers, host_lengths), torch.cuda.CUDAGraph()
-        self._stream.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(self._stream):
-            run()  # a first launch builds kernels and the stream's workspaces, which a capture cannot hold
-        with torch.cuda.graph(graph, pool=pool, stream=self._stream):
+        run, device = fuse(function, buffers, host_lengths), torch.cuda.current_device()
+        stream, siblings = _capture_stream(device), _SIBLINGS.setdefault(device, _Siblings())
+        stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(stream):
+            run()  # makes the stream's workspaces
+        graph = torch.cuda.CUDAGraph()
+        siblings.graphs.append(graph)  # first, since destroying one whose capture failed frees the workspace too
+        with self._route_pool(siblings.pool) as pool, torch.cuda.graph(graph, pool=pool, stream=stream):
             outputs = run()
-        self._graphs.add(graph)
 
         # `run` owns tensors that the graph reads, so it has to live as long.
-        def replay(host_lengths: HostLengths, keep_alive: object = run) -> Outputs:
+        def replay(host_lengths: HostLengths, keep_alive: object = (run, siblings)) -> Outputs:
             graph.replay()
             return outputs
 

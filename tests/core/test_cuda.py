@@ -1,7 +1,9 @@
 """The cuda backend and its reader. Without a GPU, Triton's interpreter runs the kernel and a stand-in the graph."""
 
+import gc
 from contextlib import contextmanager
 from functools import cache
+from weakref import WeakSet, WeakValueDictionary, finalize, ref
 
 import pytest
 import torch
@@ -11,6 +13,7 @@ from graph_proposer.capture import cuda
 from graph_proposer.capture.host_sync import forbid_host_sync
 from graph_proposer.capture.replay import Recorder
 from graph_proposer.capture.trace import trace
+from tests.core.test_capture import Inputs
 from tests.support import matrix
 from tests.support.heads import random_head
 from tests.support.readers import READER_CASES, assert_reads_as_gathering_does
@@ -43,40 +46,133 @@ def test_parity_on_a_gpu(k, dtype, scenario):
     scenario(Simulation(gpu_rig(k, dtype), host_slack=k))
 
 
-class RecordedGraph(Recorder):
-    def pool(self):
-        return id(self)
+class StandIn:
+    """torch.cuda's graph API on a CPU, with torch's rule for cuBLAS: a stream's first launch makes a workspace, a graph
+    keeps its address, and destroying any graph that was captured on the stream frees it."""
 
+    def __init__(self):
+        self.streams, self.pools, self.workspaces, self.alive = [], [], {}, WeakSet()
+
+    def Stream(self, device=None):
+        self.streams.append(torch.cpu.Stream())
+        return self.streams[-1]
+
+    @contextmanager
+    def stream(self, stream):
+        self.workspaces.setdefault(stream, object())
+        yield
+
+    @contextmanager
+    def graph(self, graph, pool, stream):
+        self.pools.append(pool)
+        self.alive.add(graph)
+        workspace = self.workspaces.setdefault(stream, object())
+        graph.has_workspace = lambda: self.workspaces.get(stream) is workspace
+        finalize(graph, self.workspaces.pop, stream, None)
+        with graph, forbid_host_sync():
+            yield
+
+
+class RecordedGraph(Recorder):
     def replay(self):
+        assert self.has_workspace(), "an illegal memory access"
         for launch in self.launches:
             launch.rerun()
 
 
-@pytest.mark.skipif(DEVICE == "cuda", reason="the real graph is tested")
-@pytest.mark.parametrize("scenario", [matrix.every_accepted_count, matrix.the_length_limit])
-def test_the_traced_round_on_a_stand_in_graph(monkeypatch, scenario):
-    @contextmanager
-    def record(graph, pool, stream):
-        with graph, forbid_host_sync():
-            yield
+def unfused(*args):  # a recorder cannot see Inductor's kernels
+    module, inputs = trace(*args)
+    return lambda: tuple(module(*inputs))
 
-    def unfused(*args):  # a recorder cannot see Inductor's kernels
-        module, inputs = trace(*args)
-        return lambda: tuple(module(*inputs))
 
-    streams = {name: getattr(torch.cpu, name) for name in ("Stream", "stream", "current_stream")}
-    for name, stand_in in (streams | {"CUDAGraph": RecordedGraph, "graph": record}).items():
-        monkeypatch.setattr(torch.cuda, name, stand_in)
+@pytest.fixture
+def stand_in(monkeypatch):
+    if DEVICE == "cuda":
+        pytest.skip("the real graph is tested")
+    stand_in = StandIn()
+    for name in ("Stream", "stream", "graph"):
+        monkeypatch.setattr(torch.cuda, name, getattr(stand_in, name))
+    for name in ("current_stream", "current_device"):
+        monkeypatch.setattr(torch.cuda, name, getattr(torch.cpu, name))
+    monkeypatch.setattr(torch.cuda, "CUDAGraph", RecordedGraph)
+    monkeypatch.setattr(torch.cuda, "graph_pool_handle", object)
     monkeypatch.setattr(cuda, "fuse", unfused)
+    monkeypatch.setattr(cuda, "_capture_stream", cache(cuda._capture_stream.__wrapped__))
+    monkeypatch.setattr(cuda, "_SIBLINGS", WeakValueDictionary())
+    return stand_in
+
+
+def doubling(backend):
+    return backend.capture(lambda inputs, _: (inputs.x * 2,), Inputs(torch.ones(1)), [])
+
+
+@pytest.mark.parametrize("scenario", [matrix.every_accepted_count, matrix.the_length_limit])
+def test_the_traced_round_on_a_stand_in_graph(stand_in, scenario):
     scenario(Simulation(Rig(random_head(), 2, cuda.CudaBackend(), [1, 3], reader=TritonReader), host_slack=2))
+
+
+def test_a_graph_outlives_a_dropped_one_and_a_failed_one(stand_in):
+    backend = cuda.CudaBackend()
+    replays = [doubling(backend), doubling(backend), doubling(cuda.CudaBackend())]
+    del replays[0]
+    runs = iter([1, 0])  # the first launch passes, and the capture fails
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(cuda, "fuse", lambda *args: lambda: 1 / next(runs))
+        doubling(backend)
+    gc.collect()
+    assert [replay([])[0].item() for replay in replays] == [2, 2]
+
+
+def test_backends_share_a_stream_and_the_last_replay_frees_every_graph(stand_in):
+    backend = cuda.CudaBackend()
+    replays = [doubling(backend), doubling(cuda.CudaBackend())]
+    del replays
+    gc.collect()
+    assert not stand_in.alive
+    assert doubling(backend)([])[0].item() == 2
+    first, second, after_all_were_freed = stand_in.pools
+    assert len(stand_in.streams) == 1 and first is second and first is not after_all_were_freed
+
+
+def test_a_server_can_route_the_graphs_to_a_pool_that_sleeps(stand_in):
+    @contextmanager
+    def route(pool):
+        assert pool is not None and not stand_in.pools
+        yield "the pool that sleeps"
+        assert stand_in.pools  # vLLM tags only what is allocated in here
+
+    doubling(cuda.CudaBackend(route))
+    assert stand_in.pools == ["the pool that sleeps"]
 
 
 @pytest.mark.slow
 @pytest.mark.skipif(DEVICE == "cuda", reason="the real graph is tested")
-def test_inductor_fuses_the_round_around_the_triton_reader():
+def test_inductor_fuses_the_round_once_for_caches_of_any_length(monkeypatch):
+    compiles, compile_ = [], torch._inductor.compile
+    monkeypatch.setattr(torch._inductor, "compile", lambda *args: compiles.append(1) or compile_(*args))
+
     class FusedOnly:
         def capture(self, *args):
             run = cuda.fuse(*args)
             return lambda host_lengths: run()
 
+    # As in vLLM's memory profile, whose cache has to be freed before the real one is made.
+    def short_reader(keys, values):
+        reader = TritonReader(keys[:3], values[:3])
+        short_keys.append(ref(reader.keys))
+        return reader
+
+    short_keys = []
+    Rig(random_head(), 1, FusedOnly(), [2], reader=short_reader)
+    gc.collect()
+    assert [keys() for keys in short_keys] == [None]
     matrix.every_accepted_count(Simulation(Rig(random_head(), 1, FusedOnly(), [2], reader=TritonReader)))
+    assert len(compiles) == 1
+
+
+def test_a_length_that_a_generated_kernel_knows_is_compiled_again():
+    def signature(length):
+        table = torch.ones(length)
+        return cuda._signature(*trace(lambda inputs, _: (table[inputs.x],), Inputs(torch.tensor([0])), []))
+
+    assert signature(3) == signature(3) != signature(4)
