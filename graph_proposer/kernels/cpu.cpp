@@ -63,7 +63,11 @@ std::tuple<Tensor, Tensor> linear_max(Tensor x, Tensor panels, std::optional<Ten
   const auto run = product(x, panels, scales, columns);
 #pragma omp parallel num_threads(threads)
   run([mine = &found[omp_get_thread_num() * rows]](int64_t row, int64_t column, const float* values, int64_t count) {
-    for (int64_t j = 0; j < count; ++j)
+    const float best = mine[row].first;
+    int better = 0;  // seldom any, and counting them runs on whole vectors
+#pragma omp simd reduction(+ : better)
+    for (int64_t j = 0; j < count; ++j) better += values[j] > best;
+    for (int64_t j = 0; better && j < count; ++j)
       if (values[j] > mine[row].first) mine[row] = {values[j], column + j};
   });
   Tensor scores = new_empty(x, {rows}, ScalarType::Float), indices = new_empty(x, {rows}, ScalarType::Long);

@@ -5,34 +5,40 @@
 #pragma once
 
 #include <algorithm>
+#include <array>
 #include <cstdint>
 #include <cstring>
+#include <utility>
 #if defined(__AVX2__)
 #include <immintrin.h>
 #endif
 
-#if defined(__AVX512F__)
-constexpr int LANES = 16;
+// A tile keeps its sums, two a row and panel, in registers beside the weights and an input. AVX-512 has 32, which fit
+// eight rows of one panel or six of two. AVX has 16, which fit six rows of one.
+// Weights are fetched NEAR bytes ahead, about what memory delivers during its own latency, into cache level 4 - LOCALITY.
+#if defined(__AVX512BW__)
+constexpr int LANES = 16, ONE_PASS_ROWS = 8, TILE_PANELS = 2, NEAR = 2048, LOCALITY = 3;
 #elif defined(__AVX__)
-constexpr int LANES = 8;
+constexpr int LANES = 8, ONE_PASS_ROWS = 6, TILE_PANELS = 1, NEAR = 1024, LOCALITY = 2;
 #else
-constexpr int LANES = 4;
+constexpr int LANES = 4, ONE_PASS_ROWS = 6, TILE_PANELS = 1, NEAR = 1024, LOCALITY = 2;
 #endif
+constexpr int TILE_ROWS = 6;
 constexpr int PANEL = 2 * LANES;         // columns
 constexpr int PANELS_PER_GROUP = 4;      // a thread's unit of work
 constexpr int GROUP = PANELS_PER_GROUP * PANEL;
-constexpr int TILE_ROWS = 6;             // twelve sums, two weights and an input fit sixteen registers
 constexpr int BLOCK_ROWS = 16 * TILE_ROWS;
 
 typedef float Floats __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
 typedef uint32_t Words __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
 typedef int32_t Ints __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
 
-// One row of a panel, in each format.
+// One row of a panel, in each format. A row of the input starts its sums at `start`.
 struct FloatMaths {
   using Input = float;
   using Vector = Floats;
-  static Floats product(float x, Floats weights) { return x * weights; }
+  static float start(const float*, int64_t) { return 0; }
+  static Floats add_product(Floats sum, float x, Floats weights) { return sum + x * weights; }
 };
 struct WideRow : FloatMaths {
   Floats low, high;
@@ -46,67 +52,108 @@ struct Int8Row {  // a word holds four steps of the depth, in the input too. Not
   using Input = int32_t;
   using Vector = Ints;
   Ints low, high;
-  void load(Ints& a, Ints& b) const { a = low, b = high; }
 
-  static Ints product(int32_t x, Ints weights) {
-#if defined(__AVX2__)
-    // The instruction wants one side unsigned, so the input's signs move over to the weights.
-    const __m256i inputs = _mm256_set1_epi32(x);
-    union { Ints whole; __m256i parts[LANES / 8]; } v{weights};
-    for (__m256i& part : v.parts)
-      part = _mm256_madd_epi16(_mm256_maddubs_epi16(_mm256_abs_epi8(inputs), _mm256_sign_epi8(part, inputs)),
-                               _mm256_set1_epi16(1));
-    return v.whole;
+#if (defined(__AVX512BW__) && defined(__AVX512VNNI__)) || (defined(__AVXVNNI__) && !defined(__AVX512BW__))
+  // VNNI wants one side unsigned. So each weight gains 128, and the sums start lower by 128 times the row's inputs.
+  // They may wrap around on the way, and still end exact.
+  void load(Ints& a, Ints& b) const { a = low ^ int32_t(0x80808080), b = high ^ int32_t(0x80808080); }
+  static int32_t start(const int32_t* x, int64_t depth) {
+    int32_t total = 0;
+#pragma omp simd reduction(+ : total)
+    for (int64_t k = 0; k < depth; ++k) total += (x[k] << 24 >> 24) + (x[k] << 16 >> 24) + (x[k] << 8 >> 24) + (x[k] >> 24);
+    return uint32_t(-total) * 128;
+  }
+  static Ints add_product(Ints sum, int32_t x, Ints weights) {
+#if defined(__AVX512BW__)
+    return (Ints)_mm512_dpbusd_epi32((__m512i)sum, (__m512i)weights, _mm512_set1_epi32(x));
 #else
-    Ints sum = {};
+    return (Ints)_mm256_dpbusd_avx_epi32((__m256i)sum, (__m256i)weights, _mm256_set1_epi32(x));
+#endif
+  }
+#else
+  void load(Ints& a, Ints& b) const { a = low, b = high; }
+  static int32_t start(const int32_t*, int64_t) { return 0; }
+  // These instructions want one side unsigned too, and saturate, so the input's signs move over to the weights.
+  static Ints add_product(Ints sum, int32_t x, Ints weights) {
+#if defined(__AVX512BW__)
+    const __m512i inputs = _mm512_set1_epi32(x), w = (__m512i)weights;
+    const __m512i turned = _mm512_mask_sub_epi8(w, _mm512_movepi8_mask(inputs), _mm512_setzero_si512(), w);
+    return sum + (Ints)_mm512_madd_epi16(_mm512_maddubs_epi16(_mm512_abs_epi8(inputs), turned), _mm512_set1_epi16(1));
+#elif defined(__AVX2__)
+    const __m256i inputs = _mm256_set1_epi32(x), turned = _mm256_sign_epi8((__m256i)weights, inputs);
+    return sum + (Ints)_mm256_madd_epi16(_mm256_maddubs_epi16(_mm256_abs_epi8(inputs), turned), _mm256_set1_epi16(1));
+#else
     for (int shift = 0; shift < 32; shift += 8) sum += ((weights << shift) >> 24) * ((x << shift) >> 24);
     return sum;
 #endif
   }
+#endif
 };
 
-// out[ROWS, PANELS * PANEL] = x[ROWS, depth] times the panels. `ahead` is fetched meanwhile, `step` bytes a row.
+// Rows of the input, [rows, depth], and where each starts its sums.
+template <typename Row>
+struct Inputs {
+  const typename Row::Input *x, *starts;
+  int64_t depth;
+  Inputs from(int row) const { return {x + row * depth, starts + row, depth}; }
+};
+
+// out[ROWS, PANELS * PANEL] = the inputs times the panels. `ahead` is fetched meanwhile, `step` bytes a row.
 template <int ROWS, int PANELS, typename Row>
-void tile(const typename Row::Input* x, const Row* weights, int64_t depth, float* out, const char* ahead, int64_t step) {
-  typename Row::Vector sums[ROWS][2 * PANELS] = {};
+void tile(Inputs<Row> inputs, const Row* weights, float* out, const char* ahead, int64_t step) {
+  const auto [x, starts, depth] = inputs;
+  typename Row::Vector sums[ROWS][2 * PANELS];
+#pragma GCC unroll 8
+  for (int r = 0; r < ROWS; ++r)
+#pragma GCC unroll 8
+    for (int v = 0; v < 2 * PANELS; ++v) sums[r][v] = typename Row::Vector{} + starts[r];
   for (int64_t k = 0; k < depth; ++k, ahead += step) {
 #pragma GCC unroll 4
     for (int p = 0; p < PANELS; ++p) {
-      __builtin_prefetch(ahead + p * depth * sizeof(Row), 0, 2);
+#pragma GCC unroll 2
+      for (size_t line = 0; line < sizeof(Row); line += 64)
+        __builtin_prefetch(ahead + p * depth * sizeof(Row) + line, 0, LOCALITY);
       typename Row::Vector a, b;
       weights[p * depth + k].load(a, b);
-#pragma GCC unroll 6
+#pragma GCC unroll 8
       for (int r = 0; r < ROWS; ++r) {
-        sums[r][2 * p] += Row::product(x[r * depth + k], a);
-        sums[r][2 * p + 1] += Row::product(x[r * depth + k], b);
+        sums[r][2 * p] = Row::add_product(sums[r][2 * p], x[r * depth + k], a);
+        sums[r][2 * p + 1] = Row::add_product(sums[r][2 * p + 1], x[r * depth + k], b);
       }
     }
   }
-#pragma GCC unroll 6
+#pragma GCC unroll 8
   for (int r = 0; r < ROWS; ++r)
 #pragma GCC unroll 8
     for (int v = 0; v < 2 * PANELS; ++v)
       *(Floats*)(out + r * GROUP + v * LANES) = __builtin_convertvector(sums[r][v], Floats);
 }
 
-// out[rows, GROUP], for up to BLOCK_ROWS rows.
-template <typename Row>
-void multiply_group(const typename Row::Input* x, int rows, const Row* weights, int64_t depth, float* out) {
-  constexpr int64_t NEAR = 1024;  // bytes: about what memory delivers during its own latency
-  if (rows == 1)                  // one row has too few sums to keep the multipliers busy, so it takes all the panels
-    return tile<1, PANELS_PER_GROUP>(x, weights, depth, out, (const char*)weights + NEAR, sizeof(Row));
-  static constexpr decltype(&tile<1, 1, Row>) TILES[] = {
-      tile<1, 1, Row>, tile<2, 1, Row>, tile<3, 1, Row>, tile<4, 1, Row>, tile<5, 1, Row>, tile<6, 1, Row>};
-  const int passes = (rows + TILE_ROWS - 1) / TILE_ROWS;
-  const int64_t step = (sizeof(Row) + passes - 1) / passes;
-  for (int p = 0; p < PANELS_PER_GROUP; ++p, weights += depth) {
-    // Later passes find this panel in the cache, so the passes share the fetching of the next one.
-    const char* ahead = passes == 1 ? (const char*)weights + 2 * NEAR : (const char*)(weights + depth);
+// out[rows, GROUP], in tiles of PANELS panels and up to as many rows as the sequence is long.
+template <int PANELS, typename Row, int... INDEX>
+void in_tiles(std::integer_sequence<int, INDEX...>, Inputs<Row> inputs, int rows, const Row* weights, float* out) {
+  static constexpr std::array TILES{tile<INDEX + 1, PANELS, Row>...};
+  const int passes = (rows + TILES.size() - 1) / TILES.size();
+  const int64_t depth = inputs.depth, step = (sizeof(Row) + passes - 1) / passes;
+  for (int p = 0; p < PANELS_PER_GROUP; p += PANELS, weights += PANELS * depth) {
+    // Later passes find these panels in the cache, so the passes share the fetching of the next ones.
+    const char* ahead = passes == 1 ? (const char*)weights + 2 * NEAR : (const char*)(weights + PANELS * depth);
     for (int pass = 0; pass < passes; ++pass, ahead += step * depth) {
       const int first = rows * pass / passes, count = rows * (pass + 1) / passes - first;
-      TILES[count - 1](x + first * depth, weights, depth, out + first * GROUP + p * PANEL, ahead, step);
+      TILES[count - 1](inputs.from(first), weights, out + first * GROUP + p * PANEL, ahead, step);
     }
   }
+}
+
+// out[rows, GROUP], for up to BLOCK_ROWS rows.
+template <typename Row>
+void multiply_group(Inputs<Row> inputs, int rows, const Row* weights, float* out) {
+  if (rows == 1)  // one row has too few sums to keep the multipliers busy, so it takes all the panels
+    tile<1, PANELS_PER_GROUP>(inputs, weights, out, (const char*)weights + NEAR, sizeof(Row));
+  else if (rows <= ONE_PASS_ROWS)
+    in_tiles<1>(std::make_integer_sequence<int, ONE_PASS_ROWS>(), inputs, rows, weights, out);
+  else
+    in_tiles<TILE_PANELS>(std::make_integer_sequence<int, TILE_ROWS>(), inputs, rows, weights, out);
 }
 
 // Hands each stretch of the product to sink(row, column, values, count). Call it from every thread of a team: each
@@ -117,9 +164,11 @@ void multiply(const void* input, int64_t rows, const Row* weights, int64_t depth
   alignas(64) float out[BLOCK_ROWS * GROUP];
   for (int64_t first = 0; first < rows; first += BLOCK_ROWS) {
     const int count = std::min<int64_t>(BLOCK_ROWS, rows - first);
+    typename Row::Input starts[BLOCK_ROWS];
+    for (int r = 0; r < count; ++r) starts[r] = Row::start(x + (first + r) * depth, depth);
 #pragma omp for schedule(static) nowait
     for (int64_t column = 0; column < columns; column += GROUP) {
-      multiply_group(x + first * depth, count, weights + column / PANEL * depth, depth, out);
+      multiply_group<Row>({x + first * depth, starts, depth}, count, weights + column / PANEL * depth, out);
       for (int r = 0; r < count; ++r) sink(first + r, column, out + r * GROUP, std::min<int64_t>(GROUP, columns - column));
     }
   }

@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 
 from graph_proposer.attention.cpu import CpuReader
-from graph_proposer.draft.cpu_operators import CpuOperators, quantize_rows
+from graph_proposer.draft.cpu_operators import MAX_INT8_INPUTS, CpuOperators, quantize_rows
 from graph_proposer.draft.operators import Dense
 from tests.support.readers import READER_CASES, assert_reads_as_gathering_does
 
@@ -26,7 +26,7 @@ def dequantized(x):
     return quantized[:, : x.shape[1]] * scale
 
 
-@pytest.mark.parametrize("rows", [1, 2, 3, 4, 5, 6, 7, 13, 96, 97, 200])
+@pytest.mark.parametrize("rows", [1, 2, 3, 4, 5, 6, 7, 8, 9, 13, 96, 97, 200])
 @pytest.mark.parametrize("shape", [(1, 5), (64, 64), (130, 37), (333, 192)], ids=str)
 @pytest.mark.parametrize("stored", [torch.float32, torch.bfloat16, torch.int8])
 def test_linear_and_its_maximum(stored, shape, rows):
@@ -50,6 +50,12 @@ def test_int8_stays_within_a_percent_or_two():
 
 def test_int8_does_not_saturate_at_its_extremes():
     x = torch.tensor([[1.0] * 64, [-1.0] * 64])
+    torch.testing.assert_close(CpuOperators(int8=True).linear(Dense(x))(x), x @ x.T)
+
+
+def test_int8_is_exact_at_the_widest_input():
+    """Under VNNI, what the sums start from is itself past the range of int32."""
+    x = torch.tensor([[1.0], [-1.0]]).repeat(1, MAX_INT8_INPUTS)
     torch.testing.assert_close(CpuOperators(int8=True).linear(Dense(x))(x), x @ x.T)
 
 
