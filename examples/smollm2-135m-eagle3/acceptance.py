@@ -15,6 +15,10 @@ from training.prompts import random_prompt
 HERE = Path(__file__).parent
 TARGET = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LARGER_TARGET = "HuggingFaceTB/SmolLM2-360M-Instruct"
+REVISIONS = {
+    TARGET: "12fd25f77366fa6b3b4b768ec3050bf629380bac",  # the one that the head was trained for
+    LARGER_TARGET: "a10cc1512eabd3dde888204e902eca88bddb4951",
+}
 PROMPTS = (HERE / "unseen_prompts.txt").read_text(encoding="utf-8").splitlines()
 
 
@@ -27,11 +31,12 @@ def start_engine(method: str, max_num_seqs: int, options: dict[str, Any] | None 
     speculative = {"method": method, "model": draft, "num_speculative_tokens": 3, "speculator_options": options}
     return LLM(
         target,
+        revision=REVISIONS[target],
         dtype="float32",
         max_model_len=4608,
         max_num_seqs=max_num_seqs,
         disable_log_stats=False,
-        speculative_config=None if method == "none" else speculative,
+        speculative_config=None if method == "none" else speculative | {"revision": REVISIONS.get(draft)},
     )
 
 

@@ -4,10 +4,11 @@ set -euo pipefail
 cd "$(dirname "$0")"
 
 export GRAPH_PROPOSER_HOST=1
-export VLLM_NO_USAGE_STATS=1 DO_NOT_TRACK=1 VLLM_HOST_IP=127.0.0.1 GLOO_SOCKET_IFNAME=lo
+export VLLM_NO_USAGE_STATS=1 DO_NOT_TRACK=1
 export VLLM_WORKER_MULTIPROC_METHOD=fork # halves the start-up
 
-exec vllm serve HuggingFaceTB/SmolLM2-135M-Instruct \
+# The revision is the one that the head was trained for.
+exec vllm serve HuggingFaceTB/SmolLM2-135M-Instruct --revision 12fd25f77366fa6b3b4b768ec3050bf629380bac \
   --host 127.0.0.1 --dtype float32 --max-model-len 2048 --max-num-seqs 4 \
   --speculative-config '{"method": "graph_eagle3", "model": ".", "num_speculative_tokens": 3}' \
   --compilation-config '{"cudagraph_mode": "FULL_DECODE_ONLY", "decode_cudagraph_capture_request_sizes": [1, 4]}' \

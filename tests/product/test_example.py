@@ -3,21 +3,40 @@
 import json
 import os
 import re
+import runpy
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from pathlib import Path
 
+import psutil
 import pytest
+import torch
+
+from graph_proposer.host import activate
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "smollm2-135m-eagle3"
+PROMPTS = (EXAMPLE / "unseen_prompts.txt").read_text().splitlines()
+DEMO = runpy.run_path(EXAMPLE / "demo.py")
+
+
+def users_environment():
+    """Without what the tests export, and with vllm on the path as in an activated environment."""
+    exported = "VLLM_ENABLE_V1_MULTIPROCESSING", "VLLM_HOST_IP", "GLOO_SOCKET_IFNAME"
+    environment = {name: value for name, value in os.environ.items() if name not in exported}
+    return environment | {"PATH": os.pathsep.join([str(Path(sys.executable).parent), environment["PATH"]])}
 
 
 def run(script, *arguments):
-    # Without what the engine tests export, and with vllm on the path as in an activated environment.
-    environment = {name: value for name, value in os.environ.items() if name != "VLLM_ENABLE_V1_MULTIPROCESSING"}
-    environment["PATH"] = os.pathsep.join([str(Path(sys.executable).parent), environment["PATH"]])
     command = [sys.executable, EXAMPLE / script, *arguments]
-    return subprocess.run(command, env=environment, stdout=subprocess.PIPE, text=True, check=True).stdout
+    return subprocess.run(command, env=users_environment(), stdout=subprocess.PIPE, text=True, check=True).stdout
+
+
+@pytest.fixture(scope="module")
+def server():
+    with DEMO["serving"]([EXAMPLE / "serve.sh"], env=users_environment()) as client:
+        yield client
 
 
 def test_the_head_is_small():
@@ -30,14 +49,19 @@ def test_no_training_prompt_is_among_the_unseen(monkeypatch):
 
     templates = [template for _, kind in prompts.TEMPLATES for template in prompts.choices(kind)]
     patterns = [re.sub(r"\\\{\w+\\\}", ".+", re.escape(template)) for template in templates]
-    unseen = (EXAMPLE / "unseen_prompts.txt").read_text().splitlines()
-    assert len(unseen) == 24 and any(re.search(pattern, "What is 2 + 2?") for pattern in patterns)
-    assert not [prompt for prompt in unseen for pattern in patterns if re.fullmatch(f"(.*[,.:!] )?{pattern}", prompt)]
+    assert len(PROMPTS) == 24 and any(re.search(pattern, "What is 2 + 2?") for pattern in patterns)
+    assert not [prompt for prompt in PROMPTS for pattern in patterns if re.fullmatch(f"(.*[,.:!] )?{pattern}", prompt)]
 
 
 @pytest.mark.slow
-def test_the_demo():
-    output = run("demo.py")
+def test_the_demo(server, monkeypatch, capsys):
+    def serving(command):
+        assert command == [EXAMPLE / "serve.sh"]
+        return nullcontext(server)
+
+    monkeypatch.setitem(DEMO["main"].__globals__, "serving", serving)
+    DEMO["main"]()
+    output = capsys.readouterr().out
     assert "Paris" in output
     assert re.search(r"Acceptance per position: [1-9]\d%, \d+%, \d+%", output)
     assert "Backend: inductor\nSelf-check: passed\n" in output
@@ -50,13 +74,52 @@ def acceptance_length(*arguments):
     return json.loads(re.search(r'{"acceptance_length".*}', output)[0])["acceptance_length"]
 
 
-EAGER = "--options", '{"backend": "eager", "strict": true}'  # spares a compile; parity holds the graphs to it
+@pytest.mark.slow
+def test_acceptance_on_unseen_prompts_in_the_compiled_graph(server):
+    def totals():
+        metrics = DEMO["read_metrics"](server)
+        names = "vllm:spec_decode_num_drafts", "vllm:spec_decode_num_accepted_tokens", "graph_proposer_replays"
+        return [sum(metrics[f"{name}_total"].values()) for name in names]
+
+    before = totals()
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(lambda prompt: DEMO["chat"](server, prompt), PROMPTS))
+    rounds, accepted, replays = (after - start for after, start in zip(totals(), before, strict=True))
+    metrics = DEMO["read_metrics"](server)
+    assert metrics["graph_proposer_backend"]["inductor"] == 1 and replays >= rounds / 4
+    ours = 1 + accepted / rounds
+    assert ours >= 1.6 and ours == pytest.approx(
+        acceptance_length("--max-tokens", "48", "--method", "eagle3"), rel=0.01
+    )
 
 
 @pytest.mark.slow
-def test_acceptance_on_unseen_prompts():
-    ours, stock = (acceptance_length("--max-tokens", "48", *method) for method in (EAGER, ("--method", "eagle3")))
-    assert ours >= 1.6 and ours == pytest.approx(stock, rel=0.01)
+def test_the_server_listens_on_loopback_alone(server):
+    sockets = [each for process in psutil.Process().children(recursive=True) for each in process.net_connections()]
+    addresses = [each.laddr.ip for each in sockets if each.status == psutil.CONN_LISTEN]
+    assert len(addresses) > 1 and set(addresses) == {"127.0.0.1"}  # the API's, and gloo's
+
+
+@pytest.mark.parametrize(
+    ("given", "expected"),
+    [
+        ({}, ("127.0.0.1", "lo")),
+        ({"VLLM_HOST_IP": ""}, ("127.0.0.1", "lo")),
+        ({"VLLM_HOST_IP": "::1"}, ("::1", "lo")),
+        ({"VLLM_HOST_IP": "192.0.2.1"}, ("192.0.2.1", None)),
+        ({"GLOO_SOCKET_IFNAME": "eth0"}, ("127.0.0.1", "eth0")),
+        ({"GRAPH_PROPOSER_HOST": "0"}, (None, None)),
+    ],
+)
+def test_the_host_platform_keeps_to_loopback_unless_told_otherwise(monkeypatch, given, expected):
+    monkeypatch.setattr(os, "environ", {"GRAPH_PROPOSER_HOST": "1"} | given)
+    for name in ("empty_cache", "empty_host_cache"):  # so that they are put back
+        monkeypatch.setattr(torch.accelerator, name, None)
+    activate()
+    assert (os.environ.get("VLLM_HOST_IP"), os.environ.get("GLOO_SOCKET_IFNAME")) == expected
+
+
+EAGER = "--options", '{"backend": "eager", "strict": true}'  # spares a compile; parity holds the graphs to it
 
 
 @pytest.mark.slow

@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from transformers import AttentionInterface, AutoModelForCausalLM, AutoTokenizer
 
 TARGET = "HuggingFaceTB/SmolLM2-135M-Instruct"
+REVISION = "12fd25f77366fa6b3b4b768ec3050bf629380bac"
 AUX_LAYERS = (2, 15, 27)  # vLLM's default for a target of 30 layers
 ROWS, MAX_LENGTH, ANSWERS_PER_SHARD = 192, 192, 100
 TEMPERATURE = 0.5  # near the greedy text that the head will draft, and still varied for a repeated prompt
@@ -41,8 +42,10 @@ def prepack(linear: nn.Linear) -> None:
 
 def answers(rng: random.Random) -> Iterator[dict[str, Any]]:
     AttentionInterface.register("by_row", attend_by_row)
-    tokenizer = AutoTokenizer.from_pretrained(TARGET)
-    model = AutoModelForCausalLM.from_pretrained(TARGET, dtype=torch.float32, attn_implementation="by_row")
+    tokenizer = AutoTokenizer.from_pretrained(TARGET, revision=REVISION)
+    model = AutoModelForCausalLM.from_pretrained(
+        TARGET, revision=REVISION, dtype=torch.float32, attn_implementation="by_row"
+    )
     for module in model.modules():
         if isinstance(module, nn.Linear):
             prepack(module)
