@@ -9,6 +9,7 @@ from functools import partial
 
 import torch
 from torch import Tensor, fx
+from torch.fx._lazy_graph_module import _use_lazy_graph_module
 from torch.fx.passes.split_module import split_module
 
 Compiled = Callable[[list[Tensor]], Sequence[Tensor]]
@@ -22,7 +23,7 @@ _CUTS = torch.ops.aten.softmax, torch.ops.aten._softmax
 def compile_regions(module: fx.GraphModule, inputs: list[Tensor], compiler: Compiler) -> Compiled | None:
     """None if too little repeats, and the graph is better compiled whole. Otherwise this runs it once."""
     driver = _split(module)
-    regions = {name: region for name, region in driver.named_children() if isinstance(region, fx.GraphModule)}
+    regions = {name: region.graph for name, region in driver.named_children() if isinstance(region, fx.GraphModule)}
     kinds = {name: _kind(region) for name, region in regions.items()}
     repeats = Counter(kinds.values())
     if len(regions) < 2 * len(repeats):
@@ -33,7 +34,7 @@ def compile_regions(module: fx.GraphModule, inputs: list[Tensor], compiler: Comp
     def compile_and_run(name: str, *arguments: Tensor) -> Sequence[Tensor]:
         key = kinds[name], *map(_layout, arguments)
         if key not in compiled:
-            compiled[key] = compiler(regions[name], list(arguments), repeats[kinds[name]])
+            compiled[key] = compiler(fx.GraphModule({}, regions[name]), list(arguments), repeats[kinds[name]])
         run = compiled[key]
         vars(driver)[name] = lambda *tensors: run(list(tensors))
         return run(list(arguments))
@@ -49,8 +50,9 @@ def uncompiled(module: fx.GraphModule) -> Compiled:
     return lambda tensors: module.forward(*tensors)
 
 
-def _kind(region: fx.GraphModule) -> tuple[object, ...]:
-    return region.code, *(node.meta["shape"] for node in region.graph.find_nodes(op="placeholder"))
+def _kind(region: fx.Graph) -> tuple[object, ...]:
+    shapes = (node.meta["shape"] for node in region.find_nodes(op="placeholder"))
+    return *shapes, *((node.target, str(node.args), str(node.kwargs)) for node in region.nodes)
 
 
 def _layout(tensor: Tensor) -> tuple[object, ...]:
@@ -58,11 +60,17 @@ def _layout(tensor: Tensor) -> tuple[object, ...]:
 
 
 def _split(module: fx.GraphModule) -> fx.GraphModule:
-    """A module that calls one child a region. Names start afresh in each, so two that do the same have one code."""
+    """A module that calls one child a region. Names start afresh in each, so two that do the same read alike."""
     numbers, cuts = {}, 0
     for node in module.graph.nodes:
         numbers[node] = cuts
         cuts += getattr(node.target, "overloadpacket", None) in _CUTS
-    return split_module(
-        module, module, numbers.__getitem__, keep_original_order=True, keep_original_input_name=False, tuple_return=True
-    )
+    with _use_lazy_graph_module(True):  # writing Python for every region would double the time, at every start
+        return split_module(
+            module,
+            module,
+            numbers.__getitem__,
+            keep_original_order=True,
+            keep_original_input_name=False,
+            tuple_return=True,
+        )
