@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Literal, NamedTuple, get_args
 
-from graph_proposer.dispatcher import Fallback
+from graph_proposer.plan import Fallback
 
 AuditResult = Literal["passed", "mismatch", "skipped"]
 Series = tuple[str, ...]  # a metric's name, then the value of each of its labels

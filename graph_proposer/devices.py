@@ -1,4 +1,4 @@
-"""The operators and the reader that go with a backend, for vLLM's own cache layout. Ascend's are in serving/."""
+"""The operators and the reader that go with a backend, for vLLM's own cache layout. Ascend's are in its platform."""
 
 from torch import Tensor
 

@@ -29,13 +29,13 @@ class GatherReader(Reader):
     def open(self, context: Context) -> Read:
         table, lengths, first_visible = context.block_table, context.lengths, context.first_visible
         if table.numel() * context.num_layers <= self._budget_blocks:
-            return partial(_attend, *self._gather(table, lengths), first_visible)
+            return partial(_attend, *self._gather(table, lengths, first_visible), first_visible)
 
         def read_in_parts(query: Tensor) -> Attended:
             size, results = max(1, self._budget_blocks // table.shape[1]), []
             for rows in (slice(start, start + size) for start in range(0, len(table), size)):
                 first = None if first_visible is None else first_visible[rows]
-                results.append(_attend(*self._gather(table[rows], lengths[rows]), first, query[rows]))
+                results.append(_attend(*self._gather(table[rows], lengths[rows], first), first, query[rows]))
             return Attended(torch.cat([part.out for part in results]), torch.cat([part.lse for part in results]))
 
         return read_in_parts
@@ -48,10 +48,12 @@ class GatherReader(Reader):
         index = slots // self.block_size, slots % self.block_size
         self.keys[index], self.values[index] = key, value
 
-    def _gather(self, table: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    def _gather(self, table: Tensor, lengths: Tensor, first_visible: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
         positions = torch.arange(table.shape[1] * self.block_size, device=table.device)
         visible = positions < lengths[:, None]  # [num_reqs, positions]
         table = torch.where(visible[:, :: self.block_size], table, 0)  # a stale entry may name unmapped memory
+        if first_visible is not None:  # vLLM frees the blocks behind a sliding window, and they may hold NaN too
+            visible = visible & (positions >= first_visible[:, :1])
         # Selected, not multiplied: an unwritten slot may hold NaN. Both are [num_reqs, kv_heads, positions, dim].
         keys, values = (
             torch.where(visible[:, None, :, None], cache[table].flatten(1, 2).transpose(1, 2), 0).float()

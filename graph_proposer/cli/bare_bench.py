@@ -18,7 +18,8 @@ from graph_proposer.cli.timing import Floor, Stopwatch, Timing
 from graph_proposer.devices import operators_for, reader_for
 from graph_proposer.dispatcher import Dispatcher
 from graph_proposer.draft.eagle3 import Eagle3
-from graph_proposer.proposer import GraphProposer
+from graph_proposer.dummy_run import dummy_run
+from graph_proposer.rounds.stepwise import StepwiseRound
 
 BLOCK_SIZE = 16
 
@@ -53,8 +54,8 @@ def decode_batch(shape: Shape, like: Tensor, num_reqs: int, context: int, k: int
 
 def _dispatch(dispatcher: Dispatcher, batch: Batch) -> None:
     """All that a propose does before the replay."""
-    plan = dispatcher.plan(batch.progress, wants_drafts=True)
-    dispatcher.fill(batch, plan.bucket or len(batch.seq_lens))
+    plan = dispatcher.plan(batch.progress)
+    dispatcher.round.fill(batch, plan.bucket or len(batch.seq_lens))
 
 
 @torch.inference_mode()
@@ -73,18 +74,19 @@ def bench_bare(args: argparse.Namespace, report: Report) -> None:
     def start(backend: str, max_blocks: int, name: str) -> None:
         # Eager stays the baseline that it is, unless it is all that was asked for.
         quantization = args.quantization if backend != "eager" or len(backends) == 1 else None
-        proposers[name] = GraphProposer(
+        round = StepwiseRound(
             Eagle3(weights, operators_for(backend, quantization)),
-            reader_for(backend, *cache.transpose(1, 2).chunk(2, -1)),
+            [reader_for(backend, *cache.transpose(1, 2).chunk(2, -1))],
             k=args.k,
             max_num_reqs=max(args.batch),
             max_blocks=max_blocks,
             window=args.window,
         )
+        dispatchers[name] = Dispatcher(round)
         if backend != "eager":
-            proposers[name].dummy_run(create_backend(backend), args.batch)
+            dummy_run(dispatchers[name], create_backend(backend), args.batch)
 
-    proposers: dict[str, GraphProposer] = {}
+    dispatchers: dict[str, Dispatcher] = {}
     contenders: dict[tuple[int, int, str], Callable[[], object]] = {}
     dispatches = {}
     for backend, max_model_len in product(backends, args.max_model_len):
@@ -92,8 +94,8 @@ def bench_bare(args: argparse.Namespace, report: Report) -> None:
         report.start_up_s[name] = stopwatch.seconds(partial(start, backend, _blocks(max_model_len), name))
         for num_reqs, context in cases:
             batch = decode_batch(shape, like, num_reqs, context, args.k, _blocks(max_model_len))
-            contenders[num_reqs, context, name] = partial(proposers[name].propose, batch)
-            dispatches[num_reqs, context] = partial(_dispatch, proposers[name].dispatcher, batch)
+            contenders[num_reqs, context, name] = partial(dispatchers[name].propose, batch)
+            dispatches[num_reqs, context] = partial(_dispatch, dispatchers[name], batch)
 
     # All cases in one run, so that they compare with each other too.
     timings, bandwidth = stopwatch.take_turns(contenders, args.rounds)
@@ -102,7 +104,7 @@ def bench_bare(args: argparse.Namespace, report: Report) -> None:
         report.cases.append(
             Case(
                 f"batch {num_reqs}, context {context}",
-                {name: timings[num_reqs, context, name] for name in proposers},
+                {name: timings[num_reqs, context, name] for name in dispatchers},
                 floor.bytes(num_reqs * min(context, args.window or context), shape.kv_heads) / bandwidth,
                 1e3 * Timing.of([stopwatch.seconds(dispatches[num_reqs, context]) for _ in range(200)]).median,
             )

@@ -11,7 +11,6 @@ from functools import partial
 from itertools import product
 from pathlib import Path
 from typing import Any
-from unittest.mock import patch
 
 import torch
 from vllm import LLM, SamplingParams
@@ -19,6 +18,8 @@ from vllm import LLM, SamplingParams
 from graph_proposer.cli.report import Case, Report
 from graph_proposer.cli.shapes import SHAPES, save_models
 from graph_proposer.cli.timing import Floor, Stopwatch, Timing
+from graph_proposer.serving.lifecycle import HandedOver, Lifecycle
+from graph_proposer.swap import swapped
 
 
 def _clock_without_interpreter(stack: ExitStack) -> Callable[[], float]:
@@ -43,7 +44,7 @@ def _clock_without_interpreter(stack: ExitStack) -> Callable[[], float]:
         return call
 
     for owner, name in ((GridExecutor, "__call__"), (NumpyKernel, "launch")):
-        stack.enter_context(patch.object(owner, name, untimed(getattr(owner, name))))
+        stack.enter_context(swapped(owner, name, untimed(getattr(owner, name))))
     return lambda: time.perf_counter() - lost
 
 
@@ -88,7 +89,7 @@ def _race(
         arguments = batch, metadata, slots, *args
         if not results and batch.num_reqs == num_reqs and batch.has_prefill == prefill:
             saved = [(tensor, tensor.clone()) for tensor in slots.values()]  # stock's later steps overwrite them
-            proposes = {f"stock {speculator.method}": speculator.stock_propose, f"graph_{speculator.method}": ours}
+            proposes = {f"stock {speculator.method}": speculator.stock.propose, f"graph_{speculator.method}": ours}
             contenders = {name: partial(propose, *arguments, **kwargs) for name, propose in proposes.items()}
             results.append(stopwatch.take_turns(contenders, rounds, lambda: [a.copy_(b) for a, b in saved]))
         return ours(*arguments, **kwargs)
@@ -98,7 +99,7 @@ def _race(
         for row in range(num_reqs)
     ]
     settings = SamplingParams(temperature=0, ignore_eos=True, max_tokens=2 * speculator.num_speculative_steps + 3)
-    with patch.object(speculator, "propose", intercept):
+    with swapped(speculator, "propose", intercept):
         llm.generate(prompts, settings, use_tqdm=False)
     if not results:
         raise ValueError(f"The engine never ran {num_reqs} requests of {length} tokens at once. Try fewer or shorter.")
@@ -106,23 +107,23 @@ def _race(
 
 
 def bench_engine(args: argparse.Namespace, report: Report) -> None:
-    from graph_proposer.serving.speculator import GraphSpeculator
-
+    capture = Lifecycle.capture
     with ExitStack() as stack:
-        stack.enter_context(patch.object(GraphSpeculator, "also_capture_stock", True))
+        # A server captures only the graphs that it will use. Here stock runs too, and must have its own.
+        stack.enter_context(swapped(Lifecycle, "capture", lambda lifecycle: capture(lifecycle) or True))
         llm = _start_engine(args, Path(stack.enter_context(tempfile.TemporaryDirectory())))
         stack.callback(llm.llm_engine.engine_core.shutdown)
         (speculator,) = llm.collective_rpc(lambda worker: worker.model_runner.speculator)
-        if speculator.handed_over:
-            raise ValueError(f"There is nothing to compare: the round does not serve {speculator.handed_over}.")
-        backend = speculator.backend_name
+        if isinstance(state := speculator.lifecycle.state, HandedOver):
+            raise ValueError(f"There is nothing to compare: the round does not serve {state.reason}.")
+        backend, round = state.backend, state.drafter.dispatcher.round
         report.setup |= {"backend": backend, "threads": torch.get_num_threads()}
-        report.start_up_s[backend] = speculator.start_up_seconds
+        report.start_up_s[backend] = speculator.status.start_up_seconds
         stopwatch = Stopwatch(speculator.device, backend, _clock_without_interpreter(stack))
         race = partial(_race, llm, speculator, stopwatch, args.rounds)
 
-        floor = Floor(speculator.head.weights, args.k, backend, args.quantization)
-        kv_heads = speculator.attentions[0].num_kv_heads
+        floor = Floor(round.head.weights, args.k, backend, args.quantization)
+        kv_heads = round.readers[0].keys.shape[2]
         for num_reqs, context in product(args.batch, args.context):
             timings, bandwidth = race(num_reqs, context, prefill=False)
             floor_ms = floor.bytes(num_reqs * min(context, args.window or context), kv_heads) / bandwidth

@@ -10,6 +10,7 @@ from torch import Tensor
 from graph_proposer.draft.eagle3 import Eagle3Weights
 from graph_proposer.draft.operators import Dense
 from graph_proposer.draft.sharding import VocabShard
+from graph_proposer.draft.weights import BlockWeights
 
 
 class Shape(NamedTuple):
@@ -49,21 +50,24 @@ def _random_linears(shape: Shape, stored: torch.dtype) -> dict[str, Tensor]:
 
 def random_weights(shape: Shape, stored: torch.dtype, like: Tensor, positions: int) -> Eagle3Weights:
     linears = {name: Dense(weight.to(like)) for name, weight in _random_linears(shape, stored).items()}
-    input_layernorm, hidden_norm, post_attention_layernorm, norm = like.new_ones(4, shape.hidden)
+    before, after, hidden_norm, norm = like.new_ones(4, shape.hidden)
+    block = BlockWeights(
+        input_layernorm=before,
+        qkv_proj=linears["qkv_proj"],
+        o_proj=linears["o_proj"],
+        post_attention_layernorm=after,
+        gate_up_proj=linears["gate_up_proj"],
+        down_proj=linears["down_proj"],
+    )
     return Eagle3Weights(
         # Only a few rows of the embedding are ever read, so the output layer can stand in for it.
         embed_tokens=VocabShard(linears["lm_head"], 0, shape.draft_vocab),
         lm_head=VocabShard(linears["lm_head"], 0, shape.draft_vocab),
         fc=linears["fc"],
-        qkv_proj=linears["qkv_proj"],
-        o_proj=linears["o_proj"],
-        gate_up_proj=linears["gate_up_proj"],
-        down_proj=linears["down_proj"],
+        blocks=[block],
         d2t=like.new_zeros(shape.draft_vocab, dtype=torch.int64),
         cos_sin=like.new_empty(positions, shape.head_dim).uniform_(-1, 1),
-        input_layernorm=input_layernorm,
         hidden_norm=hidden_norm,
-        post_attention_layernorm=post_attention_layernorm,
         norm=norm,
         eps=1e-6,
         num_heads=shape.heads,

@@ -34,7 +34,7 @@ class AscendOperators(Operators):
 class AscendInt8Operators(AscendOperators):
     """Weights as int8 with one scale an output channel, which halves what a step reads. Activations stay wide."""
 
-    copies_weights = True
+    is_quantized = True
 
     def linear(self, dense: Dense) -> Layer:
         weight, bias = dense
@@ -42,13 +42,11 @@ class AscendInt8Operators(AscendOperators):
             raise ValueError(f"int8 on Ascend needs a float16 or bfloat16 model, not {weight.dtype}.")
         if max(weight.shape) > _MAX_INT8_SIDE:  # an output layer over the target's whole vocabulary
             return super().linear(dense)
-        # The floor is for rows of zeros, which pad a vocabulary.
-        scale = (weight.abs().max(1).values / 127).clamp(min=torch.finfo(torch.float16).tiny)
-        # In parts, so that the float32 copy stays small. [in, out], as vllm-ascend stores its own.
-        parts = zip(weight.split(4096), scale.float()[:, None].split(4096), strict=True)
-        packed = torch.cat([(rows / by).round().clamp(-127, 127).to(torch.int8) for rows, by in parts]).t().contiguous()
+        scale = self.derived.copy(lambda: _row_scales(weight))
+        packed = self.derived.copy(lambda: _quantized(weight, scale))
+        # Beside bfloat16 the operator wants its bias in float32.
         if bias is not None and weight.dtype == torch.bfloat16:
-            bias = bias.float()  # the operator's rule
+            bias = self.derived.copy(bias.float)
 
         def multiply(x: Tensor) -> Tensor:
             product: Tensor = torch_npu.npu_weight_quant_batchmatmul(
@@ -57,3 +55,14 @@ class AscendInt8Operators(AscendOperators):
             return product.view(*x.shape[:-1], -1)
 
         return multiply
+
+
+def _row_scales(weight: Tensor) -> Tensor:
+    # The floor is for rows of zeros, which pad a vocabulary.
+    return (weight.abs().max(1).values / 127).clamp(min=torch.finfo(torch.float16).tiny)
+
+
+def _quantized(weight: Tensor, scale: Tensor) -> Tensor:
+    """[in, out], as vllm-ascend stores its own. In parts, so that the float32 copy stays small."""
+    parts = zip(weight.split(4096), scale.float()[:, None].split(4096), strict=True)
+    return torch.cat([(rows / by).round().clamp(-127, 127).to(torch.int8) for rows, by in parts]).t().contiguous()

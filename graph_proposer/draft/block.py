@@ -6,12 +6,13 @@ from torch import Tensor
 
 from graph_proposer.draft.operators import Layer, Operators
 from graph_proposer.draft.projection import Projection
-from graph_proposer.draft.sharding import Ranks, column_parallel, row_parallel
+from graph_proposer.draft.sharding import column_parallel, row_parallel
 from graph_proposer.draft.weights import BlockWeights, HeadWeights
+from graph_proposer.ranks import RankGroup
 
 
 class Block:
-    def __init__(self, weights: BlockWeights, head: HeadWeights, operators: Operators, ranks: Ranks) -> None:
+    def __init__(self, weights: BlockWeights, head: HeadWeights, operators: Operators, ranks: RankGroup) -> None:
         self.weights, self._operators, self._eps = weights, operators, head.eps
         self.qkv = Projection(
             *(weights.qkv_proj, head.num_heads, head.cos_sin, operators),
@@ -21,7 +22,7 @@ class Block:
             q_norm=self._norm(weights.q_norm),
             k_norm=self._norm(weights.k_norm),
         )
-        self._input_norm = self._norm(weights.input_layernorm)
+        self.input_norm = self._norm(weights.input_layernorm)
         self._o_proj = row_parallel(weights.o_proj, operators, ranks)
         self._mlp = weights.experts or _dense_mlp(weights, operators, ranks)
 
@@ -29,7 +30,7 @@ class Block:
         """The input of `qkv`, and the residual. The first block has none to add yet."""
         if residual is None or self.weights.input_layernorm is None:
             x = x if residual is None else x + residual
-            return self._input_norm(x), x
+            return self.input_norm(x), x
         return self._operators.add_rms_norm(x, residual, self.weights.input_layernorm, self._eps)
 
     def after_attention(self, attended: Tensor, residual: Tensor, gate: Tensor | None = None) -> tuple[Tensor, Tensor]:
@@ -42,7 +43,7 @@ class Block:
         return (lambda x: x) if weight is None else partial(self._operators.rms_norm, weight=weight, eps=self._eps)
 
 
-def _dense_mlp(weights: BlockWeights, operators: Operators, ranks: Ranks) -> Layer:
+def _dense_mlp(weights: BlockWeights, operators: Operators, ranks: RankGroup) -> Layer:
     if weights.gate_up_proj is None or weights.down_proj is None:
         raise ValueError("A block needs either experts, or gate_up_proj and down_proj.")
     gate_up, down = column_parallel(weights.gate_up_proj, operators), row_parallel(weights.down_proj, operators, ranks)

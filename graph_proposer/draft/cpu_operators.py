@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from graph_proposer.draft.operators import Dense, Layer, MaxLayer, Operators
+from graph_proposer.draft.operators import Dense, MaxLayer, Operators
 from graph_proposer.kernels.cpu import cpu_kernels, pack
 
 MANY_ROWS = 128  # from here on arithmetic costs more than reading the weights
@@ -30,28 +30,44 @@ def quantize_rows(x: Tensor) -> tuple[Tensor, Tensor]:
 
 
 class PackedLinear:
+    """Call `repack` before its first use, and whenever the weights have changed."""
+
     def __init__(self, dense: Dense, int8: bool) -> None:
         self._dense, self._columns = dense, len(dense.weight)
-        self._scales: Tensor | None = None
         if int8 and dense.weight.shape[1] > MAX_INT8_INPUTS:
             raise ValueError(
                 f"A layer of the draft has {dense.weight.shape[1]} inputs, and the limit under int8 is "
                 f"{MAX_INT8_INPUTS}. Drop speculator_options.quantization."
             )
-        if int8:
-            parts = [quantize_rows(rows) for rows in dense.weight.split(256)]  # in parts that stay in the cache
-            self.panels, self._scales = pack(torch.cat([p[0] for p in parts])), torch.cat([p[1] for p in parts])[:, 0]
-        else:
-            self.panels = pack(narrowest(dense.weight))
+        # A compiled graph is tied to these tensors' types, so the values must not decide them. float32 panels have
+        # room for any weights. Where bfloat16 loses nothing, only their first half is used, and the flag says so.
+        stored = torch.int8 if int8 else torch.bfloat16 if dense.weight.dtype == torch.bfloat16 else torch.float32
+        width = dense.weight.shape[1] + (-dense.weight.shape[1] % 4 if int8 else 0)
+        self.panels = torch.empty_like(
+            pack(torch.empty(self._columns, width, dtype=stored, device="meta")), device="cpu"
+        )
+        self.is_narrow = torch.zeros(1, dtype=torch.bool, device="cpu")
+        self._scales = torch.empty(self._columns, dtype=torch.float32, device="cpu") if int8 else None
         # Where the CPU multiplies bfloat16 natively, oneDNN does a prompt's arithmetic faster than float32 sums can.
         has_bfloat16 = torch.cpu.get_capabilities().get("avx512_bf16", False)
         self._prompts_to_torch = has_bfloat16 and dense.weight.dtype == torch.bfloat16 and not int8
+
+    def repack(self) -> None:
+        if self._scales is None:
+            weight = narrowest(self._dense.weight)
+        else:
+            parts = [quantize_rows(rows) for rows in self._dense.weight.split(256)]  # in parts that stay in the cache
+            weight = torch.cat([quantized for quantized, _ in parts])
+            torch.cat([scale[:, 0] for _, scale in parts], out=self._scales)
+        packed = pack(weight).flatten()
+        self.panels.view(-1).view(packed.dtype)[: len(packed)] = packed
+        self.is_narrow.fill_(packed.dtype == torch.bfloat16)
 
     def __call__(self, x: Tensor) -> Tensor:
         if self._prompts_to_torch and x.shape[:-1].numel() >= MANY_ROWS:
             return F.linear(x, *self._dense)
         rows, scale = self._rows(x)
-        product: Tensor = cpu_kernels().linear(rows, self.panels, self._scales, self._columns)
+        product: Tensor = cpu_kernels().linear(rows, self.panels, self.is_narrow, self._scales, self._columns)
         if scale is not None:
             product = product * scale
         if self._dense.bias is not None:
@@ -62,7 +78,7 @@ class PackedLinear:
         if self._dense.bias is not None:
             return self(x).max(-1)
         rows, scale = self._rows(x)
-        score, index = cpu_kernels().linear_max(rows, self.panels, self._scales, self._columns)
+        score, index = cpu_kernels().linear_max(rows, self.panels, self.is_narrow, self._scales, self._columns)
         return (score if scale is None else score * scale[:, 0]).view(x.shape[:-1]), index.view(x.shape[:-1])
 
     def _rows(self, x: Tensor) -> tuple[Tensor, Tensor | None]:
@@ -71,13 +87,14 @@ class PackedLinear:
 
 
 class CpuOperators(Operators):
-    copies_weights = True
-
     def __init__(self, *, int8: bool = False) -> None:
-        self._int8 = int8
+        super().__init__()
+        self.is_quantized = int8
 
-    def linear(self, dense: Dense) -> Layer:
-        return PackedLinear(dense, self._int8)
+    def linear(self, dense: Dense) -> PackedLinear:
+        layer = PackedLinear(dense, self.is_quantized)
+        self.derived.follow(layer.repack)
+        return layer
 
     def linear_max(self, dense: Dense) -> MaxLayer:
-        return PackedLinear(dense, self._int8).max
+        return self.linear(dense).max

@@ -11,8 +11,9 @@ from torch import Tensor
 
 from graph_proposer.draft.head import Head
 from graph_proposer.draft.operators import Dense, Layer, Operators
-from graph_proposer.draft.sharding import Ranks, column_parallel
+from graph_proposer.draft.sharding import column_parallel
 from graph_proposer.draft.weights import HeadWeights
+from graph_proposer.ranks import ALONE, RankGroup
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,7 +22,7 @@ class EagleWeights(HeadWeights):
 
 
 class Eagle(Head[EagleWeights]):
-    def __init__(self, weights: EagleWeights, operators: Operators, ranks: Ranks = Ranks()) -> None:  # noqa: B008
+    def __init__(self, weights: EagleWeights, operators: Operators, ranks: RankGroup = ALONE) -> None:
         super().__init__(weights, operators, ranks)
         self._fc = column_parallel(weights.fc, operators)
 

@@ -14,14 +14,14 @@ from torch import Tensor
 
 from graph_proposer.draft.head import Head
 from graph_proposer.draft.operators import Dense, Layer, Operators
-from graph_proposer.draft.sharding import Ranks, column_parallel
+from graph_proposer.draft.sharding import column_parallel
 from graph_proposer.draft.weights import HeadWeights
+from graph_proposer.ranks import ALONE, RankGroup
 
 
 @dataclass(frozen=True, kw_only=True)
 class Eagle3Weights(HeadWeights):
     fc: Dense | Layer | None  # None if the head takes the target's last state as it is
-    input_layernorm: Tensor
     hidden_norm: Tensor
     norm: Tensor
 
@@ -33,7 +33,7 @@ class Eagle3Weights(HeadWeights):
 
 
 class Eagle3(Head[Eagle3Weights]):
-    def __init__(self, weights: Eagle3Weights, operators: Operators, ranks: Ranks = Ranks()) -> None:  # noqa: B008
+    def __init__(self, weights: Eagle3Weights, operators: Operators, ranks: RankGroup = ALONE) -> None:
         super().__init__(weights, operators, ranks)
         self._fc = None if weights.fc is None else column_parallel(weights.fc, operators)
 
@@ -47,18 +47,10 @@ class Eagle3(Head[Eagle3Weights]):
         return states if self._fc is None else self._fc(states)
 
     def enter(self, tokens: Tensor, hidden: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
-        return self.before_attention(tokens, hidden)
+        weights, first = self.weights, self.blocks[0]
+        normed, embedded = self._norm(hidden, weights.hidden_norm), first.input_norm(self._embed(tokens))
+        return torch.cat([embedded, normed], -1), normed if weights.norm_before_residual else hidden
 
     def leave(self, x: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:
         x, residual = self.operators.add_rms_norm(x, residual, self.weights.norm, self.weights.eps)
         return x, x if self.weights.norm_output else residual
-
-    # The two halves of a one-layer head, for training, which brings an attention of its own.
-
-    def before_attention(self, tokens: Tensor, hidden: Tensor) -> tuple[Tensor, Tensor]:
-        normed = self._norm(hidden, self.weights.hidden_norm)
-        embedded = self._norm(self._embed(tokens), self.weights.input_layernorm)
-        return torch.cat([embedded, normed], -1), normed if self.weights.norm_before_residual else hidden
-
-    def after_attention(self, attended: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:
-        return self.leave(*self.blocks[0].after_attention(attended, residual))

@@ -8,8 +8,9 @@ from torch import Tensor
 
 from graph_proposer.draft.block import Block
 from graph_proposer.draft.operators import Operators
-from graph_proposer.draft.sharding import Ranks, embedding, greedy_pick
+from graph_proposer.draft.sharding import embedding, greedy_pick
 from graph_proposer.draft.weights import HeadWeights
+from graph_proposer.ranks import ALONE, RankGroup
 
 WeightsT = TypeVar("WeightsT", bound=HeadWeights, covariant=True)
 # States [num_reqs, 1, hidden], the position [num_reqs, 1] of the token that led to them, the step -> [num_reqs, 1].
@@ -22,10 +23,9 @@ class Head(ABC, Generic[WeightsT]):
     # Position p holds the token at p + shift. A head pairs it with the target's state at p.
     shift: ClassVar[int] = 1
 
-    def __init__(self, weights: WeightsT, operators: Operators, ranks: Ranks = Ranks()) -> None:  # noqa: B008
+    def __init__(self, weights: WeightsT, operators: Operators, ranks: RankGroup = ALONE) -> None:
         self.weights, self.operators = weights, operators
         self.blocks = [Block(block, weights, operators, ranks) for block in weights.blocks]
-        self.qkv = self.blocks[0].qkv
         self.sampler: Sampler | None = None  # in place of the greedy pick; set it before any capture
         self._embed = embedding(weights.embed_tokens, ranks)
         self._best = greedy_pick(weights.lm_head, operators, ranks)

@@ -8,6 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from graph_proposer.derived import Derived
+
 Layer = Callable[[Tensor], Tensor]
 # The largest of a layer's outputs, and its index.
 MaxLayer = Callable[[Tensor], tuple[Tensor, Tensor]]
@@ -24,7 +26,12 @@ class Dense(NamedTuple):
 
 
 class Operators:
-    copies_weights = False  # whether `linear` keeps a packed copy, which a reload leaves stale
+    """One instance serves one draft."""
+
+    is_quantized = False  # whether `linear` rounds the weights
+
+    def __init__(self) -> None:
+        self.derived = Derived()  # any copy of a weight is made through this, so that it follows a reload
 
     def linear(self, dense: Dense) -> Layer:
         """Called once a layer, at load: the place to repack weights."""

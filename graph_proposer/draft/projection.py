@@ -51,9 +51,6 @@ class Projection:
     def keys_values(self, x: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
         return self._split(self._rest(x), self.rotary.angles(positions))
 
-    def __call__(self, x: Tensor, positions: Tensor, query_row: Layer = every_row) -> tuple[Tensor, Tensor, Tensor]:
-        return self.project(x, self.rotary.angles(positions), query_row)[:3]
-
     def project(self, x: Tensor, angles: Angles, query_rows: Layer) -> Projected:
         """The queries of the rows that `query_rows` selects, and the keys and values of all."""
         rest, gate = self._rest(x), None

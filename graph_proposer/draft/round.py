@@ -61,7 +61,7 @@ class Fresh(NamedTuple):
 
 def draft_round(
     head: Head[HeadWeights],
-    readers: Reader | Sequence[Reader],
+    readers: Sequence[Reader],
     inputs: RoundInputs,
     host_lengths: list[int],
     steps: int | None = None,
@@ -72,14 +72,14 @@ def draft_round(
     context = Context(inputs.block_table, inputs.context_lens, host_lengths, num_layers=len(head.blocks))
     layers = [
         (block, LayerAttention(reader, context, fresh.visible, block.weights.sliding_window, inputs.dropped))
-        for block, reader in zip(head.blocks, readers if isinstance(readers, Sequence) else [readers], strict=True)
+        for block, reader in zip(head.blocks, readers, strict=True)
     ]
 
     tokens, hidden, positions = fresh.tokens, head.combine(fresh.states), fresh.positions
     drafts, attentions, states = [], [], []
     for step in range(steps or k):
         x, residual = head.enter(tokens, hidden, positions)
-        angles = head.qkv.rotary.angles(positions)
+        angles = head.blocks[0].qkv.rotary.angles(positions)
         for depth, (block, attention) in enumerate(layers):
             if depth:
                 x, residual = block.before_attention(x, residual)
@@ -111,7 +111,7 @@ def prefill_keys_values(
     In a head of one layer they depend on no other position, so a prompt needs no attention and no MLP.
     """
     x, _ = head.enter(tokens[None], head.combine(states[None]), positions[None])
-    keys, values = head.qkv.keys_values(x, positions[None])
+    keys, values = head.blocks[0].qkv.keys_values(x, positions[None])
     return keys[0], values[0]
 
 

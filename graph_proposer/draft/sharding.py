@@ -1,6 +1,5 @@
 """The layers that tensor parallelism splits across ranks. Their only collective is a sum."""
 
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
@@ -8,13 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from graph_proposer.draft.operators import Dense, Layer, MaxLayer, Operators
-
-
-@dataclass(frozen=True)
-class Ranks:
-    rank: int = 0
-    size: int = 1
-    all_reduce: Layer = lambda x: x
+from graph_proposer.ranks import RankGroup
 
 
 class VocabShard(NamedTuple):
@@ -30,15 +23,15 @@ def column_parallel(layer: Dense | Layer, operators: Operators) -> Layer:
     return operators.linear(layer) if isinstance(layer, Dense) else layer
 
 
-def row_parallel(layer: Dense | Layer, operators: Operators, ranks: Ranks) -> Layer:
+def row_parallel(layer: Dense | Layer, operators: Operators, ranks: RankGroup) -> Layer:
     """A layer whose input is split. One that comes as a callable does its own sum."""
     if not isinstance(layer, Dense):
         return layer
     local = operators.linear(layer if ranks.rank == 0 else Dense(layer.weight))  # the bias counts once
-    return lambda x: ranks.all_reduce(local(x))
+    return lambda x: ranks.sum(local(x))
 
 
-def embedding(shard: VocabShard, ranks: Ranks) -> Layer:
+def embedding(shard: VocabShard, ranks: RankGroup) -> Layer:
     table = shard.layer
     if not isinstance(table, Dense):
         return table
@@ -48,12 +41,12 @@ def embedding(shard: VocabShard, ranks: Ranks) -> Layer:
     def embed(tokens: Tensor) -> Tensor:
         local = tokens - shard.start
         mine = (local >= 0) & (local < shard.size)
-        return ranks.all_reduce(torch.where(mine[..., None], F.embedding(torch.where(mine, local, 0), table.weight), 0))
+        return ranks.sum(torch.where(mine[..., None], F.embedding(torch.where(mine, local, 0), table.weight), 0))
 
     return embed
 
 
-def greedy_pick(shard: VocabShard, operators: Operators, ranks: Ranks) -> Layer:
+def greedy_pick(shard: VocabShard, operators: Operators, ranks: RankGroup) -> Layer:
     """States [num_reqs, 1, hidden] -> the best draft id [num_reqs, 1], the same on every rank."""
     layer, count = shard.layer, max(shard.size, 1)  # a tiny vocabulary can leave a rank only padding
     best = operators.linear_max(layer.rows(0, count)) if isinstance(layer, Dense) else _max_of(layer, count)
@@ -61,13 +54,9 @@ def greedy_pick(shard: VocabShard, operators: Operators, ranks: Ranks) -> Layer:
         return lambda x: best(x)[1]
 
     def pick(x: Tensor) -> Tensor:
-        # Each rank offers its best token, so logits never travel.
         score, index = best(x)
-        score = score.float() if shard.size else torch.full_like(score, torch.finfo(score.dtype).min).float()
-        offer = torch.stack([score, (index + shard.start).float()], -1)  # float32 holds ids up to 2 ** 24
-        mine = torch.arange(ranks.size, device=x.device)[:, None] == ranks.rank
-        offers = ranks.all_reduce(torch.where(mine, offer, 0))  # [num_reqs, ranks, 2]
-        return offers[..., 1].gather(1, offers[..., 0].argmax(1, keepdim=True)).long()
+        score = score if shard.size else torch.full_like(score, torch.finfo(score.dtype).min)
+        return ranks.best(score, index + shard.start)
 
     return pick
 

@@ -26,10 +26,10 @@ class BlockWeights:
 
 
 @dataclass(frozen=True, kw_only=True)
-class HeadWeights(BlockWeights):
-    """What every family has. Most heads are a single block, so the first block's fields are the head's own."""
+class HeadWeights:
+    """What every family has."""
 
-    later_blocks: Sequence[BlockWeights] = ()
+    blocks: Sequence[BlockWeights]
     embed_tokens: VocabShard
     norm: Tensor | None  # the final one
     lm_head: VocabShard
@@ -45,21 +45,14 @@ class HeadWeights(BlockWeights):
     gated_attention: bool = False  # each head's query is followed by as many gates
 
     @property
-    def blocks(self) -> list[BlockWeights]:
-        return [self, *self.later_blocks]
-
-    @property
     def vocab_size(self) -> int:
         """Of the tokens that the draft can be fed."""
         return self.embed_tokens.total or self.embed_tokens.size
 
     @property
-    def is_plain(self) -> bool:
-        """Whether every layer is plain tensors. A compiler cannot be trusted to see all that a callable does."""
-        return not any(map(callable, _leaves(self)))
-
-    def tensors(self) -> list[Tensor]:
-        return [leaf for leaf in _leaves(self) if isinstance(leaf, Tensor)]
+    def calls_layers_whole(self) -> bool:
+        """Whether any layer is a callable. A compiler cannot be trusted to see all that one does."""
+        return any(map(callable, _leaves(self)))
 
 
 def _leaves(node: object) -> Iterator[object]:

@@ -10,23 +10,33 @@ from torch import Tensor, nn
 from vllm.model_executor.layers.linear import LinearBase, UnquantizedLinearMethod
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead, UnquantizedEmbeddingMethod
 
-from graph_proposer.draft.cpu_operators import PackedLinear
-from graph_proposer.draft.operators import Dense
+from graph_proposer.derived import WeightWatch
+from graph_proposer.draft.cpu_operators import CpuOperators
+from graph_proposer.draft.operators import Dense, Layer
 
 
-def _pack(layer: Any) -> None:
-    packed = PackedLinear(Dense(layer.weight.data), int8=False)
+class PackedTarget:
+    """A draft may share layers with the target, so loading its weights counts as a change too."""
 
-    def apply(layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
-        return packed(x) if bias is None else packed(x) + bias
+    def __init__(self, target: nn.Module, draft: nn.Module | None) -> None:
+        self.watch = WeightWatch(target, *[draft] if draft else [])
+        self._packed: dict[nn.Module, Layer] = {}
+        for layer in target.modules():
+            method = getattr(layer, "quant_method", None)
+            if isinstance(layer, LinearBase | ParallelLMHead) and isinstance(
+                method, UnquantizedLinearMethod | UnquantizedEmbeddingMethod
+            ):
+                method.apply = self._apply
+                self._layer(layer)
 
-    layer.quant_method.apply = apply
+    def _apply(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
+        product = self._layer(layer)(x)
+        return product if bias is None else product + bias
 
-
-def pack_linears(model: nn.Module) -> None:
-    for layer in model.modules():
-        method = getattr(layer, "quant_method", None)
-        if isinstance(layer, LinearBase | ParallelLMHead) and isinstance(
-            method, UnquantizedLinearMethod | UnquantizedEmbeddingMethod
-        ):
-            _pack(layer)
+    def _layer(self, layer: Any) -> Layer:
+        # No graph holds these copies: the host reruns the target's Python. So they are simply made again.
+        if self.watch.take_change():
+            self._packed.clear()
+        if layer not in self._packed:
+            self._packed[layer] = CpuOperators().linear(Dense(layer.weight.data))
+        return self._packed[layer]

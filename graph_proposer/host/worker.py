@@ -21,7 +21,7 @@ from vllm.v1.worker.worker_base import CompilationTimes
 
 from graph_proposer.capture.build_cache import has_compiler
 from graph_proposer.host import experts, kernels, step, stores
-from graph_proposer.host.linear import pack_linears
+from graph_proposer.host.linear import PackedTarget
 
 KV_CACHE_BYTES = 1 << 30  # unless --kv-cache-memory-bytes is given
 
@@ -99,13 +99,10 @@ class HostWorker(gpu_worker.Worker):
     def wake_up(self, tags: list[str] | None = None) -> None:
         """The memory never left."""
 
-    def reload_weights(self, *args: Any, **kwargs: Any) -> None:
-        super().reload_weights(*args, **kwargs)
-        self._pack_linears()
-
     def _pack_linears(self) -> None:
         if not self.model_config.enforce_eager and has_compiler():  # the platform itself must run without one
-            pack_linears(self.model_runner.model)
+            packed = PackedTarget(self.model_runner.model, self.get_draft_model())
+            packed.watch.wrap(self.model_runner, "on_target_weights_replaced")  # some reloads write in place
 
     def _maybe_get_memory_pool_context(self, tag: str) -> AbstractContextManager[None]:
         return nullcontext()

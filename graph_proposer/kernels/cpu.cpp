@@ -23,8 +23,9 @@ T* data(const Tensor& tensor) {
 }
 
 // Returns a function that every thread of a team calls with its sink. `scales` has a factor for each column.
-auto product(const Tensor& x, const Tensor& panels, const std::optional<Tensor>& scales, int64_t columns) {
-  const ScalarType format = panels.scalar_type();
+auto product(const Tensor& x, const Tensor& panels, const Tensor& is_narrow, const std::optional<Tensor>& scales, int64_t columns) {
+  // float32 panels may hold bfloat16 in their first half, so that new values never change a tensor's type.
+  const ScalarType format = *data<bool>(is_narrow) ? ScalarType::BFloat16 : panels.scalar_type();
   const bool is_int8 = format == ScalarType::Char;
   const int64_t rows = x.size(0), depth = panels.size(1);
   STD_TORCH_CHECK(x.scalar_type() == (is_int8 ? format : ScalarType::Float) && x.size(1) == depth * (is_int8 ? 4 : 1) &&
@@ -43,11 +44,11 @@ auto product(const Tensor& x, const Tensor& panels, const std::optional<Tensor>&
   };
 }
 
-Tensor linear(Tensor x, Tensor panels, std::optional<Tensor> scales, int64_t columns) {
+Tensor linear(Tensor x, Tensor panels, Tensor is_narrow, std::optional<Tensor> scales, int64_t columns) {
   x = contiguous(x);
   Tensor result = new_empty(x, {x.size(0), columns}, ScalarType::Float);
   float* out = data<float>(result);
-  const auto run = product(x, panels, scales, columns);
+  const auto run = product(x, panels, is_narrow, scales, columns);
 #pragma omp parallel num_threads(get_num_threads())
   run([=](int64_t row, int64_t column, const float* values, int64_t count) {
     std::copy_n(values, count, out + row * columns + column);
@@ -56,11 +57,11 @@ Tensor linear(Tensor x, Tensor panels, std::optional<Tensor> scales, int64_t col
 }
 
 // The largest element of each row of the product, and its first index. The product itself is never stored.
-std::tuple<Tensor, Tensor> linear_max(Tensor x, Tensor panels, std::optional<Tensor> scales, int64_t columns) {
+std::tuple<Tensor, Tensor> linear_max(Tensor x, Tensor panels, Tensor is_narrow, std::optional<Tensor> scales, int64_t columns) {
   x = contiguous(x);
   const int64_t rows = x.size(0), threads = get_num_threads();
   std::vector<std::pair<float, int64_t>> found(threads * rows, {-INFINITY, 0});
-  const auto run = product(x, panels, scales, columns);
+  const auto run = product(x, panels, is_narrow, scales, columns);
 #pragma omp parallel num_threads(threads)
   run([mine = &found[omp_get_thread_num() * rows]](int64_t row, int64_t column, const float* values, int64_t count) {
     const float best = mine[row].first;
@@ -121,8 +122,8 @@ std::tuple<int64_t, int64_t> layout() { return {PANEL, GROUP}; }
 
 STABLE_TORCH_LIBRARY(graph_proposer, library) {
   library.def("layout() -> (int, int)");
-  library.def("linear(Tensor x, Tensor panels, Tensor? scales, int columns) -> Tensor");
-  library.def("linear_max(Tensor x, Tensor panels, Tensor? scales, int columns) -> (Tensor, Tensor)");
+  library.def("linear(Tensor x, Tensor panels, Tensor is_narrow, Tensor? scales, int columns) -> Tensor");
+  library.def("linear_max(Tensor x, Tensor panels, Tensor is_narrow, Tensor? scales, int columns) -> (Tensor, Tensor)");
   library.def("paged_attention(Tensor query, Tensor keys, Tensor values, Tensor table, Tensor lengths) -> (Tensor, Tensor)");
 }
 

@@ -61,12 +61,14 @@ def pack(weight: Tensor) -> Tensor:
     return torch.unflatten(weight.view(torch.int32), 0, (-1, panel)).mT.contiguous().view(weight.dtype)
 
 
-def _linear(x: Tensor, panels: Tensor, scales: Tensor | None, columns: int) -> Tensor:
+def _linear(x: Tensor, panels: Tensor, is_narrow: Tensor, scales: Tensor | None, columns: int) -> Tensor:
     # x: [rows, in], int8 for int8 panels and otherwise float32; scales: [columns] float32
     return x.new_empty(x.shape[0], columns, dtype=torch.float32)
 
 
-def _linear_max(x: Tensor, panels: Tensor, scales: Tensor | None, columns: int) -> tuple[Tensor, Tensor]:
+def _linear_max(
+    x: Tensor, panels: Tensor, is_narrow: Tensor, scales: Tensor | None, columns: int
+) -> tuple[Tensor, Tensor]:
     return x.new_empty(x.shape[0], dtype=torch.float32), x.new_empty(x.shape[0], dtype=torch.int64)
 
 

@@ -3,29 +3,23 @@
 import logging
 import time
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import nullcontext
+from functools import partial
 from typing import NamedTuple
 
 import torch
 
 from graph_proposer.attention.reader import Context
 from graph_proposer.capture.backend import Backend, OutOfResources
+from graph_proposer.dispatcher import Dispatcher
 from graph_proposer.draft.round import RoundOutputs
+from graph_proposer.ranks import FailedElsewhere, Scope
 from graph_proposer.selfcheck.judge import Judge
 from graph_proposer.selfcheck.probe import Probes
 
 logger = logging.getLogger("vllm.graph_proposer")
 
 LONG_CONTEXT = 600  # past the 512 keys at which some kernels change their tiling
-
-Scope = Callable[[], AbstractContextManager[object]]
-
-
-class FailedElsewhere(Exception):
-    """Another rank failed, and this one has taken part in the vote that said so."""
-
-    def __str__(self) -> str:
-        return "a fault on another rank"
 
 
 class Captured(NamedTuple):
@@ -49,26 +43,27 @@ class Failure(NamedTuple):
 
 
 class GraphCheck:
-    """Use it within `probes.borrowing_blocks()`."""
+    """Use it within `probes.borrowing()`."""
 
     def __init__(
         self,
+        dispatcher: Dispatcher,
         probes: Probes,
         judge: Judge,
         used_memory: Callable[[], int] = int,
         capturing: Scope = nullcontext,
-        in_lockstep: Scope = nullcontext,
     ) -> None:
-        self._capturing, self._in_lockstep = capturing, in_lockstep
-        self._probes, self._dispatcher, self._judge, self._used_memory = probes, probes.dispatcher, judge, used_memory
+        self._dispatcher, self._round, self._probes = dispatcher, dispatcher.round, probes
+        self._judge, self._ranks, self._used_memory, self._capturing = judge, judge.ranks, used_memory, capturing
+        self.judged_every_probe = True
         # The draft's own keys and values, since attention over noise would be sharper or flatter than it ever is.
-        width = self._dispatcher.k + 1
-        rounds = [self._dispatcher.run_eagerly(self._fill([0], [width], 1), steps=1) for _ in range(3)]
-        probes.write_context(torch.cat([r.keys for r in rounds], 1), torch.cat([r.values for r in rounds], 1))
+        rounds = [self._round.run_eagerly(self._fill([0], [self._round.k + 1], 1), steps=1) for _ in range(3)]
+        keys, values = torch.cat([r.keys for r in rounds], 1), torch.cat([r.values for r in rounds], 1)
+        probes.write_context(keys.nan_to_num(0, 0, 0), values.nan_to_num(0, 0, 0))  # a probe may have overflowed
 
     def reader_fault(self) -> str | None:
         """The device's reader against the portable one, over a context of many blocks."""
-        reader, weights = self._dispatcher.readers[-1], self._dispatcher.head.weights
+        reader, weights = self._round.readers[-1], self._round.head.weights
         if reader.portable() is reader:
             return None
         batch = self._probes.batch([min(LONG_CONTEXT, self._probes.max_context), 0], [1, 1])
@@ -91,7 +86,7 @@ class GraphCheck:
         self._dispatcher.drop(bucket)
         # Each rank may have seen another side of the failure, and they must draw one conclusion.
         causes = failure.is_error, failure.is_out_of_memory, failure.exhausted is not None
-        is_error, is_out_of_memory, is_exhausted = map(self._judge.on_any_rank, causes)
+        is_error, is_out_of_memory, is_exhausted = map(self._ranks.any, causes)
         if is_exhausted and not (is_error or is_out_of_memory):
             raise OutOfResources(failure.exhausted or "another rank has no room for the graph")
         return row._replace(fault=failure.fault, out_of_memory=is_out_of_memory and not is_error)
@@ -99,21 +94,21 @@ class GraphCheck:
     def _attempt(self, stage: str, work: Callable[[], str | None]) -> Failure | None:
         """`work` may return a fault that the ranks have voted on. Every rank gets a failure, or none does."""
         try:
-            with self._in_lockstep():
-                fault = work() or self._judge.agreed(None)
+            with self._ranks.in_lockstep():
+                fault = work() or self._ranks.agreed(None)
         except (FailedElsewhere, OutOfResources) as error:
             return Failure(
                 f"{stage} failed: {error}", exhausted=str(error) if isinstance(error, OutOfResources) else None
             )
         except Exception as error:
-            self._judge.on_any_rank(True)  # meets whichever vote the other ranks have reached
+            self._ranks.any(True)  # meets whichever vote the other ranks have reached
             is_short = _is_out_of_memory(error)
             return Failure(f"{stage} failed: {describe(error)}", is_error=not is_short, is_out_of_memory=is_short)
         return Failure(fault) if fault else None
 
     def _fault(self, bucket: int, steps: int) -> str | None:
-        dispatcher, width, limit = self._dispatcher, self._dispatcher.k + 1, self._probes.max_context
-        long, edge = min(LONG_CONTEXT, limit), self._dispatcher.readers[0].block_size
+        dispatcher, width, limit = self._dispatcher, self._round.k + 1, self._probes.max_context
+        long, edge = min(LONG_CONTEXT, limit), self._round.readers[0].block_size
         # Long contexts; then fewer rows, where the first batch's are stale; then a full bucket around a block's edge.
         for contexts, first_survivors in (
             ([long // (1 + index % 5) for index in range(bucket)], 1),
@@ -121,22 +116,25 @@ class GraphCheck:
             ([min(edge + 1 - index % 3, limit) for index in range(bucket)], 2),
         ):
             survivors = [(first_survivors - 1 + index) % width + 1 for index in range(len(contexts))]
-            lengths = self._fill(contexts, survivors, bucket)
-            if fault := self._judge.agreed(None):  # a replay's collectives would wait for a rank that has failed
+            batch = self._probes.batch(contexts, survivors)
+            lengths = self._round.fill(batch, bucket)
+            if fault := self._ranks.agreed(None):  # a replay's collectives would wait for a rank that has failed
                 return fault
-            found, expected = dispatcher.replay(lengths), dispatcher.run_eagerly(lengths, steps)
-            if fault := self._judge.fault(found, expected, len(contexts)):
-                return f"differs from eager: {fault}"
+            again = partial(dispatcher.run_eagerly, lengths, steps)
+            verdict = self._judge.compare(batch, dispatcher.replay(lengths), again)
+            self.judged_every_probe &= verdict.is_judged
+            if verdict.fault:
+                return f"differs from eager: {verdict.fault}"
         return None
 
     def _speedup(self, bucket: int, steps: int) -> float:
-        context = min(self._dispatcher.readers[0].block_size + 1, self._probes.max_context)  # as the last probe's: warm
+        context = min(self._round.readers[0].block_size + 1, self._probes.max_context)  # as the last probe's: warm
         lengths = self._fill([context] * bucket, [1] * bucket, bucket)
         graph_seconds = _seconds(lambda: self._dispatcher.replay(lengths))
         return _seconds(lambda: self._dispatcher.run_eagerly(lengths, steps)) / graph_seconds
 
     def _fill(self, contexts: list[int], survivors: list[int], size: int) -> list[int]:
-        return self._dispatcher.fill(self._probes.batch(contexts, survivors), size)
+        return self._round.fill(self._probes.batch(contexts, survivors), size)
 
 
 def describe(error: Exception) -> str:

@@ -10,27 +10,31 @@ from torch import Tensor
 
 from graph_proposer.attention.state import Progress
 from graph_proposer.batch import Batch
-from graph_proposer.dispatcher import Dispatcher
+from graph_proposer.rounds.base import Round
+from graph_proposer.selfcheck.picks import Picks
 
 
 class Probes:
     """Only the cache's first `num_blocks` blocks are touched. Longer contexts go round them again."""
 
-    def __init__(self, dispatcher: Dispatcher, num_blocks: int, max_context: int) -> None:
-        self.dispatcher, self._weights, reader = dispatcher, dispatcher.head.weights, dispatcher.readers[0]
+    def __init__(self, round: Round, picks: Picks, num_blocks: int, max_context: int) -> None:
+        self.round, self._weights, reader = round, round.head.weights, round.readers[0]
+        self._picks = picks
         self._device, self._block_size = self._weights.cos_sin.device, reader.block_size
-        self._num_blocks = min(num_blocks, len(reader.keys), dispatcher.max_blocks)
+        self._num_blocks = min(num_blocks, len(reader.keys), round.max_blocks)
         self.capacity = self._num_blocks * self._block_size
-        self.max_context = max(0, min(max_context, dispatcher.max_blocks * self._block_size) - 2 * dispatcher.k - 2)
+        self.max_context = max(0, min(max_context, round.max_blocks * self._block_size) - 2 * round.k - 2)
         self._generator = torch.Generator().manual_seed(0)  # so that every rank draws the same
         self._scales = cycle((1, 8))  # at a scale of 1 a norm changes little, and 16 bits would hide a missing one
 
     @contextmanager
-    def borrowing_blocks(self) -> Iterator[None]:
-        blocks = [cache[: self._num_blocks] for each in self.dispatcher.readers for cache in (each.keys, each.values)]
+    def borrowing(self) -> Iterator[None]:
+        """Puts back the cache's blocks afterwards, and whatever else belongs to real requests."""
+        blocks = [cache[: self._num_blocks] for each in self.round.readers for cache in (each.keys, each.values)]
         saved = [part.clone() for part in blocks]
         try:
-            yield
+            with self._picks.made_up_requests():
+                yield
         finally:
             for part, original in zip(blocks, saved, strict=True):
                 part.copy_(original)
@@ -40,7 +44,7 @@ class Probes:
         positions = torch.arange(self.capacity)
         slots = self._table(1)[0, positions // self._block_size] * self._block_size
         slots, rows = (x.to(self._device) for x in (slots + positions % self._block_size, positions % len(keys[0])))
-        for reader, key, value in zip(self.dispatcher.readers, keys, values, strict=True):
+        for reader, key, value in zip(self.round.readers, keys, values, strict=True):
             reader.write(key[rows], value[rows], slots)
 
     def text(self, length: int) -> tuple[Tensor, Tensor]:
@@ -51,7 +55,8 @@ class Probes:
 
     def batch(self, contexts: Sequence[int], survivors: Sequence[int]) -> Batch:
         """Rows of k + 1 random tokens. Their slots are only compared, and nothing is written to them."""
-        num_reqs, width = len(contexts), self.dispatcher.k + 1
+        num_reqs, width = len(contexts), self.round.k + 1
+        self._picks.next_probe(num_reqs)
         tokens, states = self.text(num_reqs * width)
         lengths, widths = np.array(contexts, np.int32), np.full(num_reqs, width, np.int32)
 
@@ -74,5 +79,5 @@ class Probes:
 
     def _table(self, num_reqs: int) -> Tensor:
         # Backwards and different in each row: a graph that kept the table of its capture reads other blocks.
-        entries = torch.arange(num_reqs)[:, None] + torch.arange(self.dispatcher.max_blocks)
+        entries = torch.arange(num_reqs)[:, None] + torch.arange(self.round.max_blocks)
         return (self._num_blocks - 1 - entries % self._num_blocks).int()

@@ -41,18 +41,6 @@ def publish_metrics() -> None:
         return
     descriptor = _serve_file().fileno()
     os.environ[_ADDRESS_VARIABLE] = f"{os.path.realpath('/proc/self')}/fd/{descriptor} {_identity(descriptor)}"
-    while _handovers:
-        _handovers.pop().drafting_on("", "", "")
-
-
-_handovers: list[Counts] = []
-
-
-def publish_handover(reason: str) -> None:
-    """For a run that goes to stock so early that no worker has a speculator of ours."""
-    if file := _open_inherited():
-        _handovers.append(Counts(_Writer(file, "", "")))
-        _handovers[-1].drafting_on("stock", reason, "not_run")
 
 
 def create_counts(vllm_config: Any, rank: int) -> Counts:

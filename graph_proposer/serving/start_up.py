@@ -1,165 +1,87 @@
-"""Sets the round up, and steps down from whatever fails its check: reader, kernels, backend, and at last to stock.
+"""The work behind each move of the life cycle: borrow the weights, bind to the cache, capture."""
 
-Every fault is put to a vote of the tensor-parallel ranks, so they all take the same steps.
-"""
-
-from collections.abc import Sequence
-from contextlib import nullcontext
-from functools import partial
+from contextlib import suppress
 
 import torch
-from vllm.distributed.parallel_state import graph_capture
-from vllm.logger import init_logger
-from vllm.utils.gpu_sync_debug import gpu_sync_allowed
 
-from graph_proposer.attention.reader import Reader
-from graph_proposer.capture.buckets import fit_buckets
-from graph_proposer.draft.operators import Operators
-from graph_proposer.proposer import GraphProposer
-from graph_proposer.selfcheck.audit import Audit
-from graph_proposer.selfcheck.graphs import Captured, FailedElsewhere, GraphCheck, describe
-from graph_proposer.selfcheck.judge import Judge
-from graph_proposer.selfcheck.probe import Probes
-from graph_proposer.serving.borrow import on_any_rank, tensor_parallel_ranks
-from graph_proposer.serving.lockstep import in_lockstep
-from graph_proposer.serving.parts import Parts
-from graph_proposer.serving.stock_check import StockModule, stock_fault
-
-logger = init_logger("vllm.graph_proposer")
-
-PROBE_BLOCKS = 4
-FIRST_ROUNDS = 2  # of each bucket, audited where the probes had only the null block
-CLEARLY_SLOWER = 0.7
+from graph_proposer.serving.buckets import setting_without_graphs
+from graph_proposer.serving.cache import DraftCache
+from graph_proposer.serving.drafters.graph import GraphDrafter
+from graph_proposer.serving.drafters.stock import Stock
+from graph_proposer.serving.frontend.options import Options
+from graph_proposer.serving.handover import reason_in_draft, reason_in_settings
+from graph_proposer.serving.heads import Heads
+from graph_proposer.serving.lifecycle import Bound, Builder, Drafting, HandedOver, Loaded, Unloaded
+from graph_proposer.serving.models import recognize
+from graph_proposer.serving.models.description import describe
+from graph_proposer.serving.platforms import platform_class
+from graph_proposer.serving.ranks import tensor_parallel_ranks
+from graph_proposer.serving.sampling import Sampling
+from graph_proposer.serving.status import Status
+from graph_proposer.serving.trials import Trials
 
 
-class StartUp:
-    def __init__(self, speculator: Parts, readers: Sequence[Reader], *, has_blocks: bool) -> None:
-        """`has_blocks` if the checks may borrow other blocks of the cache than the null block."""
-        self._speculator, self._readers = speculator, readers
-        self._num_blocks = PROBE_BLOCKS if has_blocks else 1
-        self._stock = StockModule(speculator.model, speculator.attentions, speculator.vllm_config)
-        self._reason = ""  # of the last step down. It is a label, so it quotes no error
-        self._table: list[tuple[str, Captured]] = []
+class StartUp(Builder):
+    def __init__(self, stock: Stock) -> None:
+        self._stock, self._speculator, self._config = stock, stock.speculator, stock.speculator.vllm_config
+        self.options = Options.parse(self._config.speculative_config.speculator_options)
+        self._ranks = tensor_parallel_ranks()
+        self.platform = platform_class()(self._speculator, self.options, self._ranks)
+        self._without_graphs = setting_without_graphs(self._config, self.platform.backend)
+        self.status = Status(self._speculator, self._ranks.rank, strict=self.options.strict)
 
-    def eager(self) -> GraphProposer | None:
-        """The first round that agrees with vLLM's module, if any does. Only a part that is to blame is given up."""
-        speculator, own, fault = self._speculator, self._readers, None
-        for is_plain in (False,) if type(speculator.head.operators) is Operators else (False, True):
-            if is_plain:
-                speculator.head = speculator.create_head(Operators())
-            for readers in self._reader_choices():
-                proposer = speculator.create_proposer(readers)
-                if found := self._eager_fault(proposer):
-                    fault = fault or found
-                    continue
-                if readers is not own:
-                    self._step_down("reader", f"{type(own[0]).__name__} failed its check ({fault})", "gathering")
-                if is_plain:
-                    self._step_down("kernels", f"the device's kernels failed their check ({fault})", "plain torch")
-                logger.info("graph-proposer's round matches vLLM's draft module.")
-                self._readers = readers
-                return proposer
-        self._step_down("self_check", f"the round differs from vLLM's draft module ({fault})", "stock")
-        return None
+    def begin(self) -> Unloaded | HandedOver:
+        reason = reason_in_settings(self._config) or self.platform.reason_in_settings()
+        return self.status.hand_over(reason) if reason else Unloaded()
 
-    def graphs(self, proposer: GraphProposer) -> GraphProposer:
-        """With the graphs of the first backend and reader whose buckets all pass, or else of those that had most."""
-        speculator = self._speculator
-        ladder = [(backend, readers) for readers in self._reader_choices() for backend in speculator.backends()]
-        eager, best = proposer, (ladder[0][0], proposer, list[Captured]())
-        for rung, (backend, readers) in enumerate(ladder):
-            name = backend if readers is self._readers else f"{backend}, gathering"
-            proposer = speculator.create_proposer(readers) if rung else eager
-            rows = self._capture(proposer, backend)
-            self._table += [(name, row) for row in rows]
-            # A shortage of memory is no fault of this backend's, and the next would have no more.
-            is_last = rung == len(ladder) - 1 or all(row.out_of_memory for row in rows if row.fault)
-            if not rung or len(proposer.dispatcher.buckets) > len(best[1].dispatcher.buckets):
-                best = backend, proposer, rows
-            if failed := next((row for row in rows if row.fault), None):
-                below = "the next backend or reader" if not is_last else "the other buckets or eager"
-                reason = "out_of_memory" if failed.out_of_memory else "graph"
-                self._step_down(reason, f"bucket {failed.bucket} on {name} was dropped ({failed.fault})", below)
-            if is_last:
-                break
-        speculator.backend_name, proposer, kept = best
-        first = FIRST_ROUNDS if self._num_blocks == 1 else 0
-        if speculator.options.audit or first:
-            proposer.audit = Audit(
-                proposer.dispatcher, self._judge(), proposer.counts, speculator.options.audit, first, gpu_sync_allowed
-            )
-        self._log_table(kept)
-        return proposer
+    def load(self) -> Loaded | HandedOver:
+        draft = recognize(self._speculator.model)
+        if draft is None:
+            return self.status.hand_over("this draft architecture")
+        if reason := reason_in_draft(describe(draft), self._config) or self.platform.reason_in_draft(draft):
+            return self.status.hand_over(reason)
+        is_sampled = self._speculator.draft_logits is not None
+        heads = Heads(
+            draft, self.platform, self._ranks, Sampling(self._speculator, self.platform) if is_sampled else None
+        )
+        # Now, so that vLLM counts any packed copy before it sizes the cache. If the kernels cannot be built, the
+        # self-check meets the same error, and there all ranks step down together.
+        with self.status.timing(), suppress(OSError, RuntimeError):
+            head = heads.on(0)
+            if not self._without_graphs and (step := self.platform.prepare_backends(draft, head)):
+                self.status.step_down([step])
+        if self._without_graphs:
+            self.status.without_graphs(self._without_graphs)
+        return Loaded(heads)
 
-    def publish(self, proposer: GraphProposer) -> None:
-        speculator, buckets = self._speculator, proposer.dispatcher.buckets
-        backend = speculator.backend_name if buckets else "eager"
-        reason = self._reason or speculator.setting_without_graphs or ("" if buckets else "not_captured")
-        if buckets and not reason and speculator.options.backend not in ("auto", backend):
-            reason = "unsupported_draft"
-        speculator.counts.drafting_on(backend, reason, "stepped_down" if self._reason else "passed")
-        speculator.counts.serving_with(buckets)
+    def profile(self, state: Loaded) -> None:
+        torch.empty(self.platform.peak_bytes(state.heads.draft), dtype=torch.uint8, device=self._speculator.device)
 
-    def _reader_choices(self) -> list[Sequence[Reader]]:
-        portable = [reader.portable() for reader in self._readers]
-        return [self._readers] if portable[0] is self._readers[0] else [self._readers, portable]
+    @torch.inference_mode()
+    def bind(self, state: Loaded, *, has_served: bool) -> Bound | HandedOver:
+        heads = state.heads
+        cache = DraftCache(self._speculator, heads.draft.attentions, self.platform.readers)
+        if cache.obstacle:
+            return self.status.hand_over(cache.obstacle)
+        # A connector may be writing any block of a live request.
+        in_transfer = has_served and self._config.kv_transfer_config is not None
+        may_borrow_blocks = self.platform.maps_cache_before_capture and not in_transfer
+        trials = Trials(self._speculator, self.options, self.platform, self._ranks, self.status, heads, cache)
+        with self.status.timing():
+            dispatcher = trials.check_eagerly(may_borrow_blocks=may_borrow_blocks)
+        if dispatcher is None:
+            return self.status.failed_self_check()
+        self.status.drafting("eager", [], trials.steps, self._without_graphs or "not_captured")
+        return Bound(heads, GraphDrafter(dispatcher, cache, self._stock, self.platform, heads.sampling), trials)
 
-    def _eager_fault(self, proposer: GraphProposer) -> str | None:
-        probes, judge = self._probes(proposer), self._judge(greedy=True)
-        try:
-            with probes.borrowing_blocks(), in_lockstep():
-                fault = stock_fault(self._stock, probes, judge, self._speculator.options.window)
-                return fault or GraphCheck(probes, judge).reader_fault()
-        except FailedElsewhere as error:
-            return str(error)
-        except Exception as error:
-            return judge.agreed(describe(error))  # meets whichever vote the other ranks have reached
-
-    def _capture(self, proposer: GraphProposer, name: str) -> list[Captured]:
-        speculator, probes, judge, fault = self._speculator, self._probes(proposer), self._judge(greedy=True), None
-        try:
-            backend = speculator.create_backend(name)
-        except Exception as error:
-            fault = describe(error)
-        if fault := judge.agreed(fault):
-            buckets = fit_buckets(speculator.buckets(None), speculator.max_num_reqs)
-            return [Captured(bucket, f"capture failed: {fault}") for bucket in buckets]
-        with probes.borrowing_blocks():
-            # vLLM's CUDA collectives must know that they are being captured, and can replay only once that is over.
-            capturing = partial(graph_capture, speculator.device) if name == "cuda" else nullcontext
-            check = GraphCheck(probes, judge, speculator.used_memory, capturing, in_lockstep)
-            is_first = tensor_parallel_ranks().rank == 0
-            return proposer.dummy_run(backend, speculator.buckets(backend), show_progress=is_first, check=check)
-
-    def _probes(self, proposer: GraphProposer) -> Probes:
-        self._speculator.idx_mapping.fill_(-1)  # rows of no request: the sampler is greedy and stores no logits
-        return Probes(proposer.dispatcher, self._num_blocks, self._speculator.max_model_len)
-
-    def _judge(self, *, greedy: bool = False) -> Judge:
-        speculator, head = self._speculator, self._speculator.head
-        is_int8 = speculator.options.quantization and head.operators.copies_weights
-        # A quantized layer may round its input, and so magnify a difference in the last bit.
-        is_quantized = is_int8 or speculator.draft_model_config.quantization
-        logits = self._stock.logits if greedy or head.sampler is None else None
-        routed = any(block.experts for block in head.weights.blocks)
-        return Judge(torch.int8 if is_quantized else speculator.dtype, routed, logits, on_any_rank)
-
-    def _step_down(self, reason: str, what: str, to: str) -> None:
-        self._reason = reason
-        self._speculator.step_down(what, to)
-
-    def _log_table(self, kept: Sequence[Captured]) -> None:
-        if tensor_parallel_ranks().rank:
-            return
-        lines = [f"{'bucket':>6}  {'backend':<19} {'capture':>8} {'memory':>9} {'vs eager':>9}  check"]
-        for backend, row in self._table:
-            speed = "-" if row.speedup is None else f"{row.speedup:.1f}x"
-            cost = f"{row.seconds:6.1f} s {row.memory_bytes >> 20:5d} MiB"
-            lines.append(f"{row.bucket:6d}  {backend:<19} {cost} {speed:>9}  {row.fault or 'passed'}")
-        logger.info("graph-proposer's graphs, each checked against eager:\n%s", "\n".join(lines))
-        if slow := [row.bucket for row in kept if row.speedup and row.speedup < CLEARLY_SLOWER]:
-            logger.warning(
-                "graph-proposer's graphs of buckets %s ran slower than eager, in one short trial. They stay in use. "
-                "If `graph-proposer bench` agrees, leave them out of speculator_options.buckets.",
-                slow,
-            )
+    @torch.inference_mode()
+    def capture(self, state: Bound) -> Drafting:
+        heads, drafter, backend = state.heads, state.drafter, "eager"
+        if not self._without_graphs:
+            with self.status.timing():
+                backend, dispatcher = state.trials.capture()
+            drafter = GraphDrafter(dispatcher, drafter.cache, self._stock, self.platform, heads.sampling)
+            as_asked = "" if backend == self.platform.backend else "unsupported_draft"
+            self.status.captured(backend, dispatcher.buckets, state.trials.steps, as_asked)
+        stock_ingests = drafter.dispatcher.round.needs_prefill
+        return Drafting(heads, drafter, backend, stock_ingests and self.platform.captures_stock_prefill)

@@ -1,18 +1,15 @@
 """One step as vLLM hands it to a speculator."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
-from vllm.distributed.kv_transfer import get_kv_transfer_group, has_kv_transfer_group, is_v1_kv_transfer_group
 
 from graph_proposer.attention.state import Progress
 from graph_proposer.batch import Batch
-from graph_proposer.serving.borrow import Pages
+from graph_proposer.serving.cache import DraftCache
 
 
 class Step(NamedTuple):
@@ -36,7 +33,12 @@ class Step(NamedTuple):
     is_profile: bool = False
     num_speculative_tokens: int | None = None
 
-    def batch(self, layer_name: str, pages: Pages, context_lens: NDArray[np.int32], *, with_states: bool) -> Batch:
+    @property
+    def has_embeddings(self) -> bool:
+        """Of images or other media. vLLM passes them only to a draft that takes them."""
+        return self.mm_inputs is not None and len(self.mm_inputs[0]) > 0
+
+    def batch(self, cache: DraftCache, context_lens: NDArray[np.int32], *, with_states: bool) -> Batch:
         inputs = self.input_batch
         num_reqs, num_tokens = inputs.num_reqs, inputs.num_tokens
         next_tokens = self.last_sampled.view(-1)[inputs.idx_mapping]
@@ -49,33 +51,14 @@ class Step(NamedTuple):
             states=[part[:num_tokens] for part in states],
             token_ids=inputs.input_ids[:num_tokens],
             positions=inputs.positions[:num_tokens],
-            slots=self.slot_mappings[layer_name][:num_tokens],
+            slots=self.slot_mappings[cache.attentions[0].layer_name][:num_tokens],
             query_starts=inputs.query_start_loc[:num_reqs],
             query_ends=inputs.query_start_loc[1 : num_reqs + 1],
             seq_lens=inputs.seq_lens[:num_reqs],
             num_rejected=self.num_rejected,
             next_tokens=next_tokens,
-            block_table=pages.table(num_reqs),
+            block_table=cache.block_table(num_reqs),
             progress=Progress(
                 inputs.num_scheduled_tokens, context_lens, inputs.prefill_len_np, inputs.decode_graph_eligible
             ),
         )
-
-
-def active_connector() -> Any:
-    """The KV connector, if there is one and it has work in this step."""
-    if not (has_kv_transfer_group() and is_v1_kv_transfer_group()):
-        return None
-    connector = get_kv_transfer_group()
-    return connector if connector.has_connector_metadata() else None
-
-
-@contextmanager
-def connector_hooks(attentions: Sequence[Any], attn_metadata: dict[str, Any]) -> Iterator[None]:
-    """The calls that vLLM's attention layer makes around its work. A layer-wise connector waits for each of them."""
-    connector = active_connector()
-    for attention in attentions if connector else ():
-        connector.wait_for_layer_load(attention.layer_name)
-    yield
-    for attention in attentions if connector else ():
-        connector.save_kv_layer(attention.layer_name, attention.kv_cache, attn_metadata[attention.layer_name])

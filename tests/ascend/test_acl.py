@@ -11,7 +11,7 @@ from graph_proposer.capture import acl
 from graph_proposer.capture.acl import AclBackend, AclGraph
 from graph_proposer.capture.backend import resolve_backend
 from graph_proposer.capture.host_sync import HostSyncError
-from graph_proposer.dispatcher import Fallback
+from graph_proposer.plan import Fallback
 from tests.ascend.support import stand_in
 from tests.ascend.support.rigs import ascend_rig, needs_stand_in, small_head
 from tests.ascend.support.stand_in import ProtocolError
@@ -22,7 +22,7 @@ from tests.support.simulation import Simulation
 def draft(backend=None, buckets=(2,), **settings):
     rig = ascend_rig(small_head(), 3, backend or AclBackend(), buckets, **settings)
     matrix.every_accepted_count(Simulation(rig))
-    return rig.proposer
+    return rig.dispatcher
 
 
 def test_auto_means_acl():
@@ -100,7 +100,7 @@ def test_an_error_that_is_no_shortage_is_raised():
 
 @needs_stand_in
 def test_buckets_share_one_pool_and_one_workspace():
-    graphs = [replay.__self__ for replay in draft(buckets=[1, 2, 4]).dispatcher._graphs.values()]
+    graphs = [replay.__self__ for replay in draft(buckets=[1, 2, 4])._graphs.values()]
     assert len({graph.graph.pool() for graph in graphs}) == 1 and graphs[0].graph.pool() is not None
     workspaces = [task.launch.keywords["workspace"].data_ptr() for graph in graphs for task in graph.tasks]
     assert len(workspaces) == 9 and len(set(workspaces)) == 1
@@ -109,18 +109,18 @@ def test_buckets_share_one_pool_and_one_workspace():
 @needs_stand_in
 def test_out_of_streams_keeps_the_buckets_so_far(caplog):
     stand_in.state.graphs_left, stream = 2, torch_npu.npu.current_stream()
-    proposer = draft(buckets=[1, 2, 4, 8])
+    dispatcher = draft(buckets=[1, 2, 4, 8])
     assert "dropped buckets [1, 2] and keeps [4, 8]: the device is out of streams" in caplog.text
-    assert list(proposer.counts.replays) == [4]
+    assert list(dispatcher.counts.replays) == [4]
     assert torch_npu.npu.current_stream() is stream
 
 
 @needs_stand_in
 def test_with_no_memory_to_spare_the_round_runs_eagerly(caplog):
     stand_in.state.free_bytes = acl.RESERVE_BYTES - 1
-    proposer = draft(buckets=[1, 2])
+    dispatcher = draft(buckets=[1, 2])
     assert "dropped buckets [1, 2] and keeps []: less than 256 MiB" in caplog.text
-    assert proposer.counts.fallbacks[Fallback.NO_GRAPHS] and not proposer.counts.replays
+    assert dispatcher.counts.fallbacks[Fallback.NO_GRAPHS] and not dispatcher.counts.replays
 
 
 @needs_stand_in
@@ -133,12 +133,12 @@ def test_running_out_of_memory_inside_a_capture_drops_that_bucket(monkeypatch, c
         return allocate(query, *args, **kwargs)
 
     monkeypatch.setattr(torch_npu, "_npu_fused_infer_attention_score_get_max_workspace", allocate_once)
-    assert draft(buckets=[2, 4]).dispatcher.buckets == [4]
+    assert draft(buckets=[2, 4]).buckets == [4]
     assert "out of memory" in caplog.text
 
 
 def test_a_bucket_that_another_rank_dropped_is_dropped_here(caplog):
     other_rank = iter([False, False, False, True])  # its memory and its capture, for each bucket
-    proposer = draft(AclBackend(on_any_rank=lambda mine: next(other_rank) or mine), buckets=[1, 2, 4])
-    assert proposer.dispatcher.buckets == [4]
+    dispatcher = draft(AclBackend(on_any_rank=lambda mine: next(other_rank) or mine), buckets=[1, 2, 4])
+    assert dispatcher.buckets == [4]
     assert "another rank" in caplog.text

@@ -15,6 +15,7 @@ import torch_npu
 from graph_proposer.attention.ascend import AscendGatherReader, AscendReader
 from graph_proposer.attention.reader import Context
 from graph_proposer.capture.acl import AclBackend
+from graph_proposer.dummy_run import dummy_run
 from tests.ascend.support.engine import K, run_engines
 from tests.ascend.support.no_device import DEVICE, HAS_NPU
 from tests.ascend.support.rigs import BLOCK_SIZE, ascend_rig, interleaved, needs_npu, small_head
@@ -76,7 +77,7 @@ def test_fused_attention_equals_the_gather_on_overlapping_views_and_copies_no_ca
 
 
 def test_many_rounds_with_no_sync_across_buckets_and_beside_another_graph():
-    """Captured at length 1 and replayed at long ones. The second proposer stands for the target's graph."""
+    """Captured at length 1 and replayed at long ones. The second dispatcher stands for the target's graph."""
     stream, head = torch_npu.npu.Stream(), small_head(max_position_embeddings=1024)
     rigs = [ascend_rig(head, K, AclBackend(stream), [1, 4]) for _ in range(2)]
     sim = Simulation(*rigs)
@@ -84,10 +85,10 @@ def test_many_rounds_with_no_sync_across_buckets_and_beside_another_graph():
     batches = [sim.advance([request.verify(K, 1) for request in chosen]) for chosen in (requests[:1], requests)]
     # A repeated batch writes what is already there, so its drafts must repeat too.
     for rig in rigs:
-        expected = [rig.proposer.propose(batch).tolist() for batch in batches]
+        expected = [rig.propose(batch).tolist() for batch in batches]
     faulthandler.dump_traceback_later(300, exit=True, file=sys.__stderr__)  # a hung device ignores signals
     try:
-        found = [[rig.proposer.propose(batches[turn % 2]).clone() for rig in rigs] for turn in range(ROUNDS)]
+        found = [[rig.propose(batches[turn % 2]).clone() for rig in rigs] for turn in range(ROUNDS)]
         assert all(drafts.tolist() == expected[turn % 2] for turn, both in enumerate(found) for drafts in both)
     finally:
         faulthandler.cancel_dump_traceback_later()
@@ -97,11 +98,11 @@ def test_many_rounds_with_no_sync_across_buckets_and_beside_another_graph():
 @needs_npu
 def test_every_bucket_of_the_largest_head_is_captured():
     buckets = [1, 2, 4, *range(8, 257, 8)]
-    proposer, _ = full_size_proposer(SETUPS["Qwen3-32B"], k=5, max_num_reqs=256)
+    dispatcher, _ = full_size_proposer(SETUPS["Qwen3-32B"], k=5, max_num_reqs=256)
     free = torch.npu.mem_get_info()[0]
-    proposer.dummy_run(AclBackend(), buckets, show_progress=False)
+    dummy_run(dispatcher, AclBackend(), buckets, show_progress=False)
     print(f"{len(buckets)} graphs took {(free - torch.npu.mem_get_info()[0]) >> 20} MiB")
-    assert proposer.dispatcher.buckets == buckets
+    assert dispatcher.buckets == buckets
 
 
 @needs_npu

@@ -54,7 +54,7 @@ def test_an_int8_graph_mostly_drafts_what_the_plain_head_does():
     agreed = []
     for step in range(6):
         batch = sim.advance([request.verify(3, step % 4) if step else request.prefill() for request in requests])
-        quantized, plain = (rig.proposer.propose(batch)[:, 0] for rig in rigs)
+        quantized, plain = (rig.propose(batch)[:, 0] for rig in rigs)
         agreed += (quantized == plain).tolist()
     assert sum(agreed) >= 0.85 * len(agreed)
 

@@ -26,11 +26,11 @@ def rigs(k):
 @pytest.mark.parametrize("k", [1, 2, 3, 4, 5])
 def test_acl_and_eager_match_the_reference(k, scenario):
     graph, eager = rigs(k)
-    graph.proposer.counts.replays.clear()
+    graph.dispatcher.counts.replays.clear()
     scenario(Simulation(graph, eager))
-    assert graph.proposer.counts.replays and not eager.proposer.counts.replays
+    assert graph.dispatcher.counts.replays and not eager.dispatcher.counts.replays
     if scenario is matrix.every_batch_size:
-        assert sorted(graph.proposer.counts.replays) == BUCKETS
+        assert sorted(graph.dispatcher.counts.replays) == BUCKETS
 
 
 @settings(max_examples=10)

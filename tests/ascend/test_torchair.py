@@ -11,6 +11,7 @@ from torchair.core._backend import TorchNpuGraph
 from graph_proposer.attention.ascend import AscendGatherReader, AscendReader
 from graph_proposer.capture.torchair_backend import TorchairBackend
 from graph_proposer.draft.ascend import AscendInt8Operators
+from graph_proposer.dummy_run import dummy_run
 from tests.ascend.support.compilers import runnable
 from tests.ascend.support.no_device import HAS_NPU
 from tests.ascend.support.rigs import ascend_rig, small_head
@@ -54,9 +55,9 @@ def shape_of(op):
 @pytest.mark.parametrize("k", [1, 2, 3, 4, 5])
 @pytest.mark.parametrize("name", SETUPS)
 def test_the_round_is_one_static_ge_graph_that_reads_the_cache_in_place(name, k, ge_graphs, tmp_path):
-    proposer, (keys, _) = full_size_proposer(SETUPS[name], k)
+    dispatcher, (keys, _) = full_size_proposer(SETUPS[name], k)
     with until_the_device():
-        proposer.dummy_run(TorchairBackend("ge", tmp_path), [4], show_progress=False)
+        dummy_run(dispatcher, TorchairBackend("ge", tmp_path), [4], show_progress=False)
 
     (graph,) = ge_graphs
     ops, inputs = Counter(op.type for op in graph.op), [op for op in graph.op if op.type == "Data"]
@@ -75,9 +76,9 @@ def test_the_round_is_one_static_ge_graph_that_reads_the_cache_in_place(name, k,
 
 @pytest.mark.parametrize(("family", "fused_layers"), [("EAGLE-3", 1), ("EAGLE", 2), ("MTP", 1), ("draft model", 2)])
 def test_every_family_is_one_static_ge_graph_that_copies_no_cache(family, fused_layers, ge_graphs, tmp_path):
-    proposer, caches = family_proposer(family, k=2)
+    dispatcher, caches = family_proposer(family, k=2)
     with until_the_device():
-        proposer.dummy_run(TorchairBackend("ge", tmp_path), [4], show_progress=False)
+        dummy_run(dispatcher, TorchairBackend("ge", tmp_path), [4], show_progress=False)
 
     (graph,) = ge_graphs
     ops, inputs = Counter(op.type for op in graph.op), [op for op in graph.op if op.type == "Data"]
@@ -134,10 +135,10 @@ def test_npugraph_ex_makes_each_attention_an_updated_task(name, monkeypatch, tmp
         return call(self, *args)
 
     monkeypatch.setattr(AclGraph, "__call__", record)
-    proposer, _ = full_size_proposer(SETUPS[name], k) if name in SETUPS else family_proposer(name, k)
-    readers = proposer.dispatcher.readers
+    dispatcher, _ = full_size_proposer(SETUPS[name], k) if name in SETUPS else family_proposer(name, k)
+    readers = dispatcher.round.readers
     with until_the_device():
-        proposer.dummy_run(backend, [2], show_progress=False)
+        dummy_run(dispatcher, backend, [2], show_progress=False)
 
     ((graph, args),) = runs
     # Each row's length is an input of its own, and none is a reason to capture again.
@@ -157,7 +158,7 @@ def test_the_compiled_round_matches_the_reference_and_never_recompiles(mode, tmp
     with torch.compiler.set_stance("fail_on_recompile"):
         for scenario in matrix.SCENARIOS:
             scenario(Simulation(rig))
-    assert sorted(rig.proposer.counts.replays) == [1, 4]
+    assert sorted(rig.dispatcher.counts.replays) == [1, 4]
 
 
 def test_a_round_that_npugraph_ex_loads_from_disk_follows_the_lengths(tmp_path):

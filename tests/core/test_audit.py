@@ -5,30 +5,50 @@ import torch
 from graph_proposer.capture.backend import create_backend
 from graph_proposer.selfcheck.audit import Audit
 from graph_proposer.selfcheck.judge import Judge
+from graph_proposer.selfcheck.picks import GreedyPicks
 from tests.support import matrix
 from tests.support.heads import random_head
 from tests.support.rig import Rig
 from tests.support.simulation import Simulation
 
 
-def audited():
+def audited(every=1, first=0):
     rig = Rig(random_head(), 3, create_backend("replay"), [2, 8])
-    proposer = rig.proposer
-    proposer.audit = Audit(proposer.dispatcher, Judge(torch.float32), proposer.counts, every=1)
-    return rig, proposer
+    dispatcher, weights = rig.dispatcher, rig.head.weights
+    in_target_vocabulary = torch.arange(len(weights.d2t)) + weights.d2t
+
+    def logits(states):
+        outside = states.new_full((len(states), weights.vocab_size), -torch.inf)
+        return outside.index_copy(1, in_target_vocabulary, states @ weights.lm_head.layer.weight.T)
+
+    dispatcher.audit = Audit(dispatcher, Judge(torch.float32, GreedyPicks(logits)), every, first)
+    return rig, dispatcher
 
 
 def test_nan_in_rejected_rows_padded_rows_and_unwritten_slots():
-    rig, proposer = audited()
+    rig, dispatcher = audited()
     for scenario in matrix.SCENARIOS:
         scenario(Simulation(rig, host_slack=3))
-    assert proposer.counts.audits == {"passed": proposer.counts.replays.total()}
+    assert dispatcher.counts.audits == {"passed": dispatcher.counts.replays.total()}
 
 
 def test_a_request_on_which_the_target_overflows():
-    rig, proposer = audited()
+    rig, dispatcher = audited()
     sim = Simulation(rig)
     (request,) = sim.started(5)
     request.states.fill_(torch.inf)
-    proposer.propose(sim.advance([request.verify(3, 1)]))
-    assert proposer.counts.audits == {"passed": 1} and proposer.dispatcher.buckets == [2, 8]
+    dispatcher.propose(sim.advance([request.verify(3, 1)]))
+    assert dispatcher.counts.audits == {"passed": 1, "skipped": 1} and dispatcher.buckets == [2, 8]
+
+
+def test_a_round_that_cannot_be_judged_spends_none_of_the_first_audits():
+    rig, dispatcher = audited(every=None, first=2)
+    sim = Simulation(rig)
+    overflowing = sim.request(5)
+    overflowing.states.fill_(torch.inf)
+    for row in (overflowing.prefill(), overflowing.verify(3, 1), overflowing.verify(3, 1)):
+        dispatcher.propose(sim.advance([row]))
+    (request,) = sim.started(5)
+    for _ in range(3):
+        sim.step(request.verify(3, 1))
+    assert dispatcher.counts.audits == {"skipped": 3, "passed": 2}

@@ -37,7 +37,8 @@ def test_linear_and_its_maximum(stored, shape, rows):
     expected = F.linear(*map(dequantized, (x, weight))) if stored == torch.int8 else F.linear(x, weight)
 
     linear = operators.linear(Dense(weight, bias))
-    assert linear.panels.dtype == stored
+    assert linear.is_narrow == (stored == torch.bfloat16)
+    assert (linear.panels.dtype == torch.int8) == (stored == torch.int8)
     torch.testing.assert_close(linear(x), expected + bias, atol=1e-4, rtol=1e-4)
     torch.testing.assert_close(operators.linear_max(Dense(weight))(x), tuple(expected.max(-1)), atol=1e-4, rtol=1e-4)
 

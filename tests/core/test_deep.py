@@ -43,7 +43,7 @@ def test_any_sequence_of_batches(schedule):
 def test_a_prompt_needs_the_owners_prefill():
     sim = DeepSimulation(rig(3))
     with pytest.raises(ValueError, match="cannot ingest a step without `prefill`"):
-        sim.rig.proposer.propose(sim.advance([sim.request(5).prefill()]))
+        sim.rig.propose(sim.advance([sim.request(5).prefill()]))
 
 
 class Regions:
@@ -74,4 +74,4 @@ def test_on_inductor_a_layer_compiles_once_a_step(monkeypatch):
     compiled = deep_rig(random_model([None] * 8), 2, create_backend("inductor"), [4], **kernels)
     for scenario in (matrix.every_accepted_count, matrix.block_boundaries, matrix.every_batch_size):
         scenario(DeepSimulation(compiled))
-    assert len(loaded) == 2 and compiled.proposer.counts.replays[4]
+    assert len(loaded) == 2 and compiled.dispatcher.counts.replays[4]

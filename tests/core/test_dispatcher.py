@@ -9,6 +9,7 @@ from graph_proposer.attention.state import Progress
 from graph_proposer.capture.backend import create_backend
 from graph_proposer.capture.host_sync import forbid_host_sync
 from graph_proposer.capture.replay import Recorder, ReplayBackend
+from graph_proposer.dummy_run import dummy_run
 from tests.support.heads import random_head
 from tests.support.rig import Rig
 from tests.support.simulation import Simulation
@@ -33,8 +34,8 @@ DECODE = (4, 20, 10)  # query length, context length, prompt length
     ],
 )
 def test_the_plan(rows, all_decode, wants_drafts, expected):
-    dispatcher = Rig(random_head(), 3, create_backend("eager"), [1, 4]).proposer.dispatcher
-    plan = dispatcher.plan(Progress(*np.array(rows, np.int32).T, all_decode), wants_drafts)
+    dispatcher = Rig(random_head(), 3, create_backend("eager"), [1, 4]).dispatcher
+    plan = dispatcher.plan(Progress(*np.array(rows, np.int32).T, all_decode), None if wants_drafts else 0)
     assert (plan.state.name, plan.bucket, plan.fallback and plan.fallback.value) == expected
 
 
@@ -64,7 +65,7 @@ def test_a_steady_round_is_one_replay_and_no_host_sync(window):
     for size in (3, 7):
         batch, spy.replays = sim.advance([request.verify(3, 1) for request in requests[:size]]), 0
         with Recorder() as recorder, forbid_host_sync():
-            sim.rig.proposer.propose(batch)
+            sim.rig.propose(batch)
         launches.append([launch.operator.overloadpacket.__name__ for launch in recorder.launches])
         assert spy.replays == 1
     assert launches[0] == launches[1], "the work around the replay depends on the number of requests"
@@ -76,9 +77,9 @@ def test_capture_leaves_the_cache_alone_and_shows_progress(capsys):
     sim = Simulation(Rig(random_head(), 3))
     (request,) = sim.started(20)
     before = sim.rig.cache()
-    sim.rig.proposer.dummy_run(create_backend("replay"), [4, 1, 99, 4])
+    dummy_run(sim.rig.dispatcher, create_backend("replay"), [4, 1, 99, 4])
     torch.testing.assert_close(sim.rig.cache(), before, equal_nan=True, atol=0, rtol=0)
-    assert sim.rig.proposer.dispatcher.buckets == [1, 4, 10] and "3/3" in capsys.readouterr().err
+    assert sim.rig.dispatcher.buckets == [1, 4, 10] and "3/3" in capsys.readouterr().err
     sim.step(request.verify(3, 2))
 
 
@@ -89,19 +90,19 @@ def test_propose_changes_none_of_its_inputs():
         batch = sim.advance(rows)
         tensors = tree_leaves(batch[:-1])
         copies = [tensor.clone() for tensor in tensors]
-        sim.rig.proposer.propose(batch)
+        sim.rig.propose(batch)
         torch.testing.assert_close(tensors, copies, equal_nan=True, atol=0, rtol=0)
 
 
 def test_each_bucket_runs_only_the_steps_that_its_batches_want():
     """Batches of 1 and 2 want three drafts, of 3 and 4 one, and larger ones none."""
-    graph, eager = (Rig(random_head(), 3, schedule=[0, 3, 3, 1, 1] + [0] * 6) for _ in range(2))
-    graph.proposer.dummy_run(create_backend("replay"), [2, 4, 8])
-    assert graph.proposer.dispatcher.buckets == [2, 4]
+    graph, eager = (Rig(random_head(), 3) for _ in range(2))
+    dummy_run(graph.dispatcher, create_backend("replay"), [2, 4, 8], schedule=[0, 3, 3, 1, 1] + [0] * 6)
+    assert graph.dispatcher.buckets == [2, 4]
     sim = Simulation(graph, eager)
     requests = sim.started(5, 6, 7, 8, 9)
     for size, wanted, made in ((2, 3, 3), (5, 0, 0), (4, 1, 1), (2, 1, 3), (3, 2, 2), (1, 3, 3)):
         batch = sim.advance([request.verify(3, 1) for request in requests[:size]])
-        drafts, all_three = graph.proposer.propose(batch, num_drafts=wanted), eager.proposer.propose(batch)
+        drafts, all_three = graph.propose(batch, num_drafts=wanted), eager.propose(batch)
         assert torch.equal(drafts[:, :made], all_three[:, :made]) and (drafts[:, made:] == -1).all()
-    assert graph.proposer.counts.replays == {2: 3, 4: 1}
+    assert graph.dispatcher.counts.replays == {2: 3, 4: 1}

@@ -8,7 +8,7 @@ from graph_proposer.capture.backend import create_backend
 from graph_proposer.draft.cpu_operators import MAX_INT8_INPUTS, CpuOperators
 from graph_proposer.draft.operators import Dense
 from graph_proposer.kernels.triton_attention import paged_attention
-from graph_proposer.proposer import GraphProposer
+from graph_proposer.rounds.stepwise import StepwiseRound
 from graph_proposer.serving.frontend.options import MAX_WINDOW
 from tests.support import matrix
 from tests.support.heads import random_head
@@ -22,13 +22,15 @@ def test_the_widest_window():
 
 
 def test_the_slots_of_the_cache():
-    def proposer(blocks):
+    def round_over(blocks):
         cache = torch.zeros(1, 16, 2, 32).expand(blocks, -1, -1, -1)
-        return GraphProposer(Rig(random_head(), 3).head, GatherReader(cache, cache), k=3, max_num_reqs=1, max_blocks=6)
+        return StepwiseRound(
+            Rig(random_head(), 3).head, [GatherReader(cache, cache)], k=3, max_num_reqs=1, max_blocks=6
+        )
 
-    proposer(2**27)
+    round_over(2**27)
     with pytest.raises(ValueError, match="has 2147483664 slots, and the limit is 2147483648"):
-        proposer(2**27 + 1)
+        round_over(2**27 + 1)
 
 
 @pytest.mark.slow

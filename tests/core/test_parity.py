@@ -12,7 +12,7 @@ from graph_proposer.capture.backend import create_backend
 from graph_proposer.devices import operators_for, reader_for
 from graph_proposer.draft.eagle3 import Eagle3
 from graph_proposer.draft.operators import Operators
-from graph_proposer.draft.sharding import Ranks
+from graph_proposer.ranks import RankGroup
 from tests.support import matrix
 from tests.support.heads import EVERY_VARIANT, random_head, weights_of
 from tests.support.rig import Rig
@@ -40,12 +40,12 @@ def rigs(backend, k):
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_graph_matches_eager_and_the_reference(backend, k, scenario):
     graph, eager = rigs(backend, k)
-    graph.proposer.counts.replays.clear()
+    graph.dispatcher.counts.replays.clear()
     scenario(Simulation(graph, eager, host_slack=k))
     torch.testing.assert_close(graph.cache(), eager.cache(), equal_nan=True, atol=1e-5, rtol=1e-5)
-    assert graph.proposer.counts.replays and not eager.proposer.counts.replays
+    assert graph.dispatcher.counts.replays and not eager.dispatcher.counts.replays
     if scenario is matrix.every_batch_size:
-        assert sorted(graph.proposer.counts.replays) == buckets(backend, k)
+        assert sorted(graph.dispatcher.counts.replays) == buckets(backend, k)
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
@@ -100,8 +100,8 @@ def test_int8_compiled_is_int8_eager_and_near_the_reference():
 
 def test_junk_from_a_collective_indexes_nothing_out_of_range():
     checkpoint = random_head()
-    head = Eagle3(weights_of(checkpoint), Operators(), Ranks(0, 2, lambda x: torch.full_like(x, -3.7e5)))
-    assert Rig(checkpoint, 3, create_backend("replay"), [2], head=head).proposer.dispatcher.buckets == [2]
+    head = Eagle3(weights_of(checkpoint), Operators(), RankGroup(0, 2, lambda x: torch.full_like(x, -3.7e5)))
+    assert Rig(checkpoint, 3, create_backend("replay"), [2], head=head).dispatcher.buckets == [2]
 
 
 def test_a_gather_over_budget_reads_in_parts():

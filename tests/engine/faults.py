@@ -8,9 +8,11 @@ import torch
 from graph_proposer.attention.gather import GatherReader
 from graph_proposer.attention.tail import Tail
 from graph_proposer.capture.replay import ReplayBackend
+from graph_proposer.draft.eagle3 import Eagle3
 from graph_proposer.draft.head import Head
 from graph_proposer.draft.operators import Operators
-from graph_proposer.serving.parts import Parts
+
+PLATFORM = "graph_proposer.serving.platforms.default"  # by name, since it imports vLLM
 
 
 def in_capture(change, monkeypatch, bucket=None):
@@ -55,8 +57,10 @@ out_of_memory = raising(torch.OutOfMemoryError("tried to allocate 2 GiB"))
 
 
 def in_weights(change, monkeypatch):
-    borrow = Parts.borrow_weights
-    monkeypatch.setattr(Parts, "borrow_weights", lambda self: replace(weights := borrow(self), **change(weights)))
+    build = Eagle3.__init__
+    monkeypatch.setattr(
+        Eagle3, "__init__", lambda self, weights, *rest: build(self, replace(weights, **change(weights)), *rest)
+    )
 
 
 def ignored(flag, default=False):
@@ -77,13 +81,7 @@ class ReaderOfItsOwn(GatherReader):
 
 
 def in_reader(distort, monkeypatch):
-    create = Parts.create_reader
-
-    def own(self, attention):
-        reader = create(self, attention)
-        return ReaderOfItsOwn(reader.keys, reader.values)
-
-    monkeypatch.setattr(Parts, "create_reader", own)
+    monkeypatch.setattr(f"{PLATFORM}.reader_for", lambda backend, keys, values: ReaderOfItsOwn(keys, values))
     monkeypatch.setattr(ReaderOfItsOwn, "distort", staticmethod(distort))
 
 
@@ -104,4 +102,4 @@ class KernelsWithoutRotation(Operators):
 
 
 def faulty_kernels(monkeypatch):
-    monkeypatch.setattr(Parts, "create_operators", lambda self: KernelsWithoutRotation())
+    monkeypatch.setattr(f"{PLATFORM}.operators_for", lambda *args: KernelsWithoutRotation())

@@ -9,6 +9,7 @@ from prometheus_client import REGISTRY
 
 from tests.engine.harness import Run, engine
 from tests.engine.models import VOCAB
+from tests.support.inside import set_up_again
 
 
 def text(length, seed=0):
@@ -29,13 +30,6 @@ def metric(name):
             labels = sorted(sample.labels.items())
             values[tuple(value for label, value in labels if label not in ("model_name", "engine"))] += sample.value
     return +values
-
-
-def set_up_again(worker):
-    with worker.model_runner.draft_context():
-        speculator = worker.model_runner.speculator
-        speculator.handed_over, speculator.head = None, speculator.create_head()
-        speculator.capture()
 
 
 class Live:

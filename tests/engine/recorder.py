@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 
 from graph_proposer.capture.host_sync import forbid_host_sync
+from tests.support.inside import dispatcher_of, hand_over_of
 
 
 class Proposal(NamedTuple):
@@ -23,22 +24,22 @@ class Recorder:
         propose = type(speculator).propose.__get__(speculator)
 
         def recording(batch, metadata, slots, last, aux, num_sampled, num_rejected, *args, **kwargs):
-            proposer = getattr(speculator, "proposer", None)
-            before = proposer and (proposer.counts.replays.total(), proposer.counts.fallbacks.total())
+            dispatcher = dispatcher_of(speculator)
+            before = dispatcher and (dispatcher.counts.replays.total(), dispatcher.counts.fallbacks.total())
             # A deep draft, or one given images, ingests through vLLM's attention, which here reads lengths.
             steady = not batch.has_prefill and kwargs["num_speculative_tokens"] > 0
-            is_ours = proposer and (steady or not (proposer.dispatcher.needs_prefill or speculator.supports_mm_inputs))
+            is_ours = dispatcher and (steady or not (dispatcher.round.needs_prefill or speculator.supports_mm_inputs))
             with forbid_host_sync() if is_ours else nullcontext():
                 drafts = propose(batch, metadata, slots, last, aux, num_sampled, num_rejected, *args, **kwargs)
             wanted = kwargs["num_speculative_tokens"]
-            if proposer:
+            if dispatcher:
                 self.steps.append(
                     {
                         "steady": steady,
                         "num_reqs": batch.num_reqs,
                         "padded": batch.num_reqs_after_padding > batch.num_reqs,
-                        "replays": proposer.counts.replays.total() - before[0],
-                        "fallbacks": proposer.counts.fallbacks.total() - before[1],
+                        "replays": dispatcher.counts.replays.total() - before[0],
+                        "fallbacks": dispatcher.counts.fallbacks.total() - before[1],
                     }
                 )
             states = torch.cat(aux or [last], -1)
@@ -58,16 +59,16 @@ class Recorder:
 
     def recording(self):
         speculator = self.model_runner.speculator
-        proposer = getattr(speculator, "proposer", None)
+        dispatcher = dispatcher_of(speculator)
         return {
             "method": speculator.method,
             "proposals": self.proposals,
             "steps": self.steps,
             "idle_steps": self.idle_steps,
-            "handed_over": getattr(speculator, "handed_over", None),
-            "buckets": proposer and proposer.dispatcher.buckets,
-            "fallbacks": proposer and {reason.value for reason in proposer.counts.fallbacks},
-            "stock_graphs": len(speculator.prefill_cudagraph_manager.graphs),
+            "handed_over": hand_over_of(speculator),
+            "buckets": dispatcher and dispatcher.buckets,
+            "fallbacks": dispatcher and {reason.value for reason in dispatcher.counts.fallbacks},
+            "stock_graphs": len(getattr(getattr(speculator, "prefill_cudagraph_manager", None), "graphs", ())),
         }
 
     def save_recording(self, folder):

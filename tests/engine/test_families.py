@@ -6,7 +6,8 @@ import pytest
 
 from tests.engine import families
 from tests.engine.families import FAMILIES
-from tests.engine.harness import K, assert_same_drafts, engine, run_engine
+from tests.engine.harness import K, assert_same_drafts, engine, run_engine, run_workload
+from tests.engine.live import live
 
 pytestmark = pytest.mark.slow
 
@@ -69,22 +70,12 @@ def speculator_class(*args, **settings):
 
 def test_an_alias_of_mtp_takes_the_prefix(tmp_path):
     folders = families.mimo().save(tmp_path)
-    assert speculator_class(*folders, "graph_deepseek_mtp").__name__ == "GraphMtpSpeculator"
+    assert speculator_class(*folders, "graph_deepseek_mtp").__name__ == "GraphMTPSpeculator"
 
 
-def test_multi_module_mtp_gets_the_class_that_stock_builds(tmp_path, caplog):
-    from vllm.engine.arg_utils import EngineArgs
-    from vllm.v1.worker.gpu.spec_decode.speculator_config import get_speculator_config_class
-
+def test_multi_module_mtp_drafts_as_stock_does_and_says_so(tmp_path):
     target, _ = families.mimo(modules=K).save(tmp_path)
-
-    def configured(method, **more):
-        speculative = {"method": method, "num_speculative_tokens": K} | more
-        config = EngineArgs(target, skip_tokenizer_init=True, speculative_config=speculative).create_engine_config()
-        return get_speculator_config_class(config.speculative_config)
-
-    ours = configured("graph_mtp", speculator_options={"buckets": [1]})
-    assert ours == configured("mtp") and ours.__name__ == "MultiModuleMTPSpeculatorConfig"
-    assert caplog.text.count("does not serve drafts that need MultiModuleMTPSpeculator") == 1
-    with pytest.raises(ValueError, match="strict is set"):
-        configured("graph_mtp", speculator_options={"strict": True})
+    with live(target, None, "graph_mtp") as server:
+        ours = run_workload(server.llm)
+        assert server.state() == ("stock", "drafts that need MultiModuleMTPSpeculator", "not_run", [])
+    assert ours.drafts() == run_engine(target, None, "mtp").drafts()

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from graph_proposer.dispatcher import Fallback
+from graph_proposer.plan import Fallback
 from tests.engine import families, models
 from tests.engine.harness import run_workload
 from tests.engine.models import HIDDEN, VOCAB

@@ -8,10 +8,9 @@ import torch
 from prometheus_client import REGISTRY
 
 from graph_proposer.serving import metrics
-from tests.engine import families, models
+from tests.engine import models
 from tests.engine.harness import run_engine, run_workload, workload
 from tests.engine.live import greedy, live, metric, text
-from tests.engine.test_start_up import configure
 from tests.support.heads import random_head
 
 pytestmark = pytest.mark.slow
@@ -96,12 +95,3 @@ def test_a_hand_over_in_the_worker(folders, tmp_path):
         assert server.state() == ("stock", "a sliding window below 2k + 2", "not_run", [])
     with pytest.raises(ValueError, match=r"does not serve a sliding window below 2k \+ 2, and .*strict is set"):
         run_engine(folders["target"], head, options={"strict": True})
-
-
-def test_a_hand_over_in_the_front_end(folders, tmp_path):
-    target, _ = families.mimo(modules=3).save(tmp_path)
-    configure({"target": target, "none": None}, method="graph_mtp")
-    series = "stock", "drafts that need MultiModuleMTPSpeculator"
-    assert metric("backend")[series] == 1 and metric("self_check")["not_run",]
-    configure(folders)
-    assert series not in metric("backend")

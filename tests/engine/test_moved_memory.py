@@ -2,9 +2,9 @@
 
 import pytest
 import torch
+from graph_proposer.serving.parts import Parts
 
 from graph_proposer.draft.cpu_operators import CpuOperators
-from graph_proposer.serving.parts import Parts
 from tests.engine import families, models
 from tests.engine.harness import engine
 from tests.engine.live import live, metric

@@ -9,6 +9,7 @@ from tests.engine import models
 from tests.engine.conftest import HEADS
 from tests.engine.harness import MAX_MODEL_LEN, K
 from tests.engine.live import greedy, live, text
+from tests.support.inside import attentions_of
 
 pytestmark = pytest.mark.slow
 
@@ -143,7 +144,7 @@ class TestScheduling:
     def test_a_dummy_run_after_real_requests_writes_no_real_block(self, server):
         server.generate([(text(20, seed), greedy(6)) for seed in range(4)])
         vars(server.speculator).pop("propose", None)  # the recorder takes no dummy run
-        cache = server.speculator.attentions[0].kv_cache
+        cache = attentions_of(server.speculator)[0].kv_cache
         before = cache[1:].clone()
         for num_tokens in (1, 4 * (K + 1)):
             server.llm.collective_rpc(lambda worker, n: worker.model_runner._dummy_run(n), args=(num_tokens,))

@@ -1,19 +1,17 @@
 """Faults planted in a real engine: each is caught, and the engine then drafts correctly one step down."""
 
 import re
-from dataclasses import replace
 
 import pytest
 import torch
 
-from graph_proposer.selfcheck.graphs import GraphCheck
-from graph_proposer.serving import start_up
-from graph_proposer.serving.parts import Parts
+from graph_proposer.draft.head import Head
 from tests.engine import faults, models
 from tests.engine.conftest import HEADS
 from tests.engine.harness import run_engine
-from tests.engine.live import greedy, live, metric, set_up_again, text
+from tests.engine.live import greedy, live, metric, text
 from tests.support.heads import random_head
+from tests.support.inside import head_of, set_up_again
 
 pytestmark = pytest.mark.slow
 
@@ -36,7 +34,9 @@ IN_THE_ROUND = {
 
 
 def with_options(server, monkeypatch, **options):
-    monkeypatch.setattr(server.speculator, "options", replace(server.speculator.options, **options))
+    start_up = server.speculator.start_up
+    monkeypatch.setattr(start_up, "options", type(start_up.options).parse({"backend": "replay"} | options))
+    monkeypatch.setattr(start_up.status, "is_strict", start_up.options.strict)
 
 
 def replayed(server):
@@ -60,13 +60,6 @@ class TestFloat32:
         assert re.findall(r"(\d)  replay +[\d.]+ s +\d+ MiB +[\d.]+x  passed", log.text) == ["1", "4"]
         assert "steps down" not in log.text
 
-    def test_a_slow_graph_is_named_and_kept(self, server, log, monkeypatch):
-        monkeypatch.setattr(GraphCheck, "_speedup", lambda self, bucket, steps: {1: 0.9, 4: 0.5}[bucket])
-        with_options(server, monkeypatch, strict=True)
-        server.set_up_again()
-        assert "graphs of buckets [4] ran slower than eager" in log.text
-        assert server.state() == ("replay", "", "passed", [1, 4])
-
     @pytest.mark.parametrize(("plant", "reason", "message"), IN_A_GRAPH.values(), ids=IN_A_GRAPH)
     def test_faulty_graphs_give_way_to_eager(self, server, log, monkeypatch, plant, reason, message):
         plant(monkeypatch)
@@ -82,7 +75,7 @@ class TestFloat32:
 
     def test_a_faulty_backend_gives_way_to_the_next(self, server, monkeypatch):
         faults.frozen_length(monkeypatch)
-        monkeypatch.setattr(Parts, "backends", lambda self: ["replay", "no such backend", "eager"])
+        monkeypatch.setattr(server.speculator.platform, "backends", lambda: ["replay", "no such backend", "eager"])
         server.set_up_again()
         assert server.state() == ("eager", "graph", "stepped_down", [1, 4]) and replayed(server) == [1, 4]
 
@@ -146,7 +139,7 @@ class TestFloat32:
         assert (server.state()[2] == "passed") == (plant is faults.sound_reader)
 
     def test_with_only_the_null_block_the_first_real_rounds_are_compared(self, server, log, monkeypatch):
-        monkeypatch.setattr(start_up, "PROBE_BLOCKS", 1)
+        monkeypatch.setattr(server.speculator.platform, "maps_cache_before_capture", False)
         server.set_up_again()
         audits = metric("audits_total")
         assert replayed(server) == [1, 4] and metric("audits_total") - audits == {("passed",): 4}
@@ -168,7 +161,7 @@ class TestFloat32:
         with_options(server, monkeypatch, audit=1)
         server.set_up_again()
         # Memory that moves with no notice: the graphs go on reading the old, which is then reused.
-        weight = server.speculator.head.weights.hidden_norm
+        weight = head_of(server.speculator).weights.hidden_norm
         with torch.inference_mode():
             old, weight.data = weight.detach(), weight.clone()
             old.neg_()
@@ -192,12 +185,11 @@ class TestBfloat16:
     def test_ties_raise_no_false_alarm(self, server, monkeypatch):
         """Every logit has a twin, and the graph takes the other one than eager, as other kernels may."""
         weight = server.speculator.model.lm_head.weight.data
-        d2t = server.speculator.head.weights.d2t
+        d2t = server.speculator.model.draft_id_to_target_id.data
         saved, half = weight.clone(), len(d2t) // 2
 
         def take_the_twin(buffers, meanwhile):
-            best = server.speculator.head._best
-            meanwhile.setattr(server.speculator.head, "_best", lambda x: (best(x) + half) % (2 * half))
+            meanwhile.setattr(Head, "pick", lambda head, x: (twin := (head._best(x) + half) % (2 * half)) + d2t[twin])
 
         faults.in_capture(take_the_twin, monkeypatch)
         audits = metric("audits_total")

@@ -18,6 +18,7 @@ from tests.engine.wiring import (
     with_tensors,
 )
 from tests.support.heads import random_head
+from tests.support.inside import head_of
 
 pytestmark = pytest.mark.slow
 
@@ -28,7 +29,7 @@ OF_TARGET = {EMBEDDING: TARGET.tensors[f"model.{EMBEDDING}"], LM_HEAD: TARGET.te
 
 def borrowed(worker):
     """Whether the round reads its embedding, and its output layer, in the target's memory."""
-    weights = worker.model_runner.speculator.head.weights
+    weights = head_of(worker.model_runner.speculator).weights
     addresses = {parameter.data_ptr() for parameter in worker.model_runner.model.parameters()}
     return [shard.layer.weight.data_ptr() in addresses for shard in (weights.embed_tokens, weights.lm_head)]
 

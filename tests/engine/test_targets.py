@@ -9,6 +9,7 @@ from tests.engine import families, models
 from tests.engine.conftest import HEADS
 from tests.engine.harness import K, Run, assert_same_drafts, engine, run_workload, workload
 from tests.engine.wiring import assert_served, run_strictly, save_random, strict_engine
+from tests.support.inside import attentions_of
 
 pytestmark = pytest.mark.slow
 
@@ -94,6 +95,6 @@ def test_kernel_blocks_that_are_smaller_than_the_schedulers(name, tmp_path, monk
     monkeypatch.setattr(SdpaBackend, "get_supported_kernel_block_sizes", staticmethod(lambda kv_cache_spec=None: [16]))
     with strict_engine(*saved, f"graph_{pair.method}", block_size=32) as llm:
         (runner,) = llm.collective_rpc(lambda worker: worker.model_runner)
-        assert runner.block_tables.block_sizes == [32] and runner.speculator.attentions[0].kv_cache.shape[2] == 16
+        assert runner.block_tables.block_sizes == [32] and attentions_of(runner.speculator)[0].kv_cache.shape[2] == 16
         run = assert_served(run_workload(llm))
     assert run.drafts() == stock.drafts() and run.cached_tokens

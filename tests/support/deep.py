@@ -68,8 +68,8 @@ def deep_rig(checkpoint, k, *capture, reader=GatherReader, operators=None, dtype
         for name in ("embed_tokens", "lm_head")
     }
     weights = HeadWeights(
-        **blocks[0] | vocabulary,
-        later_blocks=[BlockWeights(**block) for block in blocks[1:]],
+        **vocabulary,
+        blocks=[BlockWeights(**block) for block in blocks],
         norm=tensors["norm.weight"],
         cos_sin=weights_of(moved).cos_sin,
         eps=config["rms_norm_eps"],
@@ -101,4 +101,4 @@ class DeepSimulation(Simulation):
                 ):
                     cache[slots // self.block_size, slots % self.block_size] = part[start:].to(cache)
 
-        return rig.proposer.propose(batch._replace(states=[]), wants_drafts=wants_drafts, prefill=prefill)
+        return rig.propose(batch._replace(states=[]), None if wants_drafts else 0, prefill)

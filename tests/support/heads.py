@@ -7,6 +7,7 @@ import torch
 from graph_proposer.draft.eagle3 import Eagle3Weights
 from graph_proposer.draft.operators import Dense
 from graph_proposer.draft.sharding import VocabShard
+from graph_proposer.draft.weights import BlockWeights
 
 TINY = {
     "architectures": ["LlamaForCausalLMEagle3"],
@@ -89,19 +90,22 @@ def weights_of(checkpoint):
     dim = config["head_dim"]
     frequencies = config["rope_theta"] ** (-torch.arange(0, dim, 2) / dim)
     angles = torch.arange(config["max_position_embeddings"])[:, None] * frequencies
-    layer_norms = ("input_layernorm", "hidden_norm", "post_attention_layernorm")
-    return Eagle3Weights(
-        embed_tokens=VocabShard(dense("embed_tokens"), 0, config["vocab_size"]),
-        fc=dense("fc") if "fc.weight" in tensors else None,
+    block = BlockWeights(
         qkv_proj=dense(*(f"midlayer.self_attn.{name}_proj" for name in "qkv")),
         o_proj=dense("midlayer.self_attn.o_proj"),
         gate_up_proj=dense("midlayer.mlp.gate_proj", "midlayer.mlp.up_proj"),
         down_proj=dense("midlayer.mlp.down_proj"),
+        **{name: tensors[f"midlayer.{name}.weight"] for name in ("input_layernorm", "post_attention_layernorm")},
+    )
+    return Eagle3Weights(
+        embed_tokens=VocabShard(dense("embed_tokens"), 0, config["vocab_size"]),
+        fc=dense("fc") if "fc.weight" in tensors else None,
+        blocks=[block],
         lm_head=VocabShard(dense("lm_head"), 0, config["draft_vocab_size"]),
         d2t=tensors.get("d2t"),
         cos_sin=torch.cat([angles.cos(), angles.sin()], -1).to(tensors["norm.weight"]),
         norm=tensors["norm.weight"],
-        **{name: tensors[f"midlayer.{name}.weight"] for name in layer_norms},
+        hidden_norm=tensors["midlayer.hidden_norm.weight"],
         eps=config["rms_norm_eps"],
         num_heads=config["num_attention_heads"],
         states_width=config["hidden_size"] * (3 if "fc.weight" in tensors else 1),

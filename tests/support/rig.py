@@ -3,9 +3,11 @@
 import torch
 
 from graph_proposer.attention.gather import GatherReader
+from graph_proposer.dispatcher import Dispatcher
 from graph_proposer.draft.eagle3 import Eagle3
 from graph_proposer.draft.operators import Operators
-from graph_proposer.proposer import GraphProposer
+from graph_proposer.dummy_run import dummy_run
+from graph_proposer.rounds.stepwise import StepwiseRound
 from tests.support.heads import weights_of
 
 MAX_NUM_REQS = 10
@@ -32,7 +34,6 @@ class Rig:
         operators=None,
         window=None,
         head=None,
-        schedule=None,
     ):
         self.checkpoint, self.k, self.block_size = checkpoint.to(device, dtype), k, block_size
         self.dtype, self.device, self.window = dtype, device, window
@@ -43,17 +44,15 @@ class Rig:
         self.keys, self.values = allocate(*shape, dtype=dtype, device=device)
         self.wipe()
         self.head = head or Eagle3(weights_of(self.checkpoint), operators or Operators())
-        self.proposer = GraphProposer(
-            self.head,
-            reader(self.keys, self.values),
-            k=k,
-            max_num_reqs=MAX_NUM_REQS,
-            max_blocks=self.max_blocks,
-            window=window,
-            schedule=schedule,
-        )
+        readers = reader(self.keys, self.values)
+        readers = readers if isinstance(readers, list) else [readers]
+        sizes = {"k": k, "max_num_reqs": MAX_NUM_REQS, "max_blocks": self.max_blocks, "window": window}
+        self.dispatcher = Dispatcher(StepwiseRound(self.head, readers, **sizes))
         if backend is not None:
-            self.proposer.dummy_run(backend, buckets, show_progress=False)
+            dummy_run(self.dispatcher, backend, buckets, show_progress=False)
+
+    def propose(self, batch, num_drafts=None, prefill=None):
+        return self.dispatcher.propose(batch, self.dispatcher.plan(batch.progress, num_drafts), prefill)
 
     def wipe(self):
         """NaN in every slot, so that reading one that was never written shows."""

@@ -84,7 +84,7 @@ class Simulation:
             assert all(drafts == [[-1] * self.k] * len(rows) for drafts in results)
 
     def propose(self, rig, batch, rows, wants_drafts):
-        return rig.proposer.propose(batch, wants_drafts=wants_drafts)
+        return rig.propose(batch, None if wants_drafts else 0)
 
     def advance(self, rows):
         """The batch in which the target runs these rows. Rejected positions hold NaN and token -1."""

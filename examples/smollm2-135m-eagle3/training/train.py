@@ -20,7 +20,9 @@ from transformers import AutoModelForCausalLM
 
 from graph_proposer.draft.eagle3 import Eagle3, Eagle3Weights
 from graph_proposer.draft.operators import Dense, Layer, Operators
+from graph_proposer.draft.projection import every_row
 from graph_proposer.draft.sharding import VocabShard
+from graph_proposer.draft.weights import BlockWeights
 
 DRAFT_VOCAB, MLP_WIDTH, ANSWERS_PER_BATCH, HELD_OUT = 4096, 1536, 6, 96
 LEARNING_RATE, WEIGHT_DECAY = 1.5e-3, 0.1
@@ -88,6 +90,8 @@ class Student(nn.Module):
         self.norms["norm"].data /= self.scales[3]
 
     def head(self) -> Eagle3:
+        tensors = {name: Dense(weight) for name, weight in self.linears.items()} | dict(self.norms.items())
+        of_head = "fc", "hidden_norm", "norm"
         weights = Eagle3Weights(
             embed_tokens=VocabShard(Dense(self.embedding), 0, len(self.embedding)),
             lm_head=VocabShard(Dense(self.embedding[self.vocab]), 0, DRAFT_VOCAB),
@@ -96,8 +100,8 @@ class Student(nn.Module):
             eps=self.config.rms_norm_eps,
             num_heads=self.config.num_attention_heads,
             states_width=3 * self.config.hidden_size,
-            **{name: Dense(weight) for name, weight in self.linears.items()},
-            **self.norms,
+            blocks=[BlockWeights(**{name: x for name, x in tensors.items() if name not in of_head})],
+            **{name: tensors[name] for name in of_head},
         )
         return Eagle3(weights, TrainingOperators())
 
@@ -119,15 +123,16 @@ class Student(nn.Module):
         head, lm_head = self.head(), self.embedding[self.vocab]
         aux = (states[:, :, :3] * self.scales[:3]).flatten(2)
         hidden = head.combine(aux + torch.randn_like(aux) * INPUT_NOISE if self.training else aux)
-        x, residual = head.before_attention(tokens[:, 1:], hidden)
-        query, keys, values = head.qkv(x, positions, lambda rows: rows[:, first:])
+        (block,), angles = head.blocks, head.blocks[0].qkv.rotary.angles
+        x, residual = head.enter(tokens[:, 1:], hidden, positions)
+        query, keys, values, _ = block.qkv.project(x, angles(positions), lambda rows: rows[:, first:])
         residual, positions = residual[:, first:], positions[:, first:]
         teacher = OneDnnLinear.product(states[:, :, 3], lm_head)
 
         loss, accuracies, drafted = torch.zeros(()), [], []
         right = torch.ones_like(positions, dtype=torch.bool)
         for step in range(steps):
-            x, hidden = head.after_attention(attend(query, keys, values, causal, drafted), residual)
+            x, hidden = head.leave(*block.after_attention(attend(query, keys, values, causal, drafted), residual))
             ahead = positions + step + 1  # the target's position that predicts the same token
             live = (positions >= starts[:, None] - 1) & (ahead < ends[:, None])
             where = live.nonzero()[:, 0], ahead[live]
@@ -138,8 +143,8 @@ class Student(nn.Module):
             right[live] &= logits.argmax(-1) == teacher[where].argmax(-1)
             accuracies.append(right[live].float().mean().item())
             if step + 1 < steps:
-                x, residual = head.before_attention(tokens.gather(1, (ahead + 1).clamp(max=length)), hidden)
-                query, *key_value = head.qkv(x, ahead)
+                x, residual = head.enter(tokens.gather(1, (ahead + 1).clamp(max=length)), hidden, ahead)
+                query, *key_value, _ = block.qkv.project(x, angles(ahead), every_row)
                 drafted.append(key_value)
         return loss, accuracies
 

@@ -11,14 +11,13 @@ from typing import Any  # noqa: E402
 from vllm.logger import init_logger  # noqa: E402
 from vllm.platforms import current_platform  # noqa: E402
 from vllm.utils.import_utils import resolve_obj_by_qualname  # noqa: E402
-from vllm.v1.worker.gpu.spec_decode.speculator_config import DraftModelSpeculatorConfig  # noqa: E402
 
 from graph_proposer.capture.backend import resolve_backend  # noqa: E402
 from graph_proposer.devices import check_quantization  # noqa: E402
 from graph_proposer.methods import METHODS  # noqa: E402
 from graph_proposer.serving.frontend.checkpoint import check_at_start_up  # noqa: E402
 from graph_proposer.serving.frontend.options import Options  # noqa: E402
-from graph_proposer.serving.frontend.stock_class import leaves_to_stock, speculator_class  # noqa: E402
+from graph_proposer.serving.frontend.stock_class import FollowsStock, other_stock_class  # noqa: E402
 from graph_proposer.serving.metrics import publish_metrics  # noqa: E402
 
 logger = init_logger("vllm.graph_proposer")
@@ -31,7 +30,6 @@ def __getattr__(method: str) -> type:
         raise AttributeError(method)
     stock = resolve_obj_by_qualname(METHODS[method].stock_config)
     attributes = {
-        "speculator_class": speculator_class(method),
         "supported_options": stock.supported_options | {"speculator_options"},
     }
     return type(f"Graph{stock.__name__}", (GraphConfig, stock), attributes)
@@ -43,7 +41,7 @@ def _keep_draft_through_sleep(model_config: Any) -> None:
         model_config.sleep_preserve_parameter_names = [*model_config.sleep_preserve_parameter_names, "draft.*"]
 
 
-class GraphConfig(DraftModelSpeculatorConfig):
+class GraphConfig(FollowsStock):
     """What every method adds to stock's config class."""
 
     @classmethod
@@ -69,7 +67,7 @@ class GraphConfig(DraftModelSpeculatorConfig):
             raise ValueError(f"Cannot find the head {spec.model!r}. {cls._name_a_head()} vLLM said: {error}") from None
         _keep_draft_through_sleep(spec.target_model_config)
         publish_metrics()
-        if not leaves_to_stock(cls, spec, options):
+        if not other_stock_class(spec):
             check_at_start_up(spec)
 
     @classmethod

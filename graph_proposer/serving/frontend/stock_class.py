@@ -1,31 +1,46 @@
-"""Which speculator class the worker builds: one of ours, or the one that stock picks for this checkpoint."""
+"""For some checkpoints, such as MTP with several modules, stock picks another config class than its method's.
 
+vLLM skips that choice under a method of ours. It has to be made all the same, because the class tells the scheduler
+what such a draft needs, and names the speculator that can serve it.
+"""
+
+from copy import copy
 from typing import Any
 
-from vllm.platforms import current_platform
-from vllm.v1.worker.gpu.spec_decode.speculator_config import get_speculator_config_class
+from vllm.v1.worker.gpu.spec_decode.speculator_config import (
+    DraftModelSpeculatorConfig,
+    get_method_config_class,
+    get_speculator_config_class,
+)
 
-from graph_proposer.serving.frontend.options import Options
-from graph_proposer.serving.metrics import publish_handover
-from graph_proposer.serving.settings import announce_handover
-
-
-def speculator_class(method: str) -> str:
-    """`method` is vLLM's name, without our prefix."""
-    module = "ascend.Ascend" if current_platform.device_type == "npu" else "speculator."
-    family = {"mtp": "Mtp", "draft_model": "DraftModel"}.get(method, "Eagle3")
-    return f"graph_proposer.serving.{module}Graph{family}Speculator"
+SPECULATOR = "graph_proposer.serving.speculator.GraphSpeculator"
 
 
-def leaves_to_stock(config_class: type, spec: Any, options: Options) -> bool:
-    """Some checkpoints get another speculator class from stock, such as multi-module MTP. So they do from us."""
-    method, spec.custom_method = spec.custom_method, None
-    stock = get_speculator_config_class(spec)
-    if issubclass(config_class, stock):
-        spec.custom_method = method
-        return False
-    reason = f"drafts that need {stock.__name__.removesuffix('Config')}"
-    announce_handover(reason, spec.method, strict=options.strict)
-    spec.speculator_options = None
-    publish_handover(reason)
-    return True
+def stock_config_class(spec: Any) -> Any:
+    """The class that this SpeculativeConfig would get without our prefix."""
+    unprefixed = copy(spec)
+    unprefixed.custom_method = None
+    return get_speculator_config_class(unprefixed)
+
+
+def other_stock_class(spec: Any) -> Any:
+    """The same class, or None if it is the one that our method extends."""
+    stock = stock_config_class(spec)
+    return None if issubclass(get_method_config_class(spec), stock) else stock
+
+
+class FollowsStock(DraftModelSpeculatorConfig):
+    """Behaves as the class that stock would pick, but names our speculator."""
+
+    speculator_class = SPECULATOR
+
+    def __new__(cls, spec: Any) -> Any:
+        if (other := other_stock_class(spec)) is None:
+            return super().__new__(cls)
+        config = other(spec)
+        config.speculator_class = SPECULATOR
+        return config
+
+    @classmethod
+    def apply_options(cls, spec: Any) -> None:
+        stock_config_class(spec).apply_options(spec)

@@ -15,8 +15,10 @@ from vllm_ascend.models.llama_eagle3_vwn import Eagle3VwnLlamaForCausalLM
 from vllm_ascend.ops.vocab_parallel_embedding import VocabParallelMode
 
 from graph_proposer.capture.host_sync import forbid_host_sync
-from graph_proposer.serving.stock_check import StockModule
+from graph_proposer.serving.models import recognize
+from graph_proposer.serving.stock_module import StockModule
 from tests.ascend.support import connector
+from tests.support.inside import attentions_of, dispatcher_of, hand_over_of, head_of, set_up_again, state_of
 
 aten = torch.ops.aten
 _NO_LAUNCH = {aten.empty, aten.empty_like, aten.new_empty, aten.empty_strided, aten.lift_fresh, aten._unsafe_view}
@@ -76,7 +78,8 @@ class Costs(TorchDispatchMode):
 
 def _refusals(speculator):
     """What the loaded speculator says when one thing about its draft is different."""
-    model, layer, attention = speculator.model, speculator.layers[0], speculator.attentions[0]
+    draft = state_of(speculator).heads.draft
+    model, layer, attention = draft.model, draft.layers[0], draft.attentions[0]
     pool = {"kv_connector": "AscendStoreConnector", "kv_role": "kv_both"}
     pools = [KVTransferConfig(**pool, kv_connector_extra_config={"use_layerwise": each}) for each in (False, True)]
     partial_sums = layer.self_attn.o_proj, "reduce_results", False
@@ -94,18 +97,18 @@ def _refusals(speculator):
         with ExitStack() as patches:
             for change in changes:
                 patches.enter_context(mock.patch.object(*change))
-            found[name] = speculator.handover_reason()
+            found[name] = speculator.platform.reason_in_draft(draft)
     loaded_class, model.__class__ = type(model), Eagle3VwnLlamaForCausalLM
-    found["VWN head"], model.__class__ = speculator.handover_reason(), loaded_class
+    found["VWN head"], model.__class__ = None if recognize(model) else "this draft architecture", loaded_class
     heads_first = tuple(cache[:2].transpose(1, 2).contiguous() for cache in attention.kv_cache)
     with mock.patch.object(attention, "kv_cache", heads_first):
-        found["reader for heads first"] = speculator.create_reader(attention)
+        found["reader for heads first"] = next(iter(speculator.platform.readers(attention)), None)
     return found
 
 
 def _connector_calls(speculator):
     """Since it was last asked. A save is "early" if the layer's keys changed after it."""
-    keys = {attention.layer_name: attention.kv_cache[0] for attention in speculator.attentions}
+    keys = {attention.layer_name: attention.kv_cache[0] for attention in attentions_of(speculator)}
     calls, connector.CALLS[:] = list(connector.CALLS), []
     return [
         (hook if saved is None or torch.equal(saved, keys[name][: len(saved)]) else "early", name)
@@ -117,12 +120,11 @@ class Recorder:
     def stop_syncing_lengths(self):
         """As a model does whose attention reads the device's lengths. Then set the draft up again."""
         self.model_runner.model_state.can_skip_spec_cpu_length_sync = lambda: True
-        self.model_runner.speculator.proposer = None
-        self.model_runner.speculator.capture()
+        set_up_again(self)
 
     def start_recording(self):
         speculator, self.steps = self.model_runner.speculator, []
-        propose, is_ours = speculator.propose, getattr(speculator, "handed_over", "stock") is None
+        propose, is_ours = speculator.propose, hasattr(state_of(speculator), "heads")
 
         def recording(batch, metadata, slots, last, aux, num_sampled, num_rejected, *args, **kwargs):
             states, starts = torch.cat(aux or [last], -1).cpu(), batch.query_start_loc_np[: batch.num_reqs + 1].tolist()
@@ -131,12 +133,14 @@ class Recorder:
             is_steady = not batch.has_prefill and wanted > 0
             connector.CALLS.clear()  # the target's
             with ExitStack() as modes:
-                if getattr(speculator, "backend_name", None) != "torchair":  # Dynamo would compile again under a mode
+                if (
+                    getattr(state_of(speculator), "backend", None) != "torchair"
+                ):  # Dynamo would compile again under a mode
                     modes.enter_context(costs)
                     # Without graphs the first proposal runs the self-check. And stock's prefill reads host tensors,
                     # which here look like the device's.
-                    proposer = is_ours and speculator.proposer
-                    if proposer and (is_steady or not proposer.dispatcher.needs_prefill):
+                    dispatcher = dispatcher_of(speculator)
+                    if dispatcher and (is_steady or not dispatcher.round.needs_prefill):
                         modes.enter_context(forbid_host_sync())
                 drafts = propose(batch, metadata, slots, last, aux, num_sampled, num_rejected, *args, **kwargs)
             rejected = num_rejected.tolist()
@@ -156,7 +160,7 @@ class Recorder:
                     "steady": is_steady,
                     "padded": batch.num_reqs_after_padding > batch.num_reqs,
                     "costs": dict(+costs.counts),
-                    "host_contexts": speculator.host_context_lens(batch).tolist() if is_ours else None,
+                    "host_contexts": speculator.platform.host_context_lens(batch).tolist() if is_ours else None,
                     "connector": _connector_calls(speculator) if is_ours else None,
                     "batch_class": type(batch).__name__,
                 }
@@ -169,8 +173,8 @@ class Recorder:
     def shortfalls(self, texts):
         """How far each draft's score is below the best, by vllm-ascend's draft module run on the whole text."""
         speculator, histories, found = self.model_runner.speculator, {}, []
-        module = StockModule(speculator.model, speculator.attentions, speculator.vllm_config)
-        shift, device = speculator.head.shift, speculator.device
+        module = StockModule(speculator.model, attentions_of(speculator), speculator.vllm_config)
+        shift, device = head_of(speculator).shift, speculator.device
         for row in (row for step in self.steps for row in step["rows"]):
             history, text = histories.setdefault(row["request"], []), texts[row["request"]]
             history[row["context"] :] = row["states"]
@@ -197,24 +201,24 @@ class Recorder:
             "settings": (speculator.num_speculative_steps, config.model_config.max_model_len, graph_mode),
             "stock_graphs": len(speculator.prefill_cudagraph_manager.graphs),
             "attn_architecture": getattr(speculator, "attn_architecture", None),
-            "handed_over": getattr(speculator, "handed_over", None),
+            "handed_over": hand_over_of(speculator),
         }
-        if proposer := getattr(speculator, "proposer", None):
-            graphs = [getattr(replay, "__self__", None) for replay in proposer.dispatcher._graphs.values()]
-            reader = proposer.dispatcher.readers[0]
+        if dispatcher := dispatcher_of(speculator):
+            graphs = [getattr(replay, "__self__", None) for replay in dispatcher._graphs.values()]
+            state, reader = state_of(speculator), dispatcher.round.readers[0]
             report |= {
                 "refusals": _refusals(speculator) if report["draft_class"].startswith("AscendEagle3") else None,
-                "backend": speculator.backend_name,
-                "torchair_obstacle": speculator._torchair_obstacle(),
-                "operators": type(speculator.head.operators).__name__,
+                "backend": getattr(state, "backend", "eager"),
+                "torchair_obstacle": speculator.platform.torchair_obstacle(state.heads.draft, head_of(speculator)),
+                "operators": type(head_of(speculator).operators).__name__,
                 "reader": type(reader).__name__,
-                "layers": [attention.layer_name for attention in speculator.attentions],
+                "layers": [attention.layer_name for attention in attentions_of(speculator)],
                 "cache": (tuple(reader.keys.shape), reader.keys.stride()),
                 "block_sizes": speculator.block_tables.block_sizes,
-                "plain_weights": speculator.head.weights.is_plain,
-                "buckets": proposer.dispatcher.buckets,
-                "replays": proposer.counts.replays.total(),
-                "fallbacks": {reason.value for reason in proposer.counts.fallbacks},
+                "plain_weights": not head_of(speculator).weights.calls_layers_whole,
+                "buckets": dispatcher.buckets,
+                "replays": dispatcher.counts.replays.total(),
+                "fallbacks": {reason.value for reason in dispatcher.counts.fallbacks},
                 "on_runners_stream": [
                     getattr(g, "update_stream", 0) is self.model_runner.update_stream for g in graphs
                 ],

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import torch
 
 from graph_proposer.attention.ascend import AscendReader
+from graph_proposer.dispatcher import Dispatcher
 from graph_proposer.draft.ascend import AscendOperators
 from graph_proposer.draft.draft_model import DraftModel
 from graph_proposer.draft.eagle import Eagle, EagleWeights
@@ -13,7 +14,7 @@ from graph_proposer.draft.mtp import Mtp, MtpWeights
 from graph_proposer.draft.operators import Dense
 from graph_proposer.draft.sharding import VocabShard
 from graph_proposer.draft.weights import BlockWeights, HeadWeights
-from graph_proposer.proposer import GraphProposer
+from graph_proposer.rounds.stepwise import StepwiseRound
 from tests.ascend.support.no_device import DEVICE
 from tests.ascend.support.rigs import BLOCK_SIZE, interleaved
 
@@ -47,25 +48,30 @@ def dense(rows, columns):
 def full_size_proposer(setup, k, max_num_reqs=8):
     """And its cache, which has more elements than any activation and a shape like no weight's."""
     hidden, heads, kv_heads, dim, mlp, vocab, max_model_len, _ = setup
-    norms = "input_layernorm", "hidden_norm", "post_attention_layernorm", "norm"
-    weights = Eagle3Weights(
-        embed_tokens=VocabShard(dense(vocab, hidden), 0, vocab),
-        fc=dense(hidden, 3 * hidden),
+    block = BlockWeights(
         qkv_proj=dense((heads + 2 * kv_heads) * dim, 2 * hidden),
         o_proj=dense(hidden, heads * dim),
         gate_up_proj=dense(2 * mlp, hidden),
         down_proj=dense(hidden, mlp),
+        **{name: torch.ones(hidden, **WHERE) for name in ("input_layernorm", "post_attention_layernorm")},
+    )
+    weights = Eagle3Weights(
+        embed_tokens=VocabShard(dense(vocab, hidden), 0, vocab),
+        fc=dense(hidden, 3 * hidden),
+        blocks=[block],
         lm_head=VocabShard(dense(DRAFT_VOCAB, hidden), 0, DRAFT_VOCAB),
         d2t=torch.zeros(DRAFT_VOCAB, dtype=torch.int64, device=DEVICE),
         cos_sin=torch.empty(max_model_len, dim, **WHERE),
-        **{name: torch.ones(hidden, **WHERE) for name in norms},
+        **{name: torch.ones(hidden, **WHERE) for name in ("hidden_norm", "norm")},
         eps=1e-6,
         num_heads=heads,
         states_width=3 * hidden,
     )
     cache = interleaved(333, BLOCK_SIZE, kv_heads, dim, **WHERE)
     head, max_blocks = Eagle3(weights, AscendOperators()), max_model_len // BLOCK_SIZE
-    return GraphProposer(head, AscendReader(*cache), k=k, max_num_reqs=max_num_reqs, max_blocks=max_blocks), cache
+    return Dispatcher(
+        StepwiseRound(head, [AscendReader(*cache)], k=k, max_num_reqs=max_num_reqs, max_blocks=max_blocks)
+    ), cache
 
 
 def family_proposer(family, k):
@@ -76,23 +82,24 @@ def family_proposer(family, k):
     def block(width=hidden, queries=heads, **more):
         layers = {"qkv_proj": dense((queries + 2 * kv_heads) * dim, width), "o_proj": dense(hidden, heads * dim)}
         layers |= {"gate_up_proj": dense(6 * hidden, hidden), "down_proj": dense(hidden, 3 * hidden)}
-        return layers | {"input_layernorm": ones, "post_attention_layernorm": ones} | more
+        return BlockWeights(**layers | {"input_layernorm": ones, "post_attention_layernorm": ones} | more)
 
     qk_norms = dict.fromkeys(["q_norm", "k_norm"], torch.ones(dim, **WHERE))
     common = {"embed_tokens": vocab, "lm_head": vocab, "norm": ones, "eps": 1e-6, "num_heads": heads, "head_dim": dim}
     common |= {"cos_sin": torch.empty(4096, 64 if family == "MTP" else dim, **WHERE), "states_width": hidden}
     if family == "EAGLE-3":
-        common |= block(2 * hidden, later_blocks=[BlockWeights(**block(sliding_window=512))])
+        common |= {"blocks": [block(2 * hidden), block(sliding_window=512)]}
         head = Eagle3(Eagle3Weights(**common, fc=None, hidden_norm=ones), AscendOperators())
     elif family == "EAGLE":
-        common |= block(input_layernorm=None, later_blocks=[BlockWeights(**block())], interleaved_rotary=True)
+        common |= {"blocks": [block(input_layernorm=None), block()], "interleaved_rotary": True}
         head = Eagle(EagleWeights(**common | {"norm": None}, fc=dense(hidden, 2 * hidden)), AscendOperators())
     elif family == "MTP":
-        common |= block(queries=2 * heads, gated_attention=True, blank_first_token=True, **qk_norms)
+        common |= {"blocks": [block(queries=2 * heads, **qk_norms)], "gated_attention": True, "blank_first_token": True}
         weights = MtpWeights(**common, fc=dense(hidden, 2 * hidden), embedding_norm=ones, hidden_norm=ones)
         head = Mtp(weights, AscendOperators())
     else:
-        common |= block(later_blocks=[BlockWeights(**block(**qk_norms))], states_width=0, **qk_norms)
+        common |= {"blocks": [block(**qk_norms), block(**qk_norms)], "states_width": 0}
         head = DraftModel(HeadWeights(**common), AscendOperators())
     caches = [interleaved(333, BLOCK_SIZE, kv_heads, dim, **WHERE) for _ in head.blocks]
-    return GraphProposer(head, [AscendReader(*cache) for cache in caches], k=k, max_num_reqs=8, max_blocks=32), caches
+    readers = [AscendReader(*cache) for cache in caches]
+    return Dispatcher(StepwiseRound(head, readers, k=k, max_num_reqs=8, max_blocks=32)), caches

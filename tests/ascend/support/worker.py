@@ -16,7 +16,7 @@ from vllm_ascend.ops.triton import triton_utils
 from vllm_ascend.patch.worker import patch_qwen3_5
 from vllm_ascend.worker import worker
 
-from graph_proposer.serving import ascend, lender
+from graph_proposer.serving.platforms import ascend
 from tests.ascend.support import stand_in
 from tests.ascend.support.compilers import runnable
 
@@ -50,7 +50,6 @@ class CpuNpuWorker(worker.NPUWorker):
         # The stock speculator reads host tensors while it captures, and here those look like the device's.
         stand_in.state.refuses_host_reads = vllm_config.speculative_config.custom_method is not None
         _use_vllms_kernels()
-        lender.Opaque = lambda function, *_: function  # as for npu tensors: a stream sees all that a layer launches
         ascend.TorchairBackend = runnable
         vllm_config.device_config.device = torch.device("cpu")
         super().__init__(vllm_config, *args, **kwargs)

@@ -1,4 +1,4 @@
-"""What a run's settings ask of the draft's graphs, and of a hand-over."""
+"""Which graphs vLLM's settings ask for: whether any, of what batch sizes, and with how many steps."""
 
 from typing import Any
 
@@ -11,12 +11,6 @@ from graph_proposer.capture.buckets import fit_buckets, thin_buckets
 logger = init_logger("vllm.graph_proposer")
 
 
-def announce_handover(reason: str, method: str, *, strict: bool) -> None:
-    if strict:
-        raise ValueError(f"graph-proposer does not serve {reason}, and speculator_options.strict is set.")
-    logger.warning("graph-proposer does not serve %s, so vLLM's stock %s speculator drafts.", reason, method)
-
-
 def setting_without_graphs(vllm_config: Any, backend: str) -> str | None:
     settings = {
         "enforce_eager": vllm_config.model_config.enforce_eager,
@@ -27,7 +21,7 @@ def setting_without_graphs(vllm_config: Any, backend: str) -> str | None:
     return next((setting for setting, is_set in settings.items() if is_set), None)
 
 
-def default_buckets(vllm_config: Any, limit: int | None) -> list[int]:
+def default_buckets(vllm_config: Any, limit: int | None = None) -> list[int]:
     # Under PIECEWISE vLLM may resolve no decode sizes, and the draft is still captured whole.
     sizes = vllm_config.compilation_config.decode_cudagraph_capture_request_sizes
     max_num_reqs = vllm_config.scheduler_config.max_num_seqs

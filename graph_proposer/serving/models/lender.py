@@ -2,23 +2,20 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from vllm.forward_context import set_forward_context
-from vllm.model_executor.layers.layernorm import GemmaRMSNorm
-from vllm.model_executor.layers.linear import ColumnParallelLinear, UnquantizedLinearMethod
-from vllm.model_executor.layers.vocab_parallel_embedding import UnquantizedEmbeddingMethod
+from vllm.model_executor.layers.linear import ColumnParallelLinear, RowParallelLinear
 
-from graph_proposer.capture.opaque import Opaque
+from graph_proposer.derived import Derived
 from graph_proposer.draft.operators import Dense, Layer
 from graph_proposer.draft.sharding import VocabShard
-
-
-def is_unquantized(layer: Any) -> bool:
-    method = getattr(layer, "quant_method", None)  # torch's own layers have none
-    return method is None or isinstance(method, UnquantizedLinearMethod | UnquantizedEmbeddingMethod)
+from graph_proposer.draft.weights import BlockWeights
+from graph_proposer.ranks import RankGroup
+from graph_proposer.serving.platforms.base import Platform
 
 
 def has_experts(layer: Any) -> bool:
@@ -33,66 +30,73 @@ def forward_context(vllm_config: Any, num_tokens: int) -> Iterator[None]:
         yield
 
 
-def whole(function: Callable[..., Tensor], trailing: tuple[int, ...], like: Tensor) -> Callable[..., Tensor]:
-    """One operator to a tracer. Ascend's stream capture records whatever runs, and its compilers take no such call."""
-    return function if like.device.type == "npu" else Opaque(function, trailing, like.dtype)
-
-
+@dataclass(frozen=True)
 class Lender:
-    """`like` has the dtype and device of the draft's activations."""
+    like: Tensor  # it has the dtype and device of the draft's activations
+    platform: Platform
+    derived: Derived
+    ranks: RankGroup
+    norms_add_one: bool = False  # a norm's factor is 1 + its weight
 
-    def __init__(self, like: Tensor, is_plain: Callable[[Any], bool], vllm_config: Any) -> None:
-        self.like, self._is_plain, self._vllm_config = like, is_plain, vllm_config
+    def norm(self, layer: Any) -> Tensor:
+        """The factor of an RMS norm."""
+        weight = tensor_of(layer.weight)
+        return self.derived.copy(lambda: 1 + weight) if self.norms_add_one else weight
 
-    def norm(self, layer: Any) -> Any:
-        """The factor of an RMS norm, or None where a model has none."""
-        if layer is None or isinstance(layer, nn.Identity):
-            return None
-        return 1 + tensor_of(layer.weight) if isinstance(layer, GemmaRMSNorm) else tensor_of(layer.weight)
+    def norm_if_any(self, layer: Any) -> Tensor | None:
+        return None if layer is None or isinstance(layer, nn.Identity) else self.norm(layer)
 
     def linear(self, layer: Any) -> Dense | Layer:
         is_split = isinstance(layer, ColumnParallelLinear)
         gathers = is_split and layer.gather_output and layer.tp_size > 1
-        if self._is_plain(layer) and not gathers:
+        if self.platform.is_matrix(layer) and not gathers:
             return _dense(layer)
-        return self._called(layer, layer.output_size_per_partition if is_split and not gathers else _width(layer))
+        call = self._called(layer, layer.output_size_per_partition if is_split and not gathers else _width(layer))
+        return self._summed(call) if isinstance(layer, RowParallelLinear) and not layer.reduce_results else call
 
     def embedding(self, layer: Any) -> VocabShard:
         # A target's embedding may do more than look up, such as scale: only vLLM's own forward is known not to.
         is_lookup = type(layer).forward.__module__.startswith(("vllm.model_executor.layers.", "vllm_ascend."))
         size = getattr(layer, "org_vocab_size", None) or layer.num_embeddings
-        if is_lookup and self._is_plain(layer):
+        if is_lookup and self.platform.is_matrix(layer):
             return _shard(layer, Dense(tensor_of(layer.weight)), size)
         return VocabShard(self._called(layer, layer.embedding_dim), 0, 0, size)
 
     def output(self, layer: Any, vocab_size: int, *, with_bias: bool = False) -> VocabShard:
         """Most of vLLM's models ignore the bias of their output layer."""
         bias = layer.bias if with_bias else None
-        if self._is_plain(layer):
+        if self.platform.is_matrix(layer):
             return _shard(layer, _dense(layer) if with_bias else Dense(tensor_of(layer.weight)), vocab_size)
         call = self._called(lambda x: layer.quant_method.apply(layer, x, bias), layer.num_embeddings_per_partition)
         return _shard(layer, call, vocab_size)
 
-    def block(self, layer: Any) -> dict[str, Any]:
-        """The fields of BlockWeights. vLLM's decoder layers agree on these names."""
-        attention, mlp = layer.self_attn, layer.mlp
-        fields = {
-            "input_layernorm": self.norm(layer.input_layernorm),
-            "qkv_proj": self.linear(attention.qkv_proj),
-            "q_norm": self.norm(getattr(attention, "q_norm", None)),
-            "k_norm": self.norm(getattr(attention, "k_norm", None)),
-            "sliding_window": attention.attn.sliding_window,
-            "o_proj": self.linear(attention.o_proj),
-            "post_attention_layernorm": self.norm(layer.post_attention_layernorm),
-        }
-        if not has_experts(layer):
-            return fields | {"gate_up_proj": self.linear(mlp.gate_up_proj), "down_proj": self.linear(mlp.down_proj)}
+    def block(self, layer: Any) -> BlockWeights:
+        """vLLM's decoder layers agree on these names."""
+        attention, mlp, is_dense = layer.self_attn, layer.mlp, not has_experts(layer)
+        return BlockWeights(
+            input_layernorm=self.norm_if_any(layer.input_layernorm),
+            qkv_proj=self.linear(attention.qkv_proj),
+            q_norm=self.norm_if_any(getattr(attention, "q_norm", None)),
+            k_norm=self.norm_if_any(getattr(attention, "k_norm", None)),
+            sliding_window=attention.attn.sliding_window,
+            o_proj=self.linear(attention.o_proj),
+            post_attention_layernorm=self.norm(layer.post_attention_layernorm),
+            gate_up_proj=self.linear(mlp.gate_up_proj) if is_dense else None,
+            down_proj=self.linear(mlp.down_proj) if is_dense else None,
+            experts=None if is_dense else self._experts(layer),
+        )
 
+    def _experts(self, layer: Any) -> Layer:
         def experts(x: Tensor) -> Any:
-            with forward_context(self._vllm_config, len(x)):
-                return mlp(x.clone())  # a fused kernel may work in place
+            with forward_context(self.platform.speculator.vllm_config, len(x)):
+                return layer.mlp(x.clone())  # a fused kernel may work in place
 
-        return fields | {"experts": self._called(experts, len(fields["post_attention_layernorm"]))}
+        call = self._called(experts, len(self.like))
+        return self._summed(call) if getattr(layer, "mlp_output_is_partial", False) else call
+
+    def _summed(self, layer: Layer) -> Layer:
+        """For a layer that leaves the sum across ranks to the next norm, as Qwen3.5's do on NVIDIA and ROCm."""
+        return lambda x: self.ranks.sum(layer(x))
 
     def _called(self, layer: Callable[[Tensor], Any], width: int) -> Layer:
         def call(x: Tensor) -> Tensor:
@@ -100,7 +104,7 @@ class Lender:
             result = layer(x.flatten(0, 1))
             return torch.unflatten(result[0] if isinstance(result, tuple) else result, 0, x.shape[:2])
 
-        return whole(call, (width,), self.like)
+        return self.platform.whole(call, (width,), self.like)
 
 
 def tensor_of(parameter: Tensor) -> Tensor:

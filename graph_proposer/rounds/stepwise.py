@@ -1,0 +1,114 @@
+"""The round of a draft that takes one step a token: its buffers, their filling and its ingestion."""
+
+from collections.abc import Sequence
+from functools import partial
+
+import torch
+
+from graph_proposer.attention.reader import Reader
+from graph_proposer.attention.window import Window
+from graph_proposer.batch import Batch
+from graph_proposer.capture.backend import Backend, HostLengths, Replay
+from graph_proposer.capture.buffers import StaticBuffers
+from graph_proposer.draft.head import Head
+from graph_proposer.draft.round import RoundInputs, RoundOutputs, draft_round, prefill_keys_values
+from graph_proposer.draft.weights import HeadWeights
+from graph_proposer.rounds.base import Prefill, Round
+
+MAX_SLOTS = 2**31  # the buffers hold them as int32
+
+
+class StepwiseRound(Round):
+    @torch.inference_mode()
+    def __init__(
+        self,
+        head: Head[HeadWeights],
+        readers: Sequence[Reader],
+        *,
+        k: int,
+        max_num_reqs: int,
+        max_blocks: int,
+        window: int | None = None,
+    ) -> None:
+        self.head, self.readers, self.k, self.max_num_reqs, self.max_blocks = head, readers, k, max_num_reqs, max_blocks
+        self._block_size = readers[0].block_size
+        if (slots := len(readers[0].keys) * self._block_size) > MAX_SLOTS:
+            raise ValueError(f"The draft's KV cache has {slots} slots, and the limit is {MAX_SLOTS}. Make it smaller.")
+        self.needs_prefill = len(readers) > 1 or not head.shift
+        self._window = None if window is None else Window(window, self._block_size)
+
+        like = head.weights.cos_sin
+        zeros = partial(torch.zeros, device=like.device, dtype=torch.int32)
+        self._columns = torch.arange(k + 1, device=like.device, dtype=torch.int32)
+        self._buffers = StaticBuffers(
+            RoundInputs(
+                states=zeros(max_num_reqs, k + 1, head.weights.states_width or 1, dtype=like.dtype),
+                token_ids=zeros(max_num_reqs, k + 1),
+                slots=zeros(max_num_reqs, k + 1),
+                query_starts=zeros(max_num_reqs),
+                next_tokens=zeros(max_num_reqs, dtype=torch.int64),
+                survived=zeros(max_num_reqs, k + 1, dtype=torch.bool),
+                dropped=zeros(max_num_reqs),
+                context_lens=zeros(max_num_reqs),
+                block_table=zeros(max_num_reqs, min(max_blocks, self._window.blocks) if self._window else max_blocks),
+            )
+        )
+
+    def ingest(self, batch: Batch, prefill: Prefill | None) -> None:
+        if not self.needs_prefill:
+            states = torch.cat(list(batch.states), -1)
+            keys, values = prefill_keys_values(self.head, states, batch.shifted_tokens(), batch.positions)
+            self.readers[0].write(keys, values, batch.slots)
+        elif prefill is None:
+            raise ValueError("A stand-alone draft, or one of several layers, cannot ingest a step without `prefill`.")
+        else:
+            prefill()
+
+    def fill(self, batch: Batch, size: int) -> HostLengths:
+        num_reqs, num_tokens = batch.seq_lens.shape[0], batch.token_ids.shape[0]
+        inputs = self._buffers.rows(num_reqs)
+        if batch.states:
+            torch.cat(list(batch.states), -1, out=inputs.states.flatten(0, 1)[:num_tokens])
+        inputs.token_ids.view(-1)[:num_tokens] = batch.token_ids
+        inputs.slots.view(-1)[:num_tokens] = batch.slots
+        inputs.query_starts.copy_(batch.query_starts)
+        inputs.next_tokens.copy_(batch.next_tokens)
+
+        query_lens = batch.query_ends - batch.query_starts
+        torch.sub(batch.seq_lens, query_lens, out=inputs.context_lens)
+        torch.lt(self._columns, (query_lens - batch.num_rejected).unsqueeze(1), out=inputs.survived)
+        host_lengths = batch.progress.context_lens
+        if self._window is None:
+            inputs.block_table.copy_(batch.block_table)
+        else:
+            inputs.dropped.copy_(self._window.dropped(inputs.context_lens))
+            inputs.context_lens.sub_(inputs.dropped)
+            inputs.block_table.copy_(self._window.table(batch.block_table, inputs.dropped))
+            host_lengths = host_lengths - self._window.dropped(host_lengths)
+        if size > num_reqs:
+            self._pad(num_reqs, size)
+        return [*host_lengths.tolist(), *[0] * (size - num_reqs)]
+
+    def capture(self, backend: Backend, size: int, steps: int) -> Replay:
+        # On padded rows alone, which read nothing but the null block.
+        self._pad(0, size)
+        buffers = self._buffers.rows(size)
+        buffers.block_table.zero_()
+        return backend.capture(partial(draft_round, self.head, self.readers, steps=steps), buffers, [0] * size)
+
+    def run_eagerly(self, host_lengths: HostLengths, steps: int | None = None) -> RoundOutputs:
+        inputs = self._buffers.rows(len(host_lengths))
+        # No shape is fixed here, so the table can end where the longest context does. Not under a window, where the
+        # host's upper bound may have dropped a block more than the true length.
+        if self._window is None:
+            inputs = inputs._replace(block_table=inputs.block_table[:, : max(host_lengths) // self._block_size + 1])
+        return draft_round(self.head, self.readers, inputs, host_lengths, steps)
+
+    def write(self, outputs: RoundOutputs) -> None:
+        for layer, reader in enumerate(self.readers):
+            reader.write(outputs.keys[layer], outputs.values[layer], outputs.slots)
+
+    def _pad(self, start: int, stop: int) -> None:
+        inputs = self._buffers.rows(stop)
+        inputs.context_lens[start:].zero_()
+        inputs.survived[start:].zero_()

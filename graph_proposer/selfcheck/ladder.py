@@ -1,0 +1,81 @@
+"""What drafts, given what passed its check. Nothing here touches a device: the caller runs each trial.
+
+Every list of parts is in order of preference, and ends with the most portable.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from graph_proposer.selfcheck.graphs import Captured
+
+
+class StepDown(NamedTuple):
+    reason: str  # a metric's label, so it quotes no error
+    to: str
+    because: str
+
+
+class Parts(NamedTuple):
+    """Positions in the lists of kernels and of readers."""
+
+    kernels: int
+    reader: int
+
+
+class Graphs(NamedTuple):
+    """One attempt to capture every bucket."""
+
+    backend: str
+    reader: int
+    rows: Sequence[Captured]
+
+    @property
+    def buckets(self) -> list[int]:
+        return [row.bucket for row in self.rows if not row.fault]
+
+
+def choose_parts(
+    kernels: Sequence[str], readers: Sequence[str], fault_of: Callable[[Parts], str | None]
+) -> tuple[Parts | None, list[StepDown]]:
+    """The first pair whose eager round is right, or None if stock must draft. Only what is to blame is given up."""
+    first_fault = None
+    for parts in (Parts(i, j) for i in range(len(kernels)) for j in range(len(readers))):
+        if fault := fault_of(parts):
+            first_fault = first_fault or fault
+            continue
+        steps = []
+        if parts.reader:
+            steps.append(StepDown("reader", readers[parts.reader], f"{readers[0]} failed its check ({first_fault})"))
+        if parts.kernels:
+            because = f"the device's kernels failed their check ({first_fault})"
+            steps.append(StepDown("kernels", kernels[parts.kernels], because))
+        return parts, steps
+    return None, [StepDown("self_check", "stock", f"the round differs from vLLM's draft module ({first_fault})")]
+
+
+def choose_graphs(
+    backends: Sequence[str], readers: Sequence[str], capture: Callable[[str, int], Sequence[Captured]]
+) -> tuple[Graphs, list[StepDown]]:
+    """The first backend whose buckets all pass, or else the one with the most graphs.
+
+    Padding to the next bucket costs far less than a slower reader, so the next reader is tried only if no graph passed.
+    """
+    attempts, steps = list[Graphs](), list[StepDown]()
+    for reader, backend in ((index, backend) for index in range(len(readers)) for backend in backends):
+        attempts.append(Graphs(backend, reader, capture(backend, reader)))
+        failed = [row for row in attempts[-1].rows if row.fault]
+        ends_reader = backend == backends[-1] and (reader == len(readers) - 1 or any(x.buckets for x in attempts))
+        # A shortage of memory is no fault of this backend's, and the next would have no more.
+        is_last = ends_reader or all(row.out_of_memory for row in failed)
+        if failed:
+            where = f"{backend}, {readers[reader]}" if reader else backend
+            steps.append(
+                StepDown(
+                    "out_of_memory" if failed[0].out_of_memory else "graph",
+                    "the other buckets or eager" if is_last else "the next backend or reader",
+                    f"bucket {failed[0].bucket} on {where} was dropped ({failed[0].fault})",
+                )
+            )
+        if is_last:
+            break
+    return max(attempts, key=lambda attempt: len(attempt.buckets)), steps

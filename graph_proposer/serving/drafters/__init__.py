@@ -1,0 +1,1 @@
+"""What answers `propose`: our round, or the stock speculator."""

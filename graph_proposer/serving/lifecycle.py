@@ -1,0 +1,135 @@
+"""The states that a draft goes through, and what moves it between them. The work of each move is a Builder's.
+
+Unloaded -> Loaded -> Bound -> Drafting          a new cache or a moved weight goes back to Loaded
+any of them -> HandedOver                        for good
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextlib import nullcontext
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Protocol
+
+from graph_proposer.ranks import Scope
+
+if TYPE_CHECKING:  # so that the transitions can be tested without vLLM
+    from graph_proposer.serving.drafters.base import Drafter
+    from graph_proposer.serving.drafters.graph import GraphDrafter
+    from graph_proposer.serving.heads import Heads
+    from graph_proposer.serving.step import Step
+    from graph_proposer.serving.trials import Trials
+
+
+@dataclass(frozen=True)
+class Unloaded:
+    """Before the weights load, and after shutdown."""
+
+
+@dataclass(frozen=True)
+class Loaded:
+    """The weights are borrowed. There is no cache yet, or the last one is gone."""
+
+    heads: Heads
+
+
+@dataclass(frozen=True)
+class Bound:
+    """The round reads the cache and has passed its check. It runs eagerly."""
+
+    heads: Heads
+    drafter: GraphDrafter
+    trials: Trials  # what the check chose, which a capture goes on from
+
+
+@dataclass(frozen=True)
+class Drafting:
+    """vLLM has asked for graphs, and has those that the settings allow and that passed."""
+
+    heads: Heads
+    drafter: GraphDrafter
+    backend: str
+    stock_needs_graphs: bool  # for the prompts that it ingests for us
+
+
+@dataclass(frozen=True)
+class HandedOver:
+    reason: str
+
+
+State = Unloaded | Loaded | Bound | Drafting | HandedOver
+
+
+class Builder(Protocol):
+    def begin(self) -> Unloaded | HandedOver:
+        """Decides what the settings alone decide."""
+
+    def load(self) -> Loaded | HandedOver: ...
+
+    def profile(self, state: Loaded) -> None:
+        """Shows vLLM's memory profile what the round will need beyond stock's pass."""
+
+    def bind(self, state: Loaded, *, has_served: bool) -> Bound | HandedOver: ...
+
+    def capture(self, state: Bound) -> Drafting: ...
+
+
+class Lifecycle:
+    def __init__(self, builder: Builder, stock: Drafter, syncing: Scope = nullcontext) -> None:
+        """`syncing` tells a watchdog that waiting for the device is meant."""
+        self._builder, self._stock, self._syncing = builder, stock, syncing
+        self.state: State = builder.begin()
+        self._weights_changed: Callable[[], bool] = bool
+        self._wants_graphs = False  # vLLM asks once for each cache, and a later set-up has to remember that
+        self._has_served = False
+
+    def load(self, weights_changed: Callable[[], bool]) -> None:
+        self._weights_changed = weights_changed
+        if isinstance(self.state, Unloaded):
+            self.state = self._builder.load()
+
+    def forget_cache(self) -> None:
+        """A new one follows. The graphs point into the old one, and any view of it would keep all of it allocated."""
+        self._wants_graphs = False
+        self._unbind()
+
+    def capture(self) -> bool:
+        """Returns whether stock needs its own graphs too."""
+        if isinstance(self.state, Drafting):  # vLLM has dropped its graphs, as vllm-ascend does for a sleep
+            self._unbind()
+        self._wants_graphs = True
+        self._catch_up()
+        return not isinstance(self.state, Drafting) or self.state.stock_needs_graphs
+
+    def drafter(self, step: Step) -> Drafter:
+        """Who answers this step. vLLM allocates the cache after its last set-up call, so binding may happen here."""
+        if step.skip_attn_for_dummy_run:  # there may be no cache, and stock's pass bounds what our ingestion needs
+            if step.is_profile and isinstance(self.state, Loaded):
+                self._builder.profile(self.state)
+            return self._stock
+        self._has_served |= not step.dummy_run
+        self._catch_up()
+        return self.state.drafter if isinstance(self.state, Bound | Drafting) else self._stock
+
+    def shut_down(self) -> None:
+        self.state = Unloaded()
+
+    def _catch_up(self) -> None:
+        # Not as the weights load: that may take many calls, and after a sleep the cache may not be back yet.
+        if self._weights_changed() and isinstance(self.state, Loaded | Bound | Drafting):
+            with self._syncing():
+                if not self.state.heads.follow_weights():
+                    self.state = Unloaded()  # frees the old copies and graphs first
+                    self.state = self._builder.load()
+        if isinstance(self.state, Bound | Drafting) and self.state.drafter.cache.has_moved():
+            self._unbind()
+        if isinstance(self.state, Loaded):
+            with self._syncing():
+                self.state = self._builder.bind(self.state, has_served=self._has_served)
+        if isinstance(self.state, Bound) and self._wants_graphs:
+            with self._syncing():
+                self.state = self._builder.capture(self.state)
+
+    def _unbind(self) -> None:
+        if isinstance(self.state, Bound | Drafting):
+            self.state = Loaded(self.state.heads)

@@ -1,0 +1,45 @@
+"""From vLLM's draft modules to the round's weights. A new family is a file here, one in draft/, and a row below."""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import nn
+
+from graph_proposer.serving.frontend.stock_class import other_stock_class
+from graph_proposer.serving.models import draft_model, eagle, eagle3, mtp
+from graph_proposer.serving.models.family import LoadedDraft
+from graph_proposer.serving.models.sharing import load_beside
+
+# By the exact class's name. A subclass may have other maths, and each platform has Qwen3.5 classes of its own.
+FAMILIES = {
+    "Eagle3LlamaForCausalLM": eagle3.EAGLE3,
+    "AscendEagle3LlamaForCausalLM": eagle3.EAGLE3,
+    "Eagle3Qwen3ForCausalLM": eagle3.EAGLE3,
+    "EagleLlamaForCausalLM": eagle.EAGLE,
+    "Glm4MoeMTP": mtp.GLM,
+    "MiMoMTP": mtp.MIMO,
+    "ErnieMTP": mtp.ERNIE,
+    "Qwen3NextMTP": mtp.QWEN,
+    "Qwen3_5MTP": mtp.QWEN,
+    "Qwen3_5MoeMTP": mtp.QWEN,
+    "Qwen3ForCausalLM": draft_model.DRAFT_MODEL,
+    # Inside vLLM's Transformers backend.
+    "LlamaModel": draft_model.DRAFT_MODEL,
+    "Qwen2Model": draft_model.DRAFT_MODEL,
+    "Qwen3Model": draft_model.DRAFT_MODEL,
+}
+
+
+def load_draft(target: nn.Module, load: Callable[[nn.Module], nn.Module], vllm_config: Any) -> Any:
+    """`load` is stock's loader, given a target. What it gets wrong is put right here, for stock's drafting too."""
+    spec = vllm_config.speculative_config
+    if not spec.uses_target_hidden_states or other_stock_class(spec):
+        return load(target)
+    with eagle.keeping_fc_bias():
+        return load_beside(target, load, vllm_config)
+
+
+def recognize(model: Any) -> LoadedDraft | None:
+    name = type(model).__name__
+    family = FAMILIES.get(type(model.model).__name__ if name == "TransformersForCausalLM" else name)
+    return family and LoadedDraft(model, family, family.layers(model))

@@ -1,0 +1,86 @@
+"""What the rest of serving/ asks of a device."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from typing import TYPE_CHECKING, Any, Protocol
+
+if TYPE_CHECKING:
+    import numpy as np
+    from numpy.typing import NDArray
+    from torch import Tensor
+
+    from graph_proposer.attention.reader import Reader
+    from graph_proposer.capture.backend import Backend
+    from graph_proposer.draft.head import Head
+    from graph_proposer.draft.operators import Operators
+    from graph_proposer.draft.weights import HeadWeights
+    from graph_proposer.ranks import RankGroup
+    from graph_proposer.selfcheck.ladder import StepDown
+    from graph_proposer.serving.frontend.options import Options
+    from graph_proposer.serving.models.family import LoadedDraft
+
+
+class Platform(Protocol):
+    """Every list of parts is in the order that the self-check tries them."""
+
+    speculator: Any
+    backend: str  # the one that was asked for
+    maps_cache_before_capture: bool  # otherwise the self-check can use the null block alone
+    captures_stock_prefill: bool  # stock has graphs for the prompts that it ingests for a deep draft
+
+    def __init__(self, speculator: Any, options: Options, ranks: RankGroup) -> None: ...
+
+    # Who drafts.
+
+    @staticmethod
+    def stock_speculator(name: str) -> type:
+        """The class that runs on this platform in place of vLLM's class of that name."""
+
+    def reason_in_settings(self) -> str | None:
+        """For a hand-over, beside those in handover.py."""
+
+    def reason_in_draft(self, draft: LoadedDraft) -> str | None: ...
+
+    # The parts of a round.
+
+    def is_matrix(self, layer: Any) -> bool:
+        """Whether a layer's weight is an ordinary matrix, which may be sliced. Any other layer is called whole."""
+
+    def whole(self, function: Callable[..., Tensor], trailing: tuple[int, ...], like: Tensor) -> Callable[..., Tensor]:
+        """`function` as a graph can hold it. Its result has two leading dimensions and then `trailing`."""
+
+    def kernels(self) -> dict[str, Callable[[], Operators]]:
+        """By the name that a step down gives them."""
+
+    def readers(self, attention: Any) -> Sequence[Reader]:
+        """Of one attention layer's cache. None, if its layout is unknown."""
+
+    def peak_bytes(self, draft: LoadedDraft) -> int:
+        """What a round allocates beyond what stock's pass does."""
+
+    # Its graphs.
+
+    def prepare_backends(self, draft: LoadedDraft, head: Head[HeadWeights]) -> StepDown | None:
+        """Called at load if graphs are wanted, before vLLM compiles anything."""
+
+    def backends(self) -> Sequence[str]: ...
+
+    def create_backend(self, name: str) -> Backend: ...
+
+    def capturing(self, backend: str) -> AbstractContextManager[object]:
+        """Around the capture of one bucket."""
+
+    def used_memory(self) -> int: ...
+
+    # Each step.
+
+    def drafting(self) -> AbstractContextManager[object]:
+        """Around all work of the draft's."""
+
+    def host_context_lens(self, input_batch: Any) -> NDArray[np.int32]:
+        """[num_reqs]: positions before this step's. They must be exact if a reader masks by them."""
+
+    def connector_hooks(self, attentions: Sequence[Any], attn_metadata: dict[str, Any]) -> AbstractContextManager[None]:
+        """The calls to a KV connector that the platform's attention layer makes around its work."""
