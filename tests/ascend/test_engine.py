@@ -81,7 +81,7 @@ def steady_costs(run):
 
 def test_vllm_ascend_builds_loads_and_captures_ours(engine):
     (report,) = engine("ours")["ranks"]
-    assert report["classes"] == ["NPUModelRunner", "AscendGraphEagle3Speculator", "AscendBlockTables"]
+    assert report["classes"] == ["NPUModelRunner", "GraphAscendEagleSpeculator", "AscendBlockTables"]
     assert {step["batch_class"] for step in report["steps"]} == {"AscendInputBatch"}
     assert (report["handed_over"], report["backend"], report["buckets"]) == (None, "acl", [1, 4])
     assert report["on_runners_stream"] == [True, True] and report["stock_graphs"] == 0

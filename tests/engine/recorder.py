@@ -62,6 +62,7 @@ class Recorder:
         dispatcher = dispatcher_of(speculator)
         return {
             "method": speculator.method,
+            "draft_module": type(speculator.model).__module__,
             "proposals": self.proposals,
             "steps": self.steps,
             "idle_steps": self.idle_steps,

@@ -1,10 +1,12 @@
 """Every family's draft tokens against the stock speculator's. `strict` turns any step down into a failure."""
 
 from functools import cache
+from importlib import import_module
 
 import pytest
+import torch
 
-from tests.engine import families
+from tests.engine import families, models
 from tests.engine.families import FAMILIES
 from tests.engine.harness import K, assert_same_drafts, engine, run_engine, run_workload
 from tests.engine.live import live
@@ -79,3 +81,44 @@ def test_multi_module_mtp_drafts_as_stock_does_and_says_so(tmp_path):
         ours = run_workload(server.llm)
         assert server.state() == ("stock", "drafts that need MultiModuleMTPSpeculator", "not_run", [])
     assert ours.drafts() == run_engine(target, None, "mtp").drafts()
+
+
+def test_an_eagle_heads_fc_bias_is_used_by_the_round_and_by_vllms_module(tmp_path):
+    """Stock drops it. But with a constant in the embedding's first column, stock can hold it as a column of fc."""
+    pair, bias = families.eagle(), torch.linspace(-1, 1, models.HIDDEN)
+    embedding, fc = pair.target.tensors["model.embed_tokens.weight"].clone(), pair.draft.tensors["fc.weight"].clone()
+    embedding[:, 0], fc[:, 0] = 1, 0
+    with_bias = pair.draft.tensors | {"embed_tokens.weight": embedding, "fc.weight": fc.clone(), "fc.bias": bias}
+    fc[:, 0] = bias
+    in_weight = pair.draft.tensors | {"embed_tokens.weight": embedding, "fc.weight": fc}
+    folders = [
+        pair._replace(draft=pair.draft._replace(tensors=x)).save(tmp_path / str(id(x))) for x in (with_bias, in_weight)
+    ]
+    # Under strict, the self-check holds vLLM's module to the round.
+    assert (
+        run_engine(*folders[0], "graph_eagle", {"strict": True}).drafts() == run_engine(*folders[1], "eagle").drafts()
+    )
+
+
+def as_on_a_gpu(monkeypatch, vendor):
+    """Builds that vendor's own class of the head. Its Triton kernels run in the interpreter."""
+    from vllm.model_executor.models.registry import ModelRegistry, _RegisteredModel
+
+    import graph_proposer.host.worker  # noqa: F401  # isort: skip  # must precede vLLM's runner
+
+    module = import_module(f"vllm.models.qwen3_5.{vendor}.mtp")
+    for name in ("Qwen3_5MTP", "Qwen3_5MoeMTP"):
+        monkeypatch.setitem(ModelRegistry.models, name, _RegisteredModel.from_model_cls(getattr(module, name)))
+    return module
+
+
+@pytest.mark.parametrize(("vendor", "family", "ranks"), [("amd", "MTP, Qwen3.5", 1), ("nvidia", "MTP, Qwen3.5 MoE", 2)])
+def test_a_gpus_own_class_of_qwen3_5(run, monkeypatch, vendor, family, ranks):
+    """Its norms are of another class, and its experts leave the sum across ranks to the next norm."""
+    expected = run.stock(family)
+    as_on_a_gpu(monkeypatch, vendor)
+    monkeypatch.setattr("vllm.models.qwen3_5.nvidia.model.flashinfer_trtllm_fused_allreduce_norm", object())
+    ours = run(family, tensor_parallel_size=ranks)
+    assert ours.report["draft_module"] == f"vllm.models.qwen3_5.{vendor}.mtp"
+    assert_same_drafts(ours, expected)
+    assert_replayed(ours)

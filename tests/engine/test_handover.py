@@ -1,98 +1,158 @@
-"""Each row of the hand-over table, on the objects of a real engine."""
-
-from contextlib import ExitStack
-from functools import reduce
-from types import SimpleNamespace
+"""Hand-overs, brought about by real flags and real checkpoints."""
 
 import pytest
-import torch
 
 from graph_proposer.draft.eagle3 import Eagle3
 from graph_proposer.draft.operators import Operators
+from graph_proposer.ranks import ALONE
+from tests.engine import families, models
 from tests.engine.conftest import HEADS
-from tests.engine.harness import engine
+from tests.engine.harness import K, engine, run_engine
+from tests.engine.live import live
 from tests.support import matrix
+from tests.support.heads import random_head
+from tests.support.inside import attentions_of, dispatcher_of, state_of
 from tests.support.rig import Rig
 from tests.support.simulation import Simulation
 
 pytestmark = pytest.mark.slow
 
-LAYER = "model.model.layers.0"
-ATTENTION = f"{LAYER}.self_attn"
+# The reason, the engine's flags, and those in --speculative-config.
+FLAGS = [
+    (None, {}, {}),
+    ("weight updates", {"weight_transfer_config": {"backend": "ipc"}}, {}),
+    ("watermarking", {"watermark_config": {"key": 1, "allow_target_only_watermarking": True}}, {}),
+    ("adaptive verification", {}, {"enable_adaptive_verification": True}),
+    ("context parallelism", {"tensor_parallel_size": 4, "decode_context_parallel_size": 2}, {}),
+    ("pipeline parallelism", {"pipeline_parallel_size": 2}, {}),
+    ("micro-batching", {"enable_dbo": True, "data_parallel_size": 2, "all2all_backend": "deepep_low_latency"}, {}),
+    ("micro-batching", {"ubatch_size": 3, "data_parallel_size": 2, "all2all_backend": "deepep_low_latency"}, {}),
+    ("LoRA", {"enable_lora": True}, {}),
+]
 
 
-def settings():
-    """Each reason, and the attributes that bring it about."""
-    parallel, experts = "vllm_config.parallel_config", {f"{LAYER}.mlp.experts": object()}
-    return {
-        "vLLM's own CPU build": {"platform.is_cpu": lambda: True},
-        "weight updates": {"vllm_config.weight_transfer_config": object()},
-        "watermarking": {"vllm_config.watermark_config": object()},
-        "adaptive verification": {"speculative_config.enable_adaptive_verification": True},
-        "context parallelism": {f"{parallel}.decode_context_parallel_size": 2},
-        "pipeline parallelism": {f"{parallel}.pipeline_parallel_size": 2},
-        "NCCL symmetric memory": {"envs.VLLM_USE_NCCL_SYMM_MEM": True},
-        "LoRA": {"vllm_config.lora_config": object()},
-        "latent attention (MLA)": {"draft_model_config": SimpleNamespace(use_mla=True)},
-        "this draft architecture": {"model": torch.nn.Module()},
-        "data parallelism with an MoE or stand-alone draft": {f"{parallel}.data_parallel_size": 2} | experts,
-        "experts that are sequence-parallel or rebalanced": {f"{parallel}.enable_eplb": True} | experts,
-        "a draft that is split otherwise than the target": {f"{ATTENTION}.o_proj.tp_size": 2},
-        "this kind of attention": {f"{ATTENTION}.attn.has_sink": True},
-        "a sliding window below 2k + 2": {f"{ATTENTION}.attn.sliding_window": 7},
-        "this kind of rotary embedding": {f"{ATTENTION}.rotary_emb": torch.nn.Module()},
-        "an activation other than SiLU": {f"{LAYER}.mlp.act_fn": torch.nn.GELU()},
-        "layer scales": {f"{LAYER}.layer_scale": True},
-        "a logit scale that is not positive": {"model.logits_processor.scale": -1.0},
-        "a quantized KV cache": {f"{ATTENTION}.attn.kv_cache_torch_dtype": torch.uint8},
-    }
+def reason_for(folders, flags, speculative):
+    from vllm import EngineArgs
+
+    from graph_proposer.serving.handover import reason_in_settings
+
+    speculative = {"method": "graph_eagle3", "model": folders["none"], "num_speculative_tokens": K} | speculative
+    arguments = EngineArgs(folders["target"], skip_tokenizer_init=True, speculative_config=speculative, **flags)
+    config = arguments.create_engine_config()
+    assert "draft.*" in config.model_config.sleep_preserve_parameter_names
+    return reason_in_settings(config)
 
 
-@pytest.fixture
-def speculator(folders):
-    with engine(folders["target"], folders["none"], enforce_eager=True, compilation_config=None) as llm:
-        yield llm.collective_rpc(lambda worker: worker.model_runner.speculator)[0]
+@pytest.mark.parametrize(("reason", "flags", "speculative"), FLAGS, ids=[str(row[0]) for row in FLAGS])
+def test_flags(folders, reason, flags, speculative):
+    assert reason_for(folders, flags, speculative) == reason
 
 
-def test_every_row_matches_its_setting(speculator):
-    from graph_proposer.serving.handover import HANDOVERS, current_platform, envs
+def test_a_variable(folders, monkeypatch):
+    from vllm import envs
 
-    speculator.platform, speculator.envs = current_platform, envs
-    assert settings().keys() == HANDOVERS.keys()
-    for reason, changes in settings().items():
-        assert speculator.handover_reason() is None
-        with ExitStack() as undo:
-            for path, value in changes.items():
-                *parents, name = path.split(".")
-                owner = reduce(getattr, parents, speculator)
-                if hasattr(owner, name):
-                    undo.callback(setattr, owner, name, getattr(owner, name))
-                else:
-                    undo.callback(delattr, owner, name)
-                setattr(owner, name, value)
-            assert speculator.handover_reason() == reason
+    envs.disable_envs_cache()
+    monkeypatch.setenv("VLLM_USE_NCCL_SYMM_MEM", "1")
+    assert reason_for(folders, {}, {}) == "NCCL symmetric memory"
 
 
-def test_borrowed_layers(speculator):
-    """Nothing is copied. And layers can be called whole: the path of quantized heads, whose kernels the host lacks."""
-    from graph_proposer.serving.borrow import borrow_eagle3
-
-    weights, layer = speculator.head.weights, speculator.model.model.layers[0]
-    assert weights.qkv_proj.weight.data_ptr() == layer.self_attn.qkv_proj.weight.data_ptr()
-    assert weights.embed_tokens.layer.weight.data_ptr() == speculator.model.model.embed_tokens.weight.data_ptr()
-    assert speculator.create_reader(layer.self_attn.attn).keys.data_ptr() == layer.self_attn.attn.kv_cache.data_ptr()
-
-    weights = borrow_eagle3(speculator.model, is_plain=lambda layer: False)
-    assert not weights.is_plain
-    matrix.chunked_prefill_beside_decodes(Simulation(Rig(HEADS["none"], 3, head=Eagle3(weights, Operators()))))
+def test_strict_stops_for_a_flag_before_any_weights_load(folders, monkeypatch):
+    loads = []
+    monkeypatch.setattr("vllm.model_executor.model_loader.BaseModelLoader.load_model", lambda *_, **__: loads.append(1))
+    with pytest.raises(ValueError, match=r"does not serve LoRA, and speculator_options\.strict is set"):
+        run_engine(folders["target"], folders["none"], options={"strict": True}, enable_lora=True)
+    assert not loads
 
 
-def test_dummy_runs_write_nothing(folders):
-    with engine(folders["target"], folders["none"]) as llm:
-        (runner,) = llm.collective_rpc(lambda worker: worker.model_runner)
-        cache = runner.speculator.model.model.layers[0].self_attn.attn.kv_cache
+def with_config(pair, **more):
+    name = "draft" if pair.draft else "target"
+    checkpoint = getattr(pair, name)
+    return pair._replace(**{name: checkpoint._replace(config=checkpoint.config | more)})
+
+
+def head(**settings):
+    return families.Pair("eagle3", models.target(), random_head(**settings))
+
+
+CHECKPOINTS = {
+    "a sliding window below 2k + 2": lambda: head(sliding_window=7, layer_types=["sliding_attention"]),
+    "a logit scale that is not positive": lambda: head(logit_scale=-1.0),
+    "an activation other than SiLU": lambda: with_config(families.FAMILIES["draft model, Llama"](), hidden_act="relu"),
+    "this kind of rotary embedding": lambda: with_config(
+        families.FAMILIES["draft model, Llama"](), rope_scaling={"rope_type": "dynamic", "factor": 2.0}
+    ),
+    "this draft architecture": lambda: families.draft_model("GraniteForCausalLM", "granite", head_dim=16),
+}
+
+
+@pytest.mark.parametrize("reason", CHECKPOINTS)
+def test_checkpoints(reason, tmp_path):
+    pair = CHECKPOINTS[reason]()
+    with live(*pair.save(tmp_path), f"graph_{pair.method}", enforce_eager=True, compilation_config=None) as server:
+        assert server.state() == ("stock", reason, "not_run", []) and server.serve().drafts()
+
+
+class TestALoadedDraft:
+    @pytest.fixture(scope="class")
+    @staticmethod
+    def llm(folders):
+        with engine(folders["target"], folders["none"]) as llm:
+            yield llm
+
+    @pytest.fixture
+    def runner(self, llm):
+        return llm.collective_rpc(lambda worker: worker.model_runner)[0]
+
+    @pytest.mark.parametrize(
+        ("reason", "layer"),
+        [
+            ("this kind of attention", {"scale": 0.1}),
+            ("this kind of attention", {"attn_type": "encoder_only"}),
+            ("a draft that is split otherwise than the target", None),
+        ],
+    )
+    def test_layers_that_the_host_cannot_run(self, runner, monkeypatch, reason, layer):
+        """So they are only built, by vLLM's own constructors."""
+        from vllm.config import set_current_vllm_config
+        from vllm.model_executor.layers.attention import Attention
+        from vllm.model_executor.layers.linear import RowParallelLinear
+
+        from graph_proposer.serving.handover import reason_in_draft
+        from graph_proposer.serving.models.description import describe
+
+        draft, config = state_of(runner.speculator).heads.draft, runner.vllm_config
+        assert reason_in_draft(describe(draft), config) is None
+        monkeypatch.setattr(config.compilation_config, "static_forward_context", {})
+        with set_current_vllm_config(config):
+            if layer:
+                built = Attention(**{"num_heads": 4, "head_size": 32, "scale": 32**-0.5, "prefix": "0.attn"} | layer)
+                monkeypatch.setattr(draft.layers[0].self_attn, "attn", built)
+            else:
+                monkeypatch.setattr(draft.layers[0].self_attn, "o_proj", RowParallelLinear(128, 64, disable_tp=True))
+                monkeypatch.setattr(config.parallel_config, "tensor_parallel_size", 2)
+        assert reason_in_draft(describe(draft), config) == reason
+
+    def test_borrowed_layers(self, runner, monkeypatch):
+        """Nothing is copied. And layers can be called whole: the path of quantized heads, which the host lacks."""
+        from graph_proposer.serving.models.lender import Lender
+
+        speculator = runner.speculator
+        round, draft = dispatcher_of(speculator).round, state_of(speculator).heads.draft
+        weights, attention = round.head.weights, draft.layers[0].self_attn
+        assert weights.blocks[0].qkv_proj.weight.data_ptr() == attention.qkv_proj.weight.data_ptr()
+        assert weights.embed_tokens.layer.weight.data_ptr() == draft.model.model.embed_tokens.weight.data_ptr()
+        assert round.readers[0].keys.data_ptr() == attention.attn.kv_cache.data_ptr()
+
+        monkeypatch.setattr(speculator.platform, "is_matrix", lambda layer: False)
+        operators = Operators()
+        weights = draft.family.borrow(draft, Lender(draft.like, speculator.platform, operators.derived, ALONE))
+        assert weights.calls_layers_whole
+        matrix.chunked_prefill_beside_decodes(Simulation(Rig(HEADS["none"], 3, head=Eagle3(weights, operators))))
+
+    def test_dummy_runs_write_nothing(self, llm, runner):
+        cache = attentions_of(runner.speculator)[0].kv_cache
         llm.generate({"prompt_token_ids": [1] * 20}, use_tqdm=False)  # leaves stale block tables
         before = cache[1:].clone()
         runner._dummy_run(40, skip_attn=True, is_profile=True)
         runner._dummy_run(8, uniform_decode=True)
-        assert before.any() and torch.equal(cache[1:], before)
+        assert before.any() and cache[1:].equal(before)

@@ -134,6 +134,18 @@ def test_deep_sleep_loses_the_weights_and_a_reload_brings_new_ones(tmp_path):
         assert answer_of(llm) == new
 
 
+def test_load_weights_gives_the_new_model(tmp_path):
+    """Its linear layers run on packed copies."""
+    model = save_model("qwen3", tmp_path)
+    with engine(tmp_path, enforce_eager=False) as llm:
+        before = answer_of(llm)
+        for layer in model.model.layers:
+            layer.mlp.down_proj.weight.data.mul_(-30)
+        llm.collective_rpc(lambda worker: worker.get_model().load_weights(model.state_dict().items()))
+        llm.reset_prefix_cache()
+        assert answer_of(llm) == expected_of(model) != before
+
+
 def test_a_lora_adapter_acts_as_if_merged(tmp_path):
     from vllm.lora.request import LoRARequest
 

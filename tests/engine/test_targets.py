@@ -9,7 +9,7 @@ from tests.engine import families, models
 from tests.engine.conftest import HEADS
 from tests.engine.harness import K, Run, assert_same_drafts, engine, run_workload, workload
 from tests.engine.wiring import assert_served, run_strictly, save_random, strict_engine
-from tests.support.inside import attentions_of
+from tests.support.inside import attentions_of, hand_over_of
 
 pytestmark = pytest.mark.slow
 
@@ -71,7 +71,8 @@ def test_an_idle_data_parallel_rank_holds_nobody_up(tmp_path):
 
 
 def reason(worker):
-    return getattr(worker.model_runner.speculator, "handed_over", "no speculator")
+    speculator = worker.model_runner.speculator
+    return hand_over_of(speculator) if speculator else "no speculator"
 
 
 def test_pipeline_parallelism_goes_to_stock(folders):

@@ -2,13 +2,13 @@
 
 import pytest
 import torch
-from graph_proposer.serving.parts import Parts
 
 from graph_proposer.draft.cpu_operators import CpuOperators
-from tests.engine import families, models
-from tests.engine.harness import engine
+from tests.engine import families, faults, models
+from tests.engine.harness import run_engine, run_workload
 from tests.engine.live import live, metric
 from tests.support.heads import random_head
+from tests.support.inside import attentions_of
 
 pytestmark = pytest.mark.slow
 
@@ -45,11 +45,15 @@ def reload(server, path):
     server.llm.collective_rpc("reload_weights", kwargs={"weights_path": path})
 
 
+def load(server, getter, checkpoint):
+    server.llm.collective_rpc(lambda worker: getattr(worker, getter)().load_weights(checkpoint.tensors.items()))
+
+
 def captures():
     return metric("captures_total").total()
 
 
-class TestWithTheDraftPreserved:
+class TestAHeadThatSharesLayers:
     @pytest.fixture(scope="class")
     @staticmethod
     def engine(paths):
@@ -79,13 +83,15 @@ class TestWithTheDraftPreserved:
         assert_replays_right(server, "new")
         assert captures() == before
 
-    def test_packed_copies_are_made_again(self, server, paths, monkeypatch):
-        monkeypatch.setattr(Parts, "create_operators", lambda self: CpuOperators())
+    def test_packed_copies_follow_in_place(self, server, paths, monkeypatch):
+        monkeypatch.setattr(f"{faults.PLATFORM}.operators_for", lambda *args: CpuOperators())
         server.set_up_again()
         before = captures()
         reload(server, paths["new"])
         assert_replays_right(server, "new")
-        assert captures() == before + 2
+        load(server, "get_model", target("old"))  # as a framework does, with no word to vLLM
+        assert_replays_right(server, "old")
+        assert captures() == before
 
     def test_a_parameter_that_a_reload_moves(self, server, paths):
         parameter = server.speculator.model.lm_head.weight
@@ -94,7 +100,7 @@ class TestWithTheDraftPreserved:
         assert_replays_right(server, "new")
 
     def test_a_new_cache(self, server):
-        attention = server.speculator.attentions[0]
+        attention = attentions_of(server.speculator)[0]
         with torch.inference_mode():
             old, attention.kv_cache = attention.kv_cache, torch.zeros_like(attention.kv_cache)
             old.zero_()
@@ -103,7 +109,7 @@ class TestWithTheDraftPreserved:
 
     def test_a_new_view_of_the_same_cache_needs_no_new_graphs(self, server, monkeypatch):
         """As on CUDA, where vLLM reserves more than it will use, and narrows the view after capture."""
-        attention, before = server.speculator.attentions[0], captures()
+        attention, before = attentions_of(server.speculator)[0], captures()
         monkeypatch.setattr(attention, "kv_cache", attention.kv_cache[:-1])
         assert_replays_right(server, "old")
         assert captures() == before
@@ -119,7 +125,7 @@ class TestWithTheDraftPreserved:
 
         from vllm.config import set_current_vllm_config
 
-        old = server.speculator.attentions[0].kv_cache
+        old = attentions_of(server.speculator)[0].kv_cache
         with torch.inference_mode(), set_current_vllm_config(server.speculator.vllm_config):
             server.llm.collective_rpc(allocate_again)
         before = captures()
@@ -127,13 +133,40 @@ class TestWithTheDraftPreserved:
         assert captures() == before and old.isnan().all()
 
 
-def test_a_derived_tensor_alone_is_no_reason_to_capture_again(tmp_path):
-    """Qwen3.5's norms are borrowed as 1 + weight, which is a new tensor each time."""
-    folder, _ = families.qwen3_5().save(tmp_path)
-    with engine(folder, None, "graph_mtp", {"strict": True}) as llm:
-        (speculator,) = llm.collective_rpc(lambda worker: worker.model_runner.speculator)
-        for change, captured in ((0, 2), (0.5, 4)):
-            speculator.model.model.norm.weight.data.add_(change)
-            llm.collective_rpc(lambda worker: worker.model_runner.on_target_weights_replaced())
-            llm.generate({"prompt_token_ids": [1, 2]}, use_tqdm=False)
-            assert speculator.counts.captures == captured
+def test_a_new_head_on_the_default_backend(folders, tmp_path):
+    """The first fits bfloat16, and is packed in half the room. The second does not, and gets the same graph."""
+    narrow, wide = random_head(seed=1).to(torch.bfloat16).to(torch.float32), random_head(seed=2)
+    options = {"backend": "auto", "buckets": [6], "strict": True}
+    with live(folders["target"], models.save(narrow, tmp_path), options=options) as server:
+        before = captures()
+        for head in (wide, narrow):
+            load(server, "get_draft_model", head)
+            server.serve().assert_matches_reference(head)
+        assert captures() == before and server.state() == ("inductor", "", "passed", [6])
+
+
+def test_norms_that_are_borrowed_as_one_plus_their_weight(tmp_path, monkeypatch):
+    old = families.qwen3_5()
+    new = old.target.tensors | {
+        name: -3 * x for name, x in old.target.tensors.items() if "mtp" in name and "norm" in name
+    }
+    new, hooks = old.target._replace(tensors=new), []
+    stock = run_engine(models.save(new, tmp_path / "new"), None, "mtp")
+    draft_class = "vllm.model_executor.models.qwen3_5_mtp.Qwen3_5MTP"
+    monkeypatch.setattr(f"{draft_class}.refresh_derived_weights", lambda self: hooks.append(1), raising=False)
+    with live(*old.save(tmp_path), "graph_mtp", {"strict": True}) as server:
+        before = captures()
+        load(server, "get_draft_model", new)
+        assert run_workload(server.llm).drafts() == stock.drafts() and captures() == before
+        server.llm.collective_rpc(lambda worker: worker.model_runner.on_target_weights_replaced())
+    assert hooks == [1], "the model's own hook was replaced"
+
+
+def test_sleep_keeps_the_draft_under_a_hand_over(tmp_path):
+    target, _ = families.mimo(modules=3).save(tmp_path)
+    with live(target, None, "graph_mtp", enable_sleep_mode=True) as server:
+        drafts = server.serve().drafts()
+        server.llm.sleep(level=2)
+        server.llm.wake_up()
+        reload(server, target)
+        assert server.serve().drafts() == drafts and server.state()[0] == "stock"

@@ -1,0 +1,114 @@
+"""The life cycle's transitions, with a builder that only writes down what it is asked."""
+
+from types import SimpleNamespace
+
+import pytest
+
+from graph_proposer.serving.lifecycle import Bound, Drafting, HandedOver, Lifecycle, Loaded, Unloaded
+
+REAL = SimpleNamespace(dummy_run=False, skip_attn_for_dummy_run=False, is_profile=False)
+DUMMY = SimpleNamespace(dummy_run=True, skip_attn_for_dummy_run=False, is_profile=False)
+PROFILE = SimpleNamespace(dummy_run=True, skip_attn_for_dummy_run=True, is_profile=True)
+
+
+class World:
+    def __init__(self, hands_over_at=None):
+        self.hands_over_at, self.calls, self.events = hands_over_at, [], set()
+        self.lifecycle = Lifecycle(self, "stock")
+        self.lifecycle.load(lambda: self.has("loaded weights"))
+
+    def has(self, event):
+        happened = event in self.events
+        self.events.discard(event)
+        return happened
+
+    def move(self, call, state):
+        self.calls.append(call)
+        return HandedOver(call) if call == self.hands_over_at else state
+
+    def begin(self):
+        return self.move("begin", Unloaded())
+
+    def load(self):
+        heads = SimpleNamespace(follow_weights=lambda: self.move("refresh", not self.has("moved weights")))
+        return self.move("load", Loaded(heads))
+
+    def profile(self, state):
+        self.calls.append("profile")
+
+    def bind(self, state, *, has_served):
+        self.had_served = has_served
+        drafter = SimpleNamespace(cache=SimpleNamespace(has_moved=lambda: self.has("moved cache")))
+        return self.move("bind", Bound(state.heads, drafter, None))
+
+    def capture(self, state):
+        return self.move("capture", Drafting(state.heads, state.drafter, "graphs", self.has("deep draft")))
+
+    def calls_for(self, step):
+        self.calls.clear()
+        self.drafter = self.lifecycle.drafter(step)
+        return self.calls
+
+
+@pytest.fixture
+def world():
+    world = World()
+    assert world.lifecycle.capture() is False
+    return world
+
+
+def test_a_start_up():
+    world = World()
+    assert world.calls == ["begin", "load"]
+    assert world.calls_for(PROFILE) == ["profile"] and world.drafter == "stock"
+    assert world.calls_for(DUMMY) == ["bind"] and not world.had_served
+    world.lifecycle.capture()
+    assert world.calls == ["bind", "capture"]
+    assert world.calls_for(REAL) == [] and world.drafter is world.lifecycle.state.drafter
+
+
+def test_with_no_call_to_capture_the_round_stays_eager():
+    world = World()
+    assert world.calls_for(REAL) == ["bind"] and world.had_served
+    assert world.calls_for(REAL) == [] and isinstance(world.lifecycle.state, Bound)
+
+
+@pytest.mark.parametrize(
+    ("events", "calls"),
+    [
+        ({"loaded weights"}, ["refresh"]),
+        ({"loaded weights", "moved weights"}, ["refresh", "load", "bind", "capture"]),
+        ({"moved cache"}, ["bind", "capture"]),
+    ],
+)
+def test_a_change_is_followed_once_before_the_next_round(world, events, calls):
+    world.events |= events
+    assert world.calls_for(PROFILE) == []  # the cache may be asleep
+    assert world.calls_for(REAL) == calls and isinstance(world.lifecycle.state, Drafting)
+    assert world.calls_for(REAL) == []
+
+
+def test_a_new_cache_lets_go_of_the_old_and_waits_to_be_asked_for_graphs(world):
+    world.lifecycle.forget_cache()
+    assert isinstance(world.lifecycle.state, Loaded)
+    assert world.calls_for(DUMMY) == ["bind"]
+
+
+def test_a_second_capture_starts_from_the_weights(world):
+    world.calls.clear()
+    world.events.add("deep draft")
+    assert world.lifecycle.capture() is True and world.calls == ["bind", "capture"]
+
+
+@pytest.mark.parametrize("move", ["begin", "load", "bind"])
+def test_a_hand_over_is_for_good(move):
+    world = World(hands_over_at=move)
+    assert world.lifecycle.capture() is True and world.calls[-1] == move
+    world.events |= {"loaded weights", "moved weights"}
+    world.lifecycle.forget_cache()
+    assert world.calls_for(REAL) == [] and world.drafter == "stock" and world.lifecycle.state == HandedOver(move)
+
+
+def test_shutdown_lets_go_of_everything(world):
+    world.lifecycle.shut_down()
+    assert world.lifecycle.state == Unloaded()
