@@ -13,7 +13,7 @@ from vllm.utils.gpu_sync_debug import gpu_sync_allowed
 from vllm.v1.worker.gpu.spec_decode.speculator import BaseSpeculator
 
 from graph_proposer.derived import WeightWatch
-from graph_proposer.serving.drafters.stock import Stock, StockDrafter
+from graph_proposer.serving.drafters.stock import Stock
 from graph_proposer.serving.frontend.stock_class import stock_config_class
 from graph_proposer.serving.lifecycle import Lifecycle
 from graph_proposer.serving.models import load_draft
@@ -34,7 +34,7 @@ class GraphSpeculator(BaseSpeculator):
         self.start_up = StartUp(self.stock)
         self.platform, self.status = self.start_up.platform, self.start_up.status
         self.counts = self.status.counts
-        self.lifecycle = Lifecycle(self.start_up, StockDrafter(self.stock, self.status.overflow), gpu_sync_allowed)
+        self.lifecycle = Lifecycle(self.start_up, self.start_up.stock_drafter, gpu_sync_allowed)
 
     def load_draft_model(self, target_model: nn.Module, target_attn_layer_names: set[str]) -> Any:
         load = partial(super().load_draft_model, target_attn_layer_names=target_attn_layer_names)
@@ -53,7 +53,7 @@ class GraphSpeculator(BaseSpeculator):
     def capture(self) -> None:
         with self.platform.drafting():
             if self.lifecycle.capture():
-                self.stock.capture()
+                self.start_up.stock_drafter.capture()
 
     @torch.inference_mode()
     def propose(self, *args: Any, **kwargs: Any) -> Tensor:

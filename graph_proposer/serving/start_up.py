@@ -7,7 +7,7 @@ import torch
 from graph_proposer.serving.buckets import setting_without_graphs
 from graph_proposer.serving.cache import DraftCache
 from graph_proposer.serving.drafters.graph import GraphDrafter
-from graph_proposer.serving.drafters.stock import Stock
+from graph_proposer.serving.drafters.stock import Stock, StockDrafter
 from graph_proposer.serving.frontend.options import Options
 from graph_proposer.serving.handover import reason_in_draft, reason_in_settings
 from graph_proposer.serving.heads import Heads
@@ -29,6 +29,7 @@ class StartUp(Builder):
         self.platform = platform_class()(self._speculator, self.options, self._ranks)
         self._without_graphs = setting_without_graphs(self._config, self.platform.backend)
         self.status = Status(self._speculator, self._ranks.rank, strict=self.options.strict)
+        self.stock_drafter = StockDrafter(stock, self.options, self.platform, self._ranks, self.status)
 
     def begin(self) -> Unloaded | HandedOver:
         reason = reason_in_settings(self._config) or self.platform.reason_in_settings()

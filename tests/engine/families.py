@@ -122,15 +122,16 @@ def glm4_moe():
     return Pair("mtp", Checkpoint(config, dict(tensors)), None)
 
 
-def qwen3_5(experts=False):
+def qwen3_5(experts=False, modules=1):
     """Its target has full attention in every layer, because the host platform has no linear attention."""
     variant = {"qk_norm": True, "gated": True, "shared_expert": "shared_expert" if experts else None}
     tensors = Tensors(norm_centre=0.0).language_model(2, 0.2, **variant)
-    tensors.layer("mtp.layers.0", 4.0, **variant)
+    for index in range(modules):
+        tensors.layer(f"mtp.layers.{index}", 4.0, **variant)
     tensors.norm("mtp.pre_fc_norm_embedding", "mtp.pre_fc_norm_hidden", "mtp.norm")
     tensors.join("mtp.fc")
     names = ("Qwen3_5MoeForCausalLM", "qwen3_5_moe_text") if experts else ("Qwen3_5ForCausalLM", "qwen3_5_text")
-    config = _config(*names, 2, mtp_num_hidden_layers=1, layer_types=["full_attention"] * 2)
+    config = _config(*names, 2, mtp_num_hidden_layers=modules, layer_types=["full_attention"] * 2)
     rope = {"rope_type": "default", "rope_theta": config.pop("rope_theta"), "partial_rotary_factor": 0.5}
     config["rope_parameters"] = rope | {"mrope_section": [3, 3, 2], "mrope_interleaved": True}
     if experts:

@@ -1,7 +1,9 @@
 """Every family's draft tokens against the stock speculator's. `strict` turns any step down into a failure."""
 
+import sys
 from functools import cache
 from importlib import import_module
+from importlib.util import find_spec, module_from_spec
 
 import pytest
 import torch
@@ -76,7 +78,7 @@ def test_an_alias_of_mtp_takes_the_prefix(tmp_path):
 
 
 def test_multi_module_mtp_drafts_as_stock_does_and_says_so(tmp_path):
-    target, _ = families.mimo(modules=K).save(tmp_path)
+    target, _ = families.qwen3_5(modules=K).save(tmp_path)
     with live(target, None, "graph_mtp") as server:
         ours = run_workload(server.llm)
         assert server.state() == ("stock", "drafts that need MultiModuleMTPSpeculator", "not_run", [])
@@ -106,10 +108,13 @@ def as_on_a_gpu(monkeypatch, vendor):
 
     import graph_proposer.host.worker  # noqa: F401  # isort: skip  # must precede vLLM's runner
 
+    monkeypatch.setattr("vllm.model_executor.model_loader.utils._MODEL_ARCH_BY_HASH", {})
+    # AMD's norm kernel lies in another model's package, whose __init__ needs torchvision.
+    name = "vllm.models.minimax_m3"
+    monkeypatch.setitem(sys.modules, name, module_from_spec(find_spec(name)))
     module = import_module(f"vllm.models.qwen3_5.{vendor}.mtp")
     for name in ("Qwen3_5MTP", "Qwen3_5MoeMTP"):
         monkeypatch.setitem(ModelRegistry.models, name, _RegisteredModel.from_model_cls(getattr(module, name)))
-    return module
 
 
 @pytest.mark.parametrize(("vendor", "family", "ranks"), [("amd", "MTP, Qwen3.5", 1), ("nvidia", "MTP, Qwen3.5 MoE", 2)])

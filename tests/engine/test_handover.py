@@ -17,11 +17,12 @@ from tests.support.simulation import Simulation
 
 pytestmark = pytest.mark.slow
 
+PROBABILISTIC = {"draft_sample_method": "probabilistic"}
 # The reason, the engine's flags, and those in --speculative-config.
 FLAGS = [
     (None, {}, {}),
     ("weight updates", {"weight_transfer_config": {"backend": "ipc"}}, {}),
-    ("watermarking", {"watermark_config": {"key": 1, "allow_target_only_watermarking": True}}, {}),
+    ("watermarking", {"watermark_config": {"key": 1, "allow_target_only_watermarking": True}}, PROBABILISTIC),
     ("adaptive verification", {}, {"enable_adaptive_verification": True}),
     ("context parallelism", {"tensor_parallel_size": 4, "decode_context_parallel_size": 2}, {}),
     ("pipeline parallelism", {"pipeline_parallel_size": 2}, {}),
@@ -79,7 +80,9 @@ CHECKPOINTS = {
     "a logit scale that is not positive": lambda: head(logit_scale=-1.0),
     "an activation other than SiLU": lambda: with_config(families.FAMILIES["draft model, Llama"](), hidden_act="relu"),
     "this kind of rotary embedding": lambda: with_config(
-        families.FAMILIES["draft model, Llama"](), rope_scaling={"rope_type": "dynamic", "factor": 2.0}
+        families.FAMILIES["draft model, Llama"](),
+        rope_scaling={"rope_type": "dynamic", "factor": 2.0},
+        max_position_embeddings=48,
     ),
     "this draft architecture": lambda: families.draft_model("GraniteForCausalLM", "granite", head_dim=16),
 }
@@ -126,9 +129,11 @@ class TestALoadedDraft:
         with set_current_vllm_config(config):
             if layer:
                 built = Attention(**{"num_heads": 4, "head_size": 32, "scale": 32**-0.5, "prefix": "0.attn"} | layer)
-                monkeypatch.setattr(draft.layers[0].self_attn, "attn", built)
+                monkeypatch.setitem(draft.layers[0].self_attn._modules, "attn", built)
             else:
-                monkeypatch.setattr(draft.layers[0].self_attn, "o_proj", RowParallelLinear(128, 64, disable_tp=True))
+                monkeypatch.setitem(
+                    draft.layers[0].self_attn._modules, "o_proj", RowParallelLinear(128, 64, disable_tp=True)
+                )
                 monkeypatch.setattr(config.parallel_config, "tensor_parallel_size", 2)
         assert reason_in_draft(describe(draft), config) == reason
 

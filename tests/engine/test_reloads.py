@@ -163,7 +163,7 @@ def test_norms_that_are_borrowed_as_one_plus_their_weight(tmp_path, monkeypatch)
 
 
 def test_sleep_keeps_the_draft_under_a_hand_over(tmp_path):
-    target, _ = families.mimo(modules=3).save(tmp_path)
+    target, _ = families.qwen3_5(modules=3).save(tmp_path)
     with live(target, None, "graph_mtp", enable_sleep_mode=True) as server:
         drafts = server.serve().drafts()
         server.llm.sleep(level=2)

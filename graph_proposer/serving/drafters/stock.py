@@ -5,8 +5,11 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from graph_proposer.overflow import OverflowWatch
+from graph_proposer.ranks import RankGroup
 from graph_proposer.serving.drafters.base import Drafter
+from graph_proposer.serving.frontend.options import Options
+from graph_proposer.serving.platforms.base import Platform
+from graph_proposer.serving.status import Status
 from graph_proposer.serving.step import Step
 
 
@@ -26,8 +29,11 @@ class Stock(NamedTuple):
 
 
 class StockDrafter(Drafter):
-    def __init__(self, stock: Stock, overflow: OverflowWatch) -> None:
-        self.stock, self._overflow = stock, overflow
+    def __init__(self, stock: Stock, options: Options, platform: Platform, ranks: RankGroup, status: Status) -> None:
+        self.stock, self._overflow = stock, status.overflow
+
+    def capture(self) -> None:
+        self.stock.capture()
 
     def propose(self, step: Step) -> Tensor:
         drafts, inputs = self.stock.run(step), step.input_batch

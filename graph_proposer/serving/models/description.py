@@ -50,8 +50,8 @@ def _is_ordinary(attention: Any) -> bool:
 
 
 def _has_rotary_table(draft: LoadedDraft) -> bool:
-    if not hasattr(draft.layers[0].self_attn, "rotary_emb"):  # Transformers rescales these two as a text grows
-        return draft.model.model.rotary_emb.rope_type not in ("dynamic", "longrope")
+    if not hasattr(draft.layers[0].self_attn, "rotary_emb"):  # Transformers rescales this one as a text grows
+        return bool(draft.model.model.rotary_emb.rope_type != "dynamic")
     return all(hasattr(layer.self_attn.rotary_emb, "cos_sin_cache") for layer in draft.layers)
 
 
