@@ -16,13 +16,13 @@ def _ids(config: Config, key: str, value: Any) -> list[int]:
 
 def _chosen(head: Config) -> tuple[list[int], str | None]:
     """The ids that vLLM takes from the config, and the key that it finds them under."""
-    for key, value, shift in (
+    for key, value, offset in (
         (_KEY, head.get(_KEY), 0),
         ("target_layer_ids", head.get("target_layer_ids"), 1),
         ("eagle_config.layer_ids", head.section("eagle_config").get("layer_ids"), 0),
     ):
         if value:
-            return [layer + shift for layer in _ids(head, key, value)], key
+            return [layer + offset for layer in _ids(head, key, value)], key
     return [], None
 
 
@@ -61,12 +61,12 @@ def check_aux_layers(pair: Pair, *, counts_top_level: bool) -> int:
         )
 
     # Trainers that nest the list mostly count a layer's output, which is one below vLLM's id.
-    shifted = [layer + 1 for layer in nested]
-    if nested and not chosen and sorted(default) not in (sorted(nested), sorted(shifted)):
-        report.ignored(
+    as_outputs = [layer + 1 for layer in nested]
+    if nested and not chosen and sorted(default) not in (sorted(nested), sorted(as_outputs)):
+        report.fault(
             "ignored_setting",
             f"vLLM ignores the auxiliary layers {nested} inside eagle_config, and feeds the head {default}.",
-            f'Set "{_KEY}" at the top of the config: to {shifted} if the trainer counts layer outputs, as SpecForge '
+            f'Set "{_KEY}" at the top of the config: to {as_outputs} if the trainer counts layer outputs, as SpecForge '
             f"does, or else to {nested}.",
         )
     return expected

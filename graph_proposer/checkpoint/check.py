@@ -1,71 +1,80 @@
 """Open a head, tell its family, and run that family's checks."""
 
+import re
 from functools import partial
+from pkgutil import resolve_name
 
 from graph_proposer.checkpoint import mtp
 from graph_proposer.checkpoint.config import Config
-from graph_proposer.checkpoint.draft_model import check_draft_model
-from graph_proposer.checkpoint.eagle import check_eagle1, check_eagle3, publisher
-from graph_proposer.checkpoint.layout import holds
+from graph_proposer.checkpoint.family import evident_families, likely_family, may_be_mtp
 from graph_proposer.checkpoint.pair import Pair
 from graph_proposer.checkpoint.report import Report, cause
 from graph_proposer.checkpoint.source import Source
 from graph_proposer.checkpoint.values import check_finite
 from graph_proposer.checkpoint.weights import Absent, Damaged, OutOfReach, Weights, open_weights
+from graph_proposer.methods import METHODS, PREFIX
 
 _SCAN_BYTES = 4 * 2**30
 # Some quantizers, Ascend's among them, describe their work outside config.json.
 _QUANTIZER_FILES = {"quant_model_description.json", "hf_quant_config.json", "quantize_config.json"}
 
 
-def check(target: str, head: str | None = None, family: str | None = None) -> Report:
-    """`target` and `head` are folders or Hugging Face names. Of the target only the config is read, except for MTP."""
-    report = Report(target, target if head is None else head, family)
-    target_source = Source(target)
-    source = Source(report.head)
+def check(target: Source, head: Source | None = None, family: str | None = None) -> Report:
+    """Of the target only the config is read, except for MTP. Without `head`, that is inside the target."""
+    report = Report(target.name, (head or target).name, family)
     try:
-        target_config = Config.parse(target, target_source.json("config.json"))
-        if source.folder.samefile(target_source.folder):
-            source, head_config, report.family = target_source, target_config, family or "mtp"
-        else:
-            head_config = Config.parse(source.name, source.json("config.json"))
-        inspect(Pair(report, target_config, head_config), source, scan_bytes=_SCAN_BYTES)
+        if head is None and (verifier := _verifier(target)):
+            target, head, report.target = Source(verifier), target, verifier
+        target_config = Config.parse(target.name, target.config())
+        head_config = Config.parse(head.name, head.config()) if head else target_config
+        if head is None or head.folder.samefile(target.folder):
+            head, head_config, report.family = target, target_config, family or "mtp"
+        inspect(Pair(report, target_config, head_config, head, target), scan_bytes=_SCAN_BYTES)
     except ConnectionError as error:
         report.fault("unreadable", str(error), "Check the network and your token, or name a local copy.")
-    except (ValueError, OSError) as error:
+    except (ValueError, OSError, re.error) as error:
         cure = "Name a folder or Hugging Face model with a sound config.json, or correct that file."
         report.fault("unreadable", str(error), cure)
     return report
 
 
-def inspect(pair: Pair, source: Source | None, *, scan_bytes: int) -> None:
-    """Fills in `pair.report`. Without a source only the configs are compared."""
-    report, head = pair.report, pair.head
+def _verifier(source: Source) -> str | None:
+    """The target that a head in the speculators format names."""
+    value = source.config()
+    for key in ("speculators_config", "verifier"):
+        value = Config(source.name, value).section(key)
+    return str(value["name_or_path"]) if value.get("name_or_path") else None
+
+
+def inspect(pair: Pair, *, scan_bytes: int) -> None:
+    """Fills in `pair.report`."""
+    report, head, files = pair.report, pair.head, pair.head_files
     if (algorithm := head.raw.get("speculators_model_type", "eagle3")) != "eagle3":
         message = f"This is a speculators checkpoint of type {algorithm!r}, which graph-proposer does not serve."
         return report.fault("unsupported", message, "Use an EAGLE-3 head.")
 
-    weights = _open(pair, source) if source else None
-    pair.tensors = weights.tensors if weights else {}
-    is_described = bool(source and weights and _QUANTIZER_FILES.intersection(source.file_names))
-    pair.quantized = is_described or bool(head.get("quantization_config") or head.get("compression_config"))
+    weights = _open(pair, files) if files else None
+    pair.tensors, pair.is_read = weights.tensors if weights else {}, weights is not None
+    is_described = bool(files and weights and _QUANTIZER_FILES.intersection(files.sizes))
+    pair.quantized |= is_described or bool(head.get("quantization_config") or head.get("compression_config"))
 
-    evident = _evident_family(pair)
-    family = report.family = report.family or evident or _likely_family(head)
-    if evident and evident != family:
-        message = f"The checkpoint has the tensors of the {evident} family, but the method is for {family}."
-        return report.fault("wrong_method", message, f'Set "method" to "graph_{evident}".')
+    evident = _families(pair)
+    family = report.family = report.family or (evident[0] if evident else likely_family(head))
+    if evident and family not in evident:
+        drafts, methods = [METHODS[name].draft for name in evident], [f'"{PREFIX}{name}"' for name in evident]
+        message = f"The checkpoint is {' or '.join(drafts)}, but the method is for {METHODS[family].draft}."
+        return report.fault("wrong_method", message, f'Set "method" to {" or ".join(methods)}.')
     _describe_format(pair, weights)
-    if family == "mtp":
-        mtp.check_mtp(pair, is_read=weights is not None)
-    else:
-        {"eagle3": check_eagle3, "eagle": check_eagle1, "draft_model": check_draft_model}[family](pair)
+    resolve_name(METHODS[family].check)(pair)
     if pair.tensors:
         check_finite(report, pair.tensors, scan_bytes)
 
-    if not pair.is_known or source is None:  # our rules may not be the ones that apply
-        for problem in report.problems:
-            problem.stops_start_up &= problem.code == "wrong_width" and family == "eagle3"
+    for problem in report.problems:
+        is_certain = problem.code == "wrong_width" and family == "eagle3"  # whichever class loads the head
+        if not pair.is_known:  # our rules may not be the ones that apply
+            problem.stops_start_up &= is_certain or problem.code == "unlisted_layers"
+        elif files is None:
+            problem.stops_start_up &= is_certain or problem.code == "ignored_setting"
 
 
 def _open(pair: Pair, source: Source) -> Weights | None:
@@ -88,38 +97,26 @@ def _open(pair: Pair, source: Source) -> Weights | None:
     return None
 
 
-def _evident_family(pair: Pair) -> str | None:
-    if pair.report.family == "mtp":
-        return None
-    names = pair.tensors.keys()
-    if any(name == "d2t" or "midlayer." in name or "layers.0.hidden_norm" in name for name in names):
-        return "eagle3"
-    if holds(pair.tensors, "model.embed_tokens") and not holds(pair.tensors, "model.fc"):
-        return "draft_model"
-    # An EAGLE-3 head that lost its telling tensors is told by its config.
-    return "eagle" if holds(pair.tensors, "fc") and _likely_family(pair.head) != "eagle3" else None
-
-
-def _likely_family(head: Config) -> str:
-    if "Eagle3" in head.architecture or "draft_vocab_size" in head.raw:
-        return "eagle3"
-    return "eagle" if head.architecture.startswith("Eagle") or head.get("num_hidden_layers") == 1 else "draft_model"
+def _families(pair: Pair) -> list[str]:
+    head, tensors = pair.head, pair.tensors
+    if pair.report.family == "mtp":  # for which only the MTP tensors were opened
+        if tensors or head.name == pair.target.name or may_be_mtp(head):
+            return []
+        if pair.is_read and pair.head_files:
+            tensors = open_weights(pair.head_files, download=False).tensors
+    return evident_families(head, tensors) if tensors or head.raw else []
 
 
 def _describe_format(pair: Pair, weights: Weights | None) -> None:
-    head, family = pair.head, pair.report.family
-    style = "Hugging Face" if family == "draft_model" else "original"
-    if family == "mtp":
-        style = mtp.style_name(head)
-    elif family == "eagle3":
-        style = publisher(head, list(pair.tensors))
+    head = pair.head
+    layout = "speculators" if "speculators_model_type" in head.raw else "Hugging Face"
     container = weights.container if weights else None
     dtypes = sorted({tensor.dtype for name, tensor in pair.tensors.items() if name not in ("d2t", "t2d")})
-    layers = mtp.num_modules(head) if family == "mtp" else head.num_layers
-    parts = [f"{style} layout", repr(head.architecture), container or "weights not read", *dtypes]
+    layers = mtp.num_modules(head) if pair.report.family == "mtp" else head.num_layers
+    parts = [f"{layout} layout", repr(head.architecture), container or "weights not read", *dtypes]
     pair.report.fact(
         "format",
         ", ".join([*parts, "quantized"] if pair.quantized else parts),
-        layout=style, architecture=head.architecture, container=container, dtypes=dtypes, layers=layers,
+        layout=layout, architecture=head.architecture, container=container, dtypes=dtypes, layers=layers,
         quantized=pair.quantized,
     )  # fmt: skip

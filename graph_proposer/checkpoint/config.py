@@ -4,6 +4,7 @@ import copy
 from dataclasses import dataclass, field
 from typing import Any
 
+from graph_proposer.checkpoint.limits import MAX_NUMBER, check_counts
 from graph_proposer.checkpoint.report import cause
 
 # vLLM takes these from the top of a speculators config, with these defaults, over whatever the layer's config says.
@@ -25,6 +26,7 @@ class Config:
 
     @classmethod
     def parse(cls, name: str, raw: dict[str, Any]) -> "Config":
+        check_counts(name, raw)
         if "speculators_model_type" in raw:
             return cls.resolved(name, _from_speculators(name, raw), raw)
         values = raw
@@ -49,6 +51,8 @@ class Config:
         value = self.get(key, default)
         if type(value) is not int or value < 1:
             raise ValueError(f"The config of {self.name!r} needs a positive whole number for {key!r}, not {value!r}.")
+        if value > MAX_NUMBER:
+            raise ValueError(f"The config of {self.name!r} has {key!r} of {value}, and the limit is {MAX_NUMBER}.")
         return value
 
     def section(self, key: str) -> dict[str, Any]:
@@ -56,6 +60,10 @@ class Config:
         if not isinstance(value, dict):
             raise ValueError(f"The config of {self.name!r} needs an object for {key!r}, not {value!r}.")
         return value
+
+    def is_written(self, key: str) -> bool:
+        """Whether the checkpoint's author gave the value, and not a default."""
+        return self.raw.get(key) is not None if self.raw else self.get(key) is not None
 
     @property
     def architecture(self) -> str:
@@ -74,7 +82,8 @@ class Config:
 
     @property
     def num_layers(self) -> int:
-        return self.number("num_hidden_layers")
+        kinds = self.get("layers_block_type") or self.get("hybrid_override_pattern")  # Nemotron-H lists its layers
+        return self.number("num_hidden_layers", len(kinds) if isinstance(kinds, list | str) else None)
 
     @property
     def num_kv_heads(self) -> int:

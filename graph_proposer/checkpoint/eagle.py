@@ -1,14 +1,13 @@
 """EAGLE-3 and EAGLE-1 heads."""
 
-import json
 from dataclasses import replace
 
 from graph_proposer.checkpoint.aux_layers import check_aux_layers
-from graph_proposer.checkpoint.config import SPECULATORS_KEYS, Config
 from graph_proposer.checkpoint.layout import Layout, compare, dense_layer, holds, linear, norms
 from graph_proposer.checkpoint.pair import Pair
 from graph_proposer.checkpoint.report import some
 from graph_proposer.checkpoint.vocabulary import check_vocabulary
+from graph_proposer.checkpoint.wiring import check_wiring
 
 # The registries of vLLM and vllm-ascend, with the kind of layer where we know it.
 _EAGLE3 = {
@@ -21,25 +20,6 @@ _EAGLE1 = {
     "EagleMistralForCausalLM": None, "EagleMistralLarge3ForCausalLM": None, "EagleCohereForCausalLM": None,
     "EagleDeepSeekMTPModel": None,
 }  # fmt: skip
-# Settings that trainers write and vLLM never reads, each with the value that matches what it does.
-_UNREAD = {
-    "use_input_layernorm_in_first_layer": True, "use_last_layernorm": True, "use_mtp_layernorm": False,
-    "parallel_drafting": False,
-}  # fmt: skip
-_ANOTHER_HEAD = "Use a head that was trained without it."
-
-
-def publisher(head: Config, names: list[str]) -> str:
-    """Nothing in a checkpoint names its trainer, so this tells the layouts apart and no more."""
-    if "speculators_model_type" in head.raw:
-        return "speculators"
-    nested = head.raw.get("eagle_config")
-    if isinstance(nested, dict) and nested.keys() & _UNREAD.keys():
-        return "Model Optimizer"
-    if any(name.startswith("layers.") for name in names):
-        return "numbered layers"
-    styles = {"LlamaForCausalLMEagle3": "SpecForge", "Eagle3LlamaForCausalLM": "AngelSlim"}
-    return styles.get((head.raw.get("architectures") or [head.architecture])[0], "original")
 
 
 def _layer_kind(pair: Pair, prefix: str, registry: dict[str, str | None]) -> str | None:
@@ -64,6 +44,7 @@ def check_eagle3(pair: Pair) -> None:
     head, report = pair.head, pair.report
     pair.tensors = {name.replace("midlayer.", "layers.0."): tensor for name, tensor in pair.tensors.items()}
     kind = _layer_kind(pair, "Eagle3", _EAGLE3)
+    check_wiring(pair, kind)
     hidden, draft_size = head.hidden_size, head.number("draft_vocab_size", head.vocab_size)
     state_width = head.number("target_hidden_size", hidden)
     uses_aux = head.section("eagle_config").get("use_aux_hidden_state", True)
@@ -81,7 +62,6 @@ def check_eagle3(pair: Pair) -> None:
     else:
         report.fact("aux_layers", "none: the head reads the target's last state", ids=[], is_default=False, key=None)
     pair.describe_rope()
-    _check_settings(pair)
 
     tensors = {name: tensor for name, tensor in pair.tensors.items() if name != "t2d"}
     pair.describe_memory(tensors, head.num_layers)
@@ -90,11 +70,11 @@ def check_eagle3(pair: Pair) -> None:
     tensors.pop("d2t", None)
     for part, cure in (
         ("mask_hidden", "vLLM does not draft in parallel with EAGLE-3. Use a head that drafts token by token."),
-        ("input_norm.", 'Set "norm_before_fc" to true in the config.'),
+        ("input_norm.", 'Set "norm_before_fc" to true if the head was trained with this norm, or else remove it.'),
         ("fc.", 'Remove "use_aux_hidden_state": false from eagle_config if the head was trained on auxiliary states.'),
     ):
         if f"{part}weight" not in layout and (dropped := [name for name in tensors if name.startswith(part)]):
-            report.ignored("ignored_tensors", f"vLLM drops {some(dropped)}, which lowers acceptance.", cure)
+            report.fault("ignored_tensors", f"vLLM drops {some(dropped)}, which lowers acceptance.", cure)
             tensors = {name: tensor for name, tensor in tensors.items() if name not in dropped}
 
     # The EAGLE-3 layer builds its own qkv_proj, which heeds attention_bias alone.
@@ -110,8 +90,9 @@ def check_eagle3(pair: Pair) -> None:
 def check_eagle1(pair: Pair) -> None:
     head, hidden = pair.head, pair.head.hidden_size
     kind = _layer_kind(pair, "Eagle", _EAGLE1)
+    check_wiring(pair, kind)
     pair.check_width(hidden)
-    layout = _check_sharing(pair, head.vocab_size) | linear("fc", hidden, 2 * hidden)
+    layout = _check_sharing(pair, head.vocab_size) | linear("fc", hidden, 2 * hidden, "fc.bias" in pair.tensors)
     check_vocabulary(pair, head.vocab_size)
     pair.describe_rope()
     pair.describe_memory(pair.tensors, head.num_layers)
@@ -150,43 +131,3 @@ def _check_sharing(pair: Pair, draft_size: int) -> Layout:
                 f"Export the head again with its own {name}.weight.",
             )
     return layout
-
-
-def _check_settings(pair: Pair) -> None:
-    head, report = pair.head, pair.report
-    nested = head.section("eagle_config")
-
-    def ignored(where: str, key: str, value: object, cure: str) -> None:
-        report.ignored("ignored_setting", f'vLLM ignores "{key}": {json.dumps(value)}{where}.', cure)
-
-    for key, usual in _UNREAD.items():
-        if bool(value := nested.get(key, head.get(key, usual))) != usual:
-            ignored(", which changes the head's maths", key, value, _ANOTHER_HEAD)
-    for key in ("norm_before_residual", "fc_norm", "norm_output"):
-        if key in nested and bool(nested[key]) != bool(head.get(key)):
-            ignored(" inside eagle_config", key, nested[key], "Move it to the top of the config.")
-    if head.get("use_aux_hidden_state") is False and nested.get("use_aux_hidden_state", True):
-        ignored(" at the top of the config", "use_aux_hidden_state", False, "Move it into eagle_config.")
-    has_window = head.get("sliding_window") and head.get("use_sliding_window", True)
-    if has_window and not head.get("layer_types"):
-        report.warn(
-            "ignored_setting",
-            "The head has a sliding_window but no layer_types, and vLLM applies it only to the layers listed there.",
-            'If it was trained with the window, set "layer_types" to "sliding_attention" for each layer.',
-        )
-
-    if "speculators_model_type" not in head.raw:
-        return
-    layer = head.raw.get("transformer_layer_config") or {}
-    if absent := [key for key in ("hidden_act", "rms_norm_eps") if key not in layer]:
-        message = f"transformer_layer_config lacks {some(absent)}, and vLLM has no defaults for this format."
-        report.fault("missing_setting", message, "Add the values that the head was trained with.")
-    for key in SPECULATORS_KEYS:
-        if key in layer and key not in head.raw and layer[key] != head.values.get(key):
-            ignored(" inside transformer_layer_config", key, layer[key], "Move it to the top of the config.")
-    if "norm_before_residual" not in head.raw | layer:
-        report.warn(
-            "ambiguous_setting",
-            "The config has no norm_before_residual. vLLM takes that as true, and the speculators library as false.",
-            'Set "norm_before_residual" to the value that the head was trained with.',
-        )

@@ -16,7 +16,7 @@ _QUANTIZERS = re.compile(
     r"(^|\.)(qweight|qzeros|g_idx|quant_bias|SCB|weight_\w+|weight\.\w[\w.]*|\w*(scale|offset|zero_point)\w*)$"
 )
 _ROTARY_TABLES = re.compile(r"rotary_(pos_)?emb\.(inv_freq|cos_cached|sin_cached)")
-_FUSED = {"qkv_proj": ("q_proj", "k_proj", "v_proj"), "gate_up_proj": ("gate_proj", "up_proj")}
+FUSED = {"qkv_proj": ("q_proj", "k_proj", "v_proj"), "gate_up_proj": ("gate_proj", "up_proj")}
 
 
 def linear(name: str, rows: int, columns: int, bias: bool = False) -> Layout:
@@ -73,8 +73,8 @@ def _fused_as_stored(layout: Layout, tensors: dict[str, Stored]) -> Layout:
     layout = dict(layout)
     for module in {name.rpartition(".")[0] for name in tensors}:
         parent, _, leaf = module.rpartition(".")
-        for kind in ("weight", "bias") if leaf in _FUSED else ():
-            parts = [f"{parent}.{part}.{kind}" for part in _FUSED[leaf]]
+        for kind in ("weight", "bias") if leaf in FUSED else ():
+            parts = [f"{parent}.{part}.{kind}" for part in FUSED[leaf]]
             if all(part in layout for part in parts):
                 shapes = [layout.pop(part) for part in parts]
                 layout[f"{module}.{kind}"] = (sum(shape[0] for shape in shapes), *shapes[0][1:])
@@ -118,10 +118,17 @@ def compare(
             stops_start_up=extras_stop and not quantized,  # a quantizer may have tensors that we do not know
         )
     if biases := [name for name in biases if not is_zero(tensors[name])]:  # GPTQ writes zeros for every layer
-        cure = 'Set "attention_bias" or "mlp_bias" to true in the config.'
-        if "fc.bias" in biases:
-            cure = "vLLM's fc has no bias, so use a head that was trained without one."
-        report.ignored("ignored_tensors", f"vLLM silently drops {some(biases)}, which lowers acceptance.", cure)
+        message = f"vLLM silently drops {some(biases)}, which lowers acceptance."
+        report.fault("ignored_tensors", message, _cure_for_biases(biases), stops_start_up=extras_stop)
+
+
+def _cure_for_biases(names: list[str]) -> str:
+    layers = {name.split(".")[-2] for name in names}
+    if layers == {"q_proj", "k_proj", "v_proj"}:
+        return 'Set "attention_bias" to true in the config. A Llama layer then also needs an o_proj.bias: add zeros.'
+    if all(layer.endswith("_proj") for layer in layers):
+        return 'Set "attention_bias" or "mlp_bias" to true in the config.'
+    return "No setting gives vLLM's layer this bias, so use a head that was trained without it."
 
 
 def _cure_for_extras(extras: list[str], layout: Layout) -> str:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from graph_proposer.checkpoint.config import Config
 from graph_proposer.checkpoint.layout import Layout, attention, compare, linear, mlp, norms
 from graph_proposer.checkpoint.pair import Pair
+from graph_proposer.checkpoint.quantization import check_unquantized_layers
 from graph_proposer.checkpoint.weights import Stored
 
 
@@ -37,7 +38,6 @@ def _gated_attention(prefix: str, config: Config) -> Layout:
 class _Style:
     """In the names, `{i}` counts the modules from 0, and `{n}` from the target's depth."""
 
-    name: str
     prefix: str
     block: str
     norms: tuple[str, ...]
@@ -46,20 +46,18 @@ class _Style:
 
 
 _DEEPSEEK_NAMES = "model.layers.{n}.", "", ("enorm", "hnorm", "shared_head.norm"), "eh_proj"
-_DEEPSEEK = _Style("DeepSeek", *_DEEPSEEK_NAMES, _latent_attention)
-_QWEN = _Style(
-    "Qwen", "mtp.", "layers.{i}.", ("pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm"), "fc", _gated_attention
-)
+_DEEPSEEK = _Style(*_DEEPSEEK_NAMES, _latent_attention)
+_QWEN = _Style("mtp.", "layers.{i}.", ("pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm"), "fc", _gated_attention)
 _STYLES = {
     **dict.fromkeys(("deepseek_v3", "deepseek_v32", "glm_moe_dsa", "glm4_moe_lite"), _DEEPSEEK),
     **dict.fromkeys(("qwen3_next", "qwen3_5", "qwen3_5_text", "qwen3_5_moe", "qwen3_5_moe_text"), _QWEN),
-    "glm4_moe": _Style("GLM-4 MoE", *_DEEPSEEK_NAMES, _glm_attention),
+    "glm4_moe": _Style(*_DEEPSEEK_NAMES, _glm_attention),
     "mimo": _Style(
-        "MiMo", "model.mtp_layers.{i}.", "", ("token_layernorm", "hidden_layernorm", "final_layernorm"), "input_proj",
+        "model.mtp_layers.{i}.", "", ("token_layernorm", "hidden_layernorm", "final_layernorm"), "input_proj",
         lambda prefix, config: attention(prefix, config, qkv_bias=True),
     ),
     "ernie4_5_moe": _Style(
-        "ERNIE", "model.", "mtp_block.{i}.", ("mtp_emb_norm.{i}", "mtp_hidden_norm.{i}"), "mtp_linear_proj.{i}",
+        "model.", "mtp_block.{i}.", ("mtp_emb_norm.{i}", "mtp_hidden_norm.{i}"), "mtp_linear_proj.{i}",
         lambda prefix, config: attention(prefix, config, qkv_bias=config.get("use_bias")),
     ),
 }  # fmt: skip
@@ -69,29 +67,24 @@ _SHARED_EXPERTS = "n_shared_experts", "moe_num_shared_experts"
 _COUNTS = "mtp_num_hidden_layers", "num_nextn_predict_layers", "num_mtp_modules", "num_mtp_layers"
 
 
-def style_name(config: Config) -> str:
-    style = _STYLES.get(str(config.get("model_type")))
-    return style.name if style else "unknown"
-
-
 def is_head_tensor(config: Config, name: str) -> bool:
     layer = re.match(r"(?:model\.)?(?:language_model\.)?layers\.(\d+)\.", name)
-    return "mtp" in name or bool(layer and int(layer[1]) >= config.num_layers)
+    return "mtp" in name or "nextn" in name or bool(layer and int(layer[1]) >= config.num_layers)
 
 
 def num_modules(config: Config) -> int:
     return next((config.number(key) for key in _COUNTS if config.get(key)), 0)
 
 
-def check_mtp(pair: Pair, *, is_read: bool) -> None:
+def check_mtp(pair: Pair) -> None:
     head, report, modules = pair.head, pair.report, num_modules(pair.head)
     style = _STYLES.get(str(head.get("model_type")))
     if style is _QWEN and all(head.get(key) is None for key in _COUNTS):  # Qwen3-Next's config has no count
         modules = 1
-    is_bare = is_read and not pair.tensors
+    is_bare = pair.is_read and not pair.tensors
     pair.is_known = style is not None
-    # An unknown family may name its tensors or its count otherwise, but hardly both.
-    if (is_bare or not modules) if style else (is_bare and not modules and head.name == pair.target.name):
+    # An unknown family may name its count otherwise. And a head of its own may name its tensors as it likes.
+    if (is_bare or not modules) if style else (is_bare and head.name == pair.target.name):
         why = "its checkpoint holds no MTP tensors" if is_bare else "its config counts no modules"
         report.fault(
             "no_mtp_head",
@@ -112,6 +105,7 @@ def check_mtp(pair: Pair, *, is_read: bool) -> None:
     # vLLM replaces the head's embedding and lm_head by the target's.
     own = {name: x for name, x in pair.tensors.items() if "embed_tokens" not in name and ".head." not in name}
     pair.describe_memory(own, modules)
+    check_unquantized_layers(pair)
     if style is None or not pair.tensors:
         return
 

@@ -5,7 +5,8 @@ from typing import Any
 
 from graph_proposer.checkpoint.config import Config
 from graph_proposer.checkpoint.report import Report, size
-from graph_proposer.checkpoint.weights import Stored
+from graph_proposer.checkpoint.source import Source
+from graph_proposer.checkpoint.weights import UNQUANTIZED, Stored
 
 _STRETCHABLE_ROPE = "default", "linear", "llama3", "ntk", "proportional"
 
@@ -15,7 +16,10 @@ class Pair:
     report: Report
     target: Config
     head: Config
-    tensors: dict[str, Stored] = field(default_factory=dict)  # empty if they cannot be read
+    head_files: Source | None  # without them only the configs are compared
+    tokenizer_files: Source | None = None  # the target's
+    tensors: dict[str, Stored] = field(default_factory=dict)
+    is_read: bool = False  # whether `tensors` are all that the head has
     quantized: bool = False
     is_known: bool = True  # whether we know how vLLM loads this architecture
 
@@ -45,11 +49,11 @@ class Pair:
         self.report.fact("sharing", summary, **owners, target_ties_embeddings=tied)
 
     def describe_rope(self, *, shares_positions: bool = True) -> None:
-        (theta, kind, settings), (target_theta, target_kind, _) = _rope(self.head), _rope(self.target)
+        (theta, kind, parameters), (target_theta, target_kind, _) = _rope(self.head), _rope(self.target)
         positions, target_positions = _positions(self.head), _positions(self.target)
         summary = f"base {theta}, {kind}, {positions} positions"
         summary += f" (the target: base {target_theta}, {target_kind}, {target_positions})"
-        self.report.fact("rope", summary, theta=theta, type=kind, positions=positions, parameters=settings)
+        self.report.fact("rope", summary, theta=theta, type=kind, positions=positions, parameters=parameters)
 
         written = self.head.raw.get("transformer_layer_config") or self.head.raw
         if shares_positions and written and "rope_theta" not in str(written) and theta != target_theta:
@@ -70,7 +74,7 @@ class Pair:
         """Of the tensors that stay loaded, over all ranks."""
         dtype = str(self.target.get("dtype", self.target.get("torch_dtype")))
         width = 4 if dtype == "float32" else 2
-        weights = sum(x.numel * width if x.dtype in _CAST else x.nbytes for x in tensors.values())
+        weights = sum(x.numel * width if x.dtype in UNQUANTIZED else x.nbytes for x in tensors.values())
         summary, cache = f"{size(weights)} of weights at {8 * width} bits", None
         if self.is_known:
             if self.head.get("kv_lora_rank"):
@@ -83,22 +87,22 @@ class Pair:
             self.report.fact("memory", summary, weight_bytes=weights, kv_bytes_per_token=cache)
 
 
-_CAST = "float64", "float32", "float16", "bfloat16"  # these load in the target's dtype
-
-
 def _rope(config: Config) -> tuple[Any, str, dict[str, Any]]:
-    settings = config.section("rope_parameters") or config.section("rope_scaling")
-    settings = settings.get("full_attention") or settings  # some models have one set for each type of layer
-    theta = settings.get("rope_theta", config.get("rope_theta", 10000))
-    if type(theta) not in (int, float) or not theta > 0:
-        raise ValueError(f"The config of {config.name!r} needs a positive number for 'rope_theta', not {theta!r}.")
-    kind = settings.get("rope_type", settings.get("type", "default"))
-    return int(theta) if float(theta).is_integer() else theta, str(kind), settings
+    parameters = config.section("rope_parameters") or config.section("rope_scaling")
+    if isinstance(parameters.get("full_attention"), dict):  # some models have one set for each type of layer
+        parameters = parameters["full_attention"]
+    theta = parameters.get("rope_theta", config.get("rope_theta", 10000))
+    numbers = {key: parameters.get(key) or 1 for key in ("factor", "original_max_position_embeddings")}
+    for key, value in (numbers | {"rope_theta": theta}).items():
+        if type(value) not in (int, float) or not 0 < value < 1e30:
+            raise ValueError(f"The config of {config.name!r} needs a positive number for {key!r}, not {value!r}.")
+    kind = parameters.get("rope_type", parameters.get("type", "default"))
+    return int(theta) if float(theta).is_integer() else theta, str(kind), parameters
 
 
 def _positions(config: Config) -> int | None:
-    _, kind, settings = _rope(config)
-    original, factor = settings.get("original_max_position_embeddings"), settings.get("factor")
+    _, kind, parameters = _rope(config)
+    original, factor = parameters.get("original_max_position_embeddings"), parameters.get("factor")
     if "yarn" in kind and original and factor:
         return int(original * factor)
     if config.get("max_position_embeddings") is None:

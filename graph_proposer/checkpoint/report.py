@@ -28,16 +28,13 @@ class Report:
     family: str | None = None
     facts: dict[str, dict[str, Any]] = field(default_factory=dict)
     problems: list[Problem] = field(default_factory=list)
+    overrides: dict[str, Any] = field(default_factory=dict)  # what start-up sets in the head's config
 
     def fact(self, topic: str, summary: str, **values: Any) -> None:
         self.facts[topic] = {"summary": summary, **values}
 
     def fault(self, code: str, message: str, cure: str, *, stops_start_up: bool = True) -> None:
         self.problems.append(Problem("fault", code, message, cure, stops_start_up))
-
-    def ignored(self, code: str, message: str, cure: str) -> None:
-        """vLLM serves such a head, though not as it was trained. It may still be worth having, so it may start."""
-        self.fault(code, message, cure, stops_start_up=False)
 
     def warn(self, code: str, message: str, cure: str) -> None:
         self.problems.append(Problem("warning", code, message, cure, False))
@@ -48,7 +45,8 @@ class Report:
 
     def json(self) -> str:
         header = {"ok": self.ok, "target": self.target, "head": self.head, "family": self.family}
-        return json.dumps(header | self.facts | {"problems": list(map(asdict, self.problems))}, indent=2)
+        findings = {"overrides": self.overrides, "problems": list(map(asdict, self.problems))}
+        return json.dumps(header | self.facts | findings, indent=2)
 
     def text(self) -> str:
         rows = {"target": repr(self.target), "head": repr(self.head), "family": self.family or "unknown"}

@@ -1,6 +1,5 @@
 """A checkpoint's files, in a folder or on the Hugging Face Hub."""
 
-import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -12,7 +11,8 @@ import huggingface_hub as hub
 from huggingface_hub.errors import HFValidationError
 from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 
-from graph_proposer.checkpoint.report import cause
+from graph_proposer.checkpoint.limits import MAX_CONFIG_BYTES, read_json
+from graph_proposer.checkpoint.report import cause, some
 
 
 @contextmanager
@@ -23,45 +23,11 @@ def _asking_the_hub(what: str) -> Iterator[None]:
         raise ConnectionError(f"Cannot get {what!r} from the Hugging Face Hub: {cause(error)}") from None
 
 
-@dataclass(frozen=True)
-class LocalFile:
-    path: Path
-
-    def read(self, start: int, length: int) -> bytes:
-        with self.path.open("rb") as file:
-            file.seek(start)
-            return file.read(length)
-
-    @property
-    def size(self) -> int:
-        return self.path.stat().st_size
-
-
-@dataclass(frozen=True)
-class RemoteFile:
-    """Read by ranges, so that only what is asked for travels."""
-
-    url: str
-
-    def read(self, start: int, length: int) -> bytes:
-        headers = build_hf_headers() | {"Range": f"bytes={start}-{start + length - 1}"}
-        request = hub.get_session().stream("GET", self.url, headers=headers, follow_redirects=True, timeout=30)
-        with _asking_the_hub(self.url), request as reply:
-            if reply.status_code != 206:  # a 200 would be the whole file
-                raise ConnectionError(f"a request for part of it got status {reply.status_code}")
-            return reply.read()
-
-    @property
-    def size(self) -> int:
-        with _asking_the_hub(self.url):
-            return hub.get_hf_file_metadata(self.url).size or 0
-
-
 @dataclass
 class Source:
     name: str
     revision: str | None = None
-    download_dir: str | None = None
+    download_dir: str | None = None  # where vLLM keeps weights. Configs are in the Hub's own cache even so
     only_if_cached: bool = False  # a name whose config is not in the Hub's cache is then not looked up
 
     @cached_property
@@ -85,36 +51,62 @@ class Source:
             raise ValueError(f"{self.name!r} is not a folder, and the Hub did not give it: {cause(error)}") from None
         return Path(config).parent
 
-    @cached_property
-    def file_names(self) -> list[str]:
-        here = [path.name for path in self.folder.iterdir() if path.is_file()]
-        is_whole = "model.safetensors" in here or "model.safetensors.index.json" in here
-        if self.is_local or hub.constants.HF_HUB_OFFLINE or is_whole:
-            return sorted(here)
-        with _asking_the_hub(self.name):
-            return sorted(
-                name for name in hub.HfApi().list_repo_files(self.name, revision=self.revision) if "/" not in name
-            )
+    @property
+    def commit(self) -> str:
+        """Of a name on the Hub. Every file is taken from the config's commit, even if the branch moves meanwhile."""
+        return self.folder.name
 
-    def file(self, name: str) -> LocalFile | RemoteFile:
-        if self.is_local or hub.constants.HF_HUB_OFFLINE or (self.folder / name).is_file():
-            return LocalFile(self.folder / name)
-        return RemoteFile(hub.hf_hub_url(self.name, name, revision=self.revision))
+    @cached_property
+    def on_disk(self) -> dict[str, Path]:
+        folders = [self.folder]
+        if self.download_dir and not self.is_local:  # a cache of the same layout
+            folders.append(Path(self.download_dir, *self.folder.parts[-3:]))
+        return {path.name: path for folder in folders for path in folder.glob("*") if path.is_file()}
+
+    @cached_property
+    def sizes(self) -> dict[str, int]:
+        """Of each file that the checkpoint has, in bytes."""
+        if self.is_local or hub.is_offline_mode() or "model.safetensors" in self.on_disk:
+            return {name: path.stat().st_size for name, path in sorted(self.on_disk.items())}
+        with _asking_the_hub(self.name):
+            entries = hub.HfApi().list_repo_tree(self.name, revision=self.commit)
+            return {entry.path: entry.size for entry in entries if isinstance(entry, hub.RepoFile)}
 
     def download(self, name: str) -> Path:
-        if self.is_local or (self.folder / name).is_file():
-            return self.folder / name
+        if name in self.on_disk or self.is_local:
+            return self.on_disk.get(name, self.folder / name)
         with _asking_the_hub(f"{self.name}/{name}"):
-            return Path(hub.hf_hub_download(self.name, name, revision=self.revision, cache_dir=self.download_dir))
+            return Path(hub.hf_hub_download(self.name, name, revision=self.commit, cache_dir=self.download_dir))
 
-    def json(self, name: str) -> dict[str, Any]:
-        path = self.download(name)
-        if not path.is_file():
-            raise ValueError(f"There is no {name} in {self.name!r}.")
+    def read(self, name: str, start: int, length: int) -> bytes:
+        if name in self.on_disk:
+            with self.on_disk[name].open("rb") as file:
+                file.seek(start)
+                return file.read(length)
+        # The Hub's own file objects would take a whole shard into memory from a mirror that ignores the range.
+        url = hub.hf_hub_url(self.name, name, revision=self.commit)
+        headers = build_hf_headers() | {"Range": f"bytes={start}-{start + length - 1}"}
+        with _asking_the_hub(url), hub.get_session().stream("GET", url, headers=headers, timeout=30) as reply:
+            if reply.status_code != 206:
+                raise ConnectionError(f"a request for part of it got status {reply.status_code}")
+            return reply.read()
+
+    def config(self) -> dict[str, Any]:
         try:
-            content = json.loads(path.read_text(encoding="utf-8"))  # as strictly as vLLM will
-        except ValueError as error:
-            raise ValueError(f"{str(path)!r} is not JSON in UTF-8 without a byte order mark: {error}.") from None
-        if not isinstance(content, dict):
-            raise ValueError(f"{str(path)!r} does not hold a JSON object.")
-        return content
+            path = self.on_disk["config.json"]
+        except (KeyError, ValueError) as error:
+            message = f"There is no config.json in {self.name!r}." if self.is_local else str(error)
+            if found := self._subfolders():
+                message = f"The checkpoint in {self.name!r} is in the subfolder {some(found)}. Name a copy of that."
+            raise ValueError(message) from None
+        return read_json(path, MAX_CONFIG_BYTES)
+
+    def _subfolders(self) -> list[str]:
+        """Those that hold a checkpoint."""
+        if self.is_local:
+            return sorted(path.parent.name for path in self.folder.glob("*/config.json"))
+        try:
+            names = [] if self.only_if_cached else hub.HfApi().list_repo_files(self.name, revision=self.revision)
+        except Exception:  # only a hint is lost, and the caller has the cause
+            return []
+        return sorted(name.removesuffix("/config.json") for name in names if name.endswith("/config.json"))

@@ -1,19 +1,23 @@
 """The names, shapes and bytes of a checkpoint's tensors. Nothing is read before it is asked for."""
 
-import json
 import math
 import zipfile
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 from pickle import UnpicklingError
 from typing import Any
 
+import huggingface_hub as hub
 import torch
+from huggingface_hub.errors import SafetensorsParsingError
+from huggingface_hub.utils import TensorInfo  # type: ignore[attr-defined]
 from safetensors import SafetensorError, safe_open
 
+from graph_proposer.checkpoint.limits import MAX_INDEX_BYTES, read_json
 from graph_proposer.checkpoint.report import cause, some
-from graph_proposer.checkpoint.source import LocalFile, RemoteFile, Source
+from graph_proposer.checkpoint.source import Source
 
 _INDEX = "model.safetensors.index.json"
 _NOT_WEIGHTS = "training_args.bin", "optimizer.bin", "optimizer.pt", "scheduler.pt", "scaler.pt"
@@ -22,6 +26,7 @@ _DTYPES = {
     "F8_E5M2": "float8_e5m2", "I64": "int64", "I32": "int32", "I16": "int16", "I8": "int8", "U8": "uint8",
     "BOOL": "bool",
 }  # fmt: skip
+UNQUANTIZED = "float64", "float32", "float16", "bfloat16"  # these load in the target's dtype
 
 
 class Damaged(ValueError):
@@ -57,38 +62,34 @@ class Weights:
 
 def open_weights(source: Source, *, wanted: Callable[[str], bool] = lambda name: True, download: bool) -> Weights:
     """The files that vLLM would pick. A pickle cannot be read in part, so one on the Hub needs `download`."""
-    names = source.file_names
+    container, files = _files(source, wanted)
+    tensors: dict[str, Stored] = {}
+    for name in files:
+        if name.endswith(".safetensors"):
+            tensors |= _safetensors(source, name)
+        elif name in source.on_disk or download:
+            tensors |= _pickled(name, source.download(name))
+        else:
+            raise OutOfReach(f"{name!r} would have to be downloaded whole")
+    return Weights(container, {name: tensor for name, tensor in tensors.items() if wanted(name)})
+
+
+def _files(source: Source, wanted: Callable[[str], bool]) -> tuple[str, list[str]]:
+    names = [name for name in source.sizes if not name.startswith(".") and not name.endswith(_NOT_WEIGHTS)]
     if any(name.startswith("consolidated") and name.endswith(".safetensors") for name in names):
         raise OutOfReach("they are in Mistral's consolidated format")
-    for suffix in (".safetensors", ".bin", ".pt"):
-        files = [name for name in names if name.endswith(suffix) and not name.endswith(_NOT_WEIGHTS)]
-        files = [name for name in files if not name.startswith(".")]
-        if suffix == ".safetensors" and _INDEX in names:
-            return Weights("safetensors shards", _shards(source, wanted))
-        if not files:
-            continue
-        tensors: dict[str, Stored] = {}
-        for name in files:
-            file = source.file(name)
-            if suffix == ".safetensors":
-                tensors |= _safetensors(name, file)
-            elif isinstance(file, RemoteFile) and not download:
-                raise OutOfReach(f"{name!r} would have to be downloaded whole")
-            else:
-                tensors |= _pickled(name, LocalFile(source.download(name)))
-        return Weights(suffix[1:], {name: tensor for name, tensor in tensors.items() if wanted(name)})
+    if _INDEX in names:  # the Hub's reader of indexes would open every shard of a target, for one MTP layer
+        index = read_json(source.download(_INDEX), MAX_INDEX_BYTES).get("weight_map")
+        if not isinstance(index, dict) or not all(isinstance(file, str) for file in index.values()):
+            raise Damaged(f"{_INDEX} has no 'weight_map' from tensors to files.")
+        shards = sorted({index[tensor] for tensor in filter(wanted, index)})
+        if lost := [name for name in shards if name not in source.sizes]:
+            raise Absent(f"{source.name!r} lacks {some(lost)}, which its index lists.")
+        return "safetensors shards", shards
+    for container in ("safetensors", "bin", "pt"):
+        if files := [name for name in names if name.endswith(f".{container}")]:
+            return container, files
     raise Absent(f"There is no .safetensors, .bin or .pt file in {source.name!r}.")
-
-
-def _shards(source: Source, wanted: Callable[[str], bool]) -> dict[str, Stored]:
-    index = source.json(_INDEX).get("weight_map")
-    if not isinstance(index, dict) or not all(isinstance(file, str) for file in index.values()):
-        raise Damaged(f"{_INDEX} has no 'weight_map' from tensors to files.")
-    files = {name: source.file(name) for name in sorted({index[tensor] for tensor in filter(wanted, index)})}
-    if lost := [name for name, file in files.items() if isinstance(file, LocalFile) and not file.path.is_file()]:
-        raise Absent(f"{source.name!r} lacks {some(lost)}, which its index lists.")
-    found = (item for name, file in files.items() for item in _safetensors(name, file).items())
-    return {name: tensor for name, tensor in found if wanted(name)}
 
 
 def _refuse_pointer(name: str, start: bytes) -> None:
@@ -96,40 +97,46 @@ def _refuse_pointer(name: str, start: bytes) -> None:
         raise Absent(f"{name!r} is a Git LFS pointer, not the weights themselves.")
 
 
-def _safetensors(name: str, file: LocalFile | RemoteFile) -> dict[str, Stored]:
-    start, file_size = file.read(0, 8), file.size
+def _safetensors(source: Source, name: str) -> dict[str, Stored]:
+    path, file_size = source.on_disk.get(name), source.sizes[name]
+    start = source.read(name, 0, 8) if file_size else b""
     _refuse_pointer(name, start)
     data_start = 8 + int.from_bytes(start, "little")
-    if data_start > min(file_size, 10**8):  # the format's own limit
+    if data_start > file_size:
         raise Damaged(f"{name!r} is truncated, or is not a safetensors file: it has no whole header.")
     try:
-        header = json.loads(file.read(8, data_start - 8))
-        header.pop("__metadata__", None)
-        end = data_start + max((entry["data_offsets"][1] for entry in header.values()), default=0)
-        if end <= file_size and isinstance(file, LocalFile):
-            safe_open(file.path, "np")  # vLLM's reader has the last word on the rest
-    except (ValueError, LookupError, TypeError, AttributeError, SafetensorError) as error:
-        raise Damaged(f"{name!r} is not a sound safetensors file: {cause(error)}.") from None
+        if path:
+            header = hub.parse_local_safetensors_file_metadata(path)
+        else:
+            header = hub.HfApi().parse_safetensors_file_metadata(source.name, name, revision=source.commit)
+        end = data_start + max((tensor.data_offsets[1] for tensor in header.tensors.values()), default=0)
+        if path and end <= file_size:
+            safe_open(path, "np")  # vLLM's reader has the last word on the rest
+    except RecursionError:
+        raise Damaged(f"{name!r} is not a sound safetensors file: its header is nested too deep.") from None
+    except (SafetensorsParsingError, SafetensorError, ValueError, LookupError, TypeError, AttributeError) as error:
+        raise Damaged(f"{name!r} is not a sound safetensors file: {cause(error)}") from None
     if end > file_size:
         raise Damaged(f"{name!r} is truncated: it has {file_size:,} of {end:,} bytes.")
 
-    def stored(entry: dict[str, Any]) -> Stored:
-        first, last = entry["data_offsets"]
+    def stored(tensor: TensorInfo) -> Stored:
+        first, last = tensor.data_offsets
         return Stored(
-            _DTYPES.get(entry["dtype"], entry["dtype"].lower()),
-            tuple(entry["shape"]),
+            _DTYPES.get(tensor.dtype, tensor.dtype.lower()),
+            tuple(tensor.shape),
             last - first,
-            lambda start, length: file.read(data_start + first + start, length),
-            is_remote=isinstance(file, RemoteFile),
+            lambda start, length: source.read(name, data_start + first + start, length),
+            is_remote=path is None,
         )
 
-    return {tensor: stored(entry) for tensor, entry in header.items()}
+    return {key: stored(tensor) for key, tensor in header.tensors.items()}
 
 
-def _pickled(name: str, file: LocalFile) -> dict[str, Stored]:
-    _refuse_pointer(name, file.read(0, 8))
+def _pickled(name: str, path: Path) -> dict[str, Stored]:
+    with path.open("rb") as file:
+        _refuse_pointer(name, file.read(8))
     try:
-        content = torch.load(file.path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(file.path))
+        content = torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
     except UnpicklingError:  # torch's message advises running the code
         raise Damaged(f"{name!r} is not a file of plain tensors, and loading it could run code.") from None
     except Exception as error:  # a cut pickle fails in any number of ways

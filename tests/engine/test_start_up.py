@@ -8,6 +8,7 @@ import pytest
 
 from graph_proposer.serving import plugin
 from graph_proposer.serving.frontend import versions
+from graph_proposer.serving.frontend.options import Options
 from tests.engine import models
 from tests.engine.harness import run_engine
 from tests.support.heads import random_head
@@ -32,12 +33,13 @@ def configure(folders, **speculative):
         ({"bucket": [1]}, "no option 'bucket'. The options are backend, buckets"),
         ({"backend": "tpu"}, "no backend 'tpu' for cpu devices. Use auto, eager, replay, inductor"),
         ({"backend": "acl"}, "no backend 'acl' for cpu devices"),
-        ({"backend": ["eager"]}, "no backend"),
-        *(({"buckets": bad}, "must list positive request counts") for bad in (4, [], [0], [1.5], [True], "1,2")),
+        ({"backend": ["eager"]}, "backend must be the name of a backend"),
+        *(({"buckets": bad}, "must list positive request counts") for bad in (True, [], [0], [1.5], [True], "1;2")),
         ({"window": 0}, "window must be a positive number of tokens"),
         ({"window": 2**31}, "window is 2147483648, and its limit is 2147483647"),
-        *(({"audit": bad}, "audit must be a positive number of rounds") for bad in (0, True, "10")),
-        ({"strict": "true"}, "strict must be true or false"),
+        *(({"audit": bad}, "audit must be a positive number of rounds") for bad in (0, True, "ten")),
+        ({"strict": "very"}, "strict must be true or false"),
+        ({"torchair-mode": "ge", "torchair_mode": "ge"}, "torchair_mode is given twice"),
         ({"quantization": "int4"}, "quantization must be 'int8', not 'int4'"),
         ({"quantization": "int8", "backend": "replay"}, "replay backend has no int8 matmul. Drop"),
     ],
@@ -46,6 +48,24 @@ def configure(folders, **speculative):
 def test_bad_options(folders, options, message):
     with pytest.raises(ValueError, match=message):
         configure(folders, speculator_options=options)
+
+
+def test_options_mean_the_same_as_flags_and_in_yaml():
+    from vllm.engine.arg_utils import EngineArgs
+    from vllm.utils.argparse_utils import FlexibleArgumentParser
+
+    def parse(*flags):
+        arguments = EngineArgs.add_cli_args(FlexibleArgumentParser()).parse_args(list(flags))
+        return Options.parse(arguments.speculative_config["speculator_options"])
+
+    clean = {"buckets": [1, 2], "window": 512, "strict": True, "torchair_mode": "npugraph_ex", "backend": "inductor"}
+    typed = {"buckets+": "1,2", "window": "512", "strict": "True", "torchair-mode": "npugraph_ex"}
+    typed |= {"backend": "INDUCTOR", "audit": "null", "quantization": "None"}
+    flags = [part for name, value in typed.items() for part in (f"-sc.speculator_options.{name}", value)]
+    assert parse(*flags).model_dump() == Options().model_dump() | clean
+    in_yaml = clean | {"buckets": "1, 2", "window": "512", "strict": "yes", "check-checkpoint": None}
+    assert Options.parse(in_yaml) == parse(*flags)
+    assert Options.parse({"backend": None, "buckets": 4}) == Options(buckets=[4])
 
 
 def test_a_missing_head(folders, tmp_path):

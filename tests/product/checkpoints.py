@@ -38,6 +38,11 @@ def speculators(layer_config=TINY | {"hidden_act": "silu"}, **top):
     return renamed(HEAD, "midlayer", "layers.0")._replace(config=config | {"transformer_layer_config": inner} | top)
 
 
+def qkv_biases(prefix):
+    widths = {"q": 128, "k": 64, "v": 64}
+    return {f"{prefix}.self_attn.{name}_proj.bias": torch.linspace(-1, 1, width) for name, width in widths.items()}
+
+
 QK_NORMS = ones({"midlayer.self_attn.q_norm": 32, "midlayer.self_attn.k_norm": 32})
 PLAIN = "q_norm", "k_norm"
 EAGLE1 = changed(
@@ -91,9 +96,25 @@ SOUND = {
         ["fc.weight"], quantization_config={"quant_method": "gptq"},
     )),
     "eagle-1": ("eagle", EAGLE1),
+    "eagle-1 with a bias": ("eagle", changed(EAGLE1, {"fc.bias": torch.ones(64)})),
     "draft model": ("draft_model", TARGET),
     "tied draft model": ("draft_model", changed(TARGET, without=["lm_head"], tie_word_embeddings=True)),
 }  # fmt: skip
+
+NO_AUX = {"use_aux_hidden_state": False}
+LAYER = TINY | {"hidden_act": "silu"}
+# What start-up must set in each head's config.
+OVERRIDDEN = [
+    ({"norm_output": True}, changed(HEAD, eagle_config={"norm_output": True})),
+    ({"norm_before_residual": False}, speculators(LAYER | {"norm_before_residual": False})),
+    ({"eagle_config": NO_AUX}, changed(HEAD, without=["fc."], **NO_AUX)),
+    ({"norm_before_fc": True}, changed(HEAD, ones({"input_norm": 192}))),
+    ({"fc_norm": True}, changed(random_head(fc_norm=True), fc_norm=None)),
+    ({"mlp_bias": True}, changed(random_head(mlp_bias=True), mlp_bias=False)),
+    ({"attention_bias": True}, changed(random_head(attention_bias=True), attention_bias=None)),
+    ({"qkv_bias": True}, changed(EAGLE1, qkv_biases("layers.0"))),
+    ({"bias": False}, changed(EAGLE1, {"fc.bias": torch.ones(64)}, bias=True)),
+]
 
 PROBLEMS = [
     ("refused", "missing_d2t", "150 of the target's 256", changed(HEAD, without=["d2t"])),
@@ -111,7 +132,7 @@ PROBLEMS = [
     ("refused", "missing_tensors", '"bias"', changed(EAGLE1, bias=True)),
     ("refused", "missing_tensors", "'lm_head.weight'", changed(TARGET, without=["lm_head"])),
     ("refused", "left_over_tensors", "Qwen3", changed(HEAD, QK_NORMS)),
-    ("refused", "left_over_tensors", '"fc_norm"', changed(random_head(fc_norm=True), fc_norm=None)),
+    ("refused", "left_over_tensors", '"fc_norm"', changed(random_head(fc_norm=True), fc_norm=False)),
     ("refused", "wrong_shape", "head_dim", changed(HEAD, head_dim=None)),
     ("refused", "wrong_width", "hidden size 128, but", random_head(hidden_size=128)),
     ("refused", "aux_layers", "[9] do not exist", changed(HEAD, **{AUX: [2, 4, 9]})),
@@ -123,14 +144,19 @@ PROBLEMS = [
     ("refused", "unreadable", "'architectures'", changed(HEAD, architectures=None)),
     ("refused", "unreadable", "layer numbers", changed(HEAD, **{AUX: "2,4,5"})),
     ("refused", "unreadable", "hidden_size", changed(HEAD, hidden_size="64")),
-    ("fault", "ignored_tensors", "'fc.bias'", changed(EAGLE1, {"fc.bias": torch.ones(64)})),
-    ("fault", "ignored_tensors", '"mlp_bias"', changed(random_head(mlp_bias=True), mlp_bias=None)),
-    ("fault", "ignored_tensors", '"norm_before_fc"', changed(HEAD, ones({"input_norm": 192}))),
-    ("fault", "ignored_tensors", "'fc.weight'", changed(HEAD, eagle_config={"use_aux_hidden_state": False})),
-    ("fault", "ignored_tensors", "parallel", changed(HEAD, {"mask_hidden": torch.ones(192)})),
-    ("fault", "ignored_setting", "to [2, 3, 7]", changed(HEAD, eagle_config={AUX: [1, 2, 6]})),
-    ("fault", "ignored_setting", "use_last_layernorm", changed(HEAD, eagle_config={"use_last_layernorm": False})),
-    ("fault", "ignored_setting", "norm_output", changed(HEAD, eagle_config={"norm_output": True})),
+    ("refused", "unreadable", "limit is 4096", changed(TARGET, num_hidden_layers=10**9)),
+    ("refused", "unreadable", "limit is 4096", changed(HEAD, fc_norm=True, num_aux_hidden_states=10**9)),
+    ("refused", "unreadable", "limit is 100000", changed(HEAD, num_labels=10**9)),
+    ("refused", "unreadable", "limit is 2147483647", changed(HEAD, max_position_embeddings=10**400)),
+    ("refused", "ignored_tensors", "No setting gives", changed(HEAD, {"fc.bias": torch.ones(64)})),
+    ("refused", "ignored_tensors", "o_proj.bias: add zeros", changed(HEAD, qkv_biases("midlayer"))),
+    ("refused", "ignored_tensors", '"norm_before_fc"', changed(HEAD, ones({"input_norm": 192}), norm_before_fc=False)),
+    ("refused", "ignored_tensors", "'fc.weight'", changed(HEAD, eagle_config={"use_aux_hidden_state": False})),
+    ("refused", "ignored_tensors", "parallel", changed(HEAD, {"mask_hidden": torch.ones(192)})),
+    ("refused", "ignored_setting", "to [2, 3, 7]", changed(HEAD, eagle_config={AUX: [1, 2, 6]})),
+    ("refused", "ignored_setting", "use_last_layernorm", changed(HEAD, eagle_config={"use_last_layernorm": False})),
+    ("refused", "ignored_setting", "one value", changed(HEAD, eagle_config={"norm_output": True}, norm_output=False)),
+    ("refused", "ignored_setting", "remove any fc", changed(HEAD, use_aux_hidden_state=False)),
     ("fault", "bad_d2t", "different tokens", changed(HEAD, {"d2t": 0 * D2T, "t2d": T2D})),
     ("fault", "unknown_architecture", "'EagleQwen2ForCausalLM'", changed(EAGLE1, architectures=["Qwen2ForCausalLM"])),
     ("warning", "odd_d2t", "all zeros", changed(HEAD, {"d2t": 0 * D2T})),

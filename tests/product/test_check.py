@@ -1,14 +1,11 @@
-"""`graph-proposer check`, and the same checks at start-up. No engine starts."""
+"""`graph-proposer check`."""
 
-import hashlib
 import json
-import logging
 import os
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+import tracemalloc
+from importlib.metadata import version
 from pathlib import Path
 
-import huggingface_hub
 import pytest
 import torch
 from safetensors.torch import save_file
@@ -17,18 +14,22 @@ from graph_proposer.checkpoint import check as checking
 from graph_proposer.cli import main
 from tests.engine import models
 from tests.product.checkpoints import (
-    AUX,
+    EAGLE1,
     GLM,
     HEAD,
     KEPT,
+    OVERRIDDEN,
     PROBLEMS,
     QWEN3_5,
     SOUND,
     T2D,
     TARGET,
     changed,
+    qkv_biases,
+    speculators,
 )
 from tests.support.heads import random_head
+from tests.support.hub import NAME, serve_hub
 
 EXAMPLE = Path(__file__).parents[2] / "examples/smollm2-135m-eagle3"
 
@@ -93,9 +94,88 @@ def test_the_example_under_a_multimodal_target_with_tied_embeddings(check, tmp_p
     assert "[2, 15, 27] of the target's 30: the default" in capsys.readouterr().out
 
 
-def test_the_wrong_method(check, target, tmp_path):
-    report = check(target, models.save(HEAD, tmp_path), "--method", "graph_eagle")
-    assert '"graph_eagle3"' in only_problem(report)[2]
+@pytest.mark.parametrize(("overrides", "head"), OVERRIDDEN, ids=[str(*row[0]) for row in OVERRIDDEN])
+def test_an_override_is_told_and_writing_it_down_cures(check, target, tmp_path, overrides, head):
+    report = check(target, models.save(head, tmp_path))
+    outcome, _, text = only_problem(report)
+    assert (outcome, report["overrides"]) == ("warning", overrides) and json.dumps(*overrides) in text
+    assert check(target, models.save(changed(head, **overrides), tmp_path))["problems"] == []
+
+
+def test_the_cure_for_biases_on_q_k_and_v_only(check, target, tmp_path):
+    biases = qkv_biases("midlayer") | {"midlayer.self_attn.o_proj.bias": torch.zeros(64)}
+    assert check(target, models.save(changed(HEAD, biases, attention_bias=True), tmp_path))["problems"] == []
+
+
+@pytest.mark.parametrize("family", ["eagle3", "eagle", "mtp", "draft_model"])
+def test_every_wrong_method(check, target, tmp_path, family):
+    heads = {"eagle3": HEAD, "eagle": EAGLE1, "mtp": QWEN3_5, "draft_model": TARGET}
+    head = models.save(heads.pop(family), tmp_path)
+    for method in heads:
+        outcome, code, text = only_problem(check(target, head, "--method", f"graph_{method}"))
+        assert (outcome, code) == ("refused", "wrong_method") and f'"method" to "graph_{family}".' in text
+
+
+def test_a_draft_with_another_tokenizer(check, tmp_path):
+    target, draft = (models.save_with_tokenizer(TARGET, tmp_path / name) for name in ("target", "draft"))
+    assert check(target, draft)["problems"] == []
+    file = tmp_path / "draft/tokenizer.json"
+    tokenizer = json.loads(file.read_text())
+    tokenizer["model"]["vocab"] = {token: -index % 256 for token, index in tokenizer["model"]["vocab"].items()}
+    file.write_text(json.dumps(tokenizer))
+    outcome, code, text = only_problem(check(target, draft))
+    assert (outcome, code) == ("refused", "wrong_vocabulary") and "254 ids mean other tokens" in text
+
+
+def test_a_speculators_head_names_its_target(check, target, tmp_path):
+    head = speculators(norm_before_residual=True, speculators_config={"verifier": {"name_or_path": target}})
+    report = check(models.save(head, tmp_path))
+    assert (report["target"], report["family"], report["problems"]) == (target, "eagle3", [])
+
+
+def test_a_target_whose_depth_is_a_pattern(check, tmp_path):
+    config = {"model_type": "nemotron_h", "hybrid_override_pattern": "M-M*M-M*M-", "hidden_size": 64, "vocab_size": 256}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    assert check(tmp_path, models.save(HEAD, tmp_path / "head"))["aux_layers"]["ids"] == [2, 5, 7]
+
+
+def test_the_version(capsys):
+    with pytest.raises(SystemExit, match="0"):
+        main(["--version"])
+    assert capsys.readouterr().out == f"graph-proposer {version('graph-proposer')}\n"
+
+
+def nested(depth):
+    return ('{"a":' * depth + "1" + "}" * depth).encode()
+
+
+def with_length(header):
+    return len(header).to_bytes(8, "little") + header
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "length", "words"),
+    [
+        ("config.json", nested(100_000), None, "nested deeper than the limit of 32"),
+        ("config.json", nested(33), None, "nested deeper than the limit of 32"),
+        ("config.json", b"{", 10**9, "the limit is 16.0 MiB"),
+        ("config.json", b'{"a":[' + b"[]," * 3_000_000 + b"[]]}", None, "limit of 2,000,000"),
+        ("model.safetensors.index.json", b"{", 10**9, "the limit is 64.0 MiB"),
+        ("model.safetensors", with_length(nested(100_000)), None, "nested too deep"),
+        ("model.safetensors", (10**9 - 8).to_bytes(8, "little"), 10**9, "header is too big"),
+    ],
+    ids=range(7),
+)
+def test_past_a_limit(check, target, tmp_path, name, content, length, words):
+    check(target, models.save(HEAD, tmp_path))  # so that no import is counted
+    (tmp_path / name).write_bytes(content)
+    os.truncate(tmp_path / name, length or len(content))
+    tracemalloc.start()
+    try:
+        report, (_, peak) = check(target, tmp_path), tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert words in only_problem(report)[2] and peak < 32 * 2**20
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16, torch.float8_e4m3fn], ids=str)
@@ -173,6 +253,8 @@ def test_shards_and_what_befalls_them(check, target, tmp_path):
 def test_what_is_not_a_checkpoint(check, target, tmp_path):
     assert "There is no folder" in only_problem(check(target, tmp_path / "absent"))[2]
     assert "There is no config.json" in only_problem(check(target, tmp_path))[2]
+    models.save(HEAD, tmp_path / "eagle3")
+    assert "in the subfolder 'eagle3'" in only_problem(check(target, tmp_path))[2]
     (tmp_path / "config.json").write_text(json.dumps(HEAD.config), encoding="utf-8-sig")
     assert "byte order mark" in only_problem(check(target, tmp_path))[2]
     assert "is a file" in only_problem(check(target, tmp_path / "config.json"))[2]
@@ -186,107 +268,42 @@ def test_mtp(check, tmp_path, model, part):
     assert (outcome, code) == ("refused", "missing_tensors") and part in text
 
 
-@pytest.mark.parametrize("model", [TARGET, changed(GLM, without=["layers.8."])])
+@pytest.mark.parametrize("model", [TARGET, changed(GLM, without=["layers.8."]), changed(TARGET, num_mtp_modules=3)])
 def test_a_target_without_mtp(check, tmp_path, model):
     assert only_problem(check(models.save(model, tmp_path)))[1] == "no_mtp_head"
 
 
 @pytest.fixture
-def hub(tmp_path, monkeypatch):
-    """A Hub on this machine, with the one repository `owner/model`. Yields its folder and the bytes sent by file."""
-    folder, sent = tmp_path / "repository", {}
-    folder.mkdir()
-
-    class Handler(BaseHTTPRequestHandler):
-        def do_HEAD(self):
-            name = self.path.rpartition("/")[2]
-            if "/tree/" in self.path:
-                files = [{"type": "file", "path": file.name, "size": 1, "oid": "0"} for file in folder.iterdir()]
-                body = json.dumps(files).encode()
-            else:
-                body = (folder / name).read_bytes()
-            if span := self.headers["Range"]:
-                first, last = map(int, span.removeprefix("bytes=").split("-"))
-                body = body[first : last + 1]
-            self.send_response(206 if span else 200)
-            digest = hashlib.sha256(body).hexdigest()
-            for key, value in {"Content-Length": len(body), "ETag": digest, "X-Repo-Commit": "a" * 40}.items():
-                self.send_header(key, value)
-            self.end_headers()
-            return name, body
-
-        def do_GET(self):
-            name, body = self.do_HEAD()
-            sent.setdefault(name, []).append(len(body))
-            self.wfile.write(body)
-
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        endpoint = f"http://127.0.0.1:{server.server_port}"
-        template = endpoint + "/{repo_id}/resolve/{revision}/{filename}"
-        settings = {"ENDPOINT": endpoint, "HUGGINGFACE_CO_URL_TEMPLATE": template, "HF_HUB_CACHE": tmp_path / "cache"}
-        for key, value in (settings | {"HF_HUB_OFFLINE": False, "HF_HUB_DISABLE_IMPLICIT_TOKEN": True}).items():
-            monkeypatch.setattr(huggingface_hub.constants, key, value)
-        threading.Thread(target=server.serve_forever, args=[0.01]).start()
-        yield folder, sent
-        server.shutdown()
+def hub(tmp_path):
+    with serve_hub(tmp_path) as hub:
+        yield hub
 
 
 def test_of_a_target_on_the_hub_only_the_mtp_head_is_read(check, hub):
-    folder, sent = hub
+    folder, sent = hub.folder("main"), hub.sent
     broken = changed(GLM, {"model.layers.8.enorm.weight": torch.full([64], torch.nan)})
     save_shards(broken, folder, lambda name: not name.startswith(("model.layers.7.", "model.layers.8.")))
-    assert "enorm" in only_problem(check("owner/model"))[2]
+    assert "enorm" in only_problem(check(NAME))[2]
     head_bytes = sum(x.nbytes for name, x in GLM.tensors.items() if ".layers.8." in name)
-    assert "model-1.safetensors" not in sent and sum(sent["model-2.safetensors"]) < 1.1 * head_bytes
+    header = 100_001  # what huggingface_hub asks for, in the hope that it holds the header
+    assert "model-1.safetensors" not in sent and sum(sent["model-2.safetensors"]) < 1.1 * head_bytes + header
 
 
 def test_a_head_on_the_hub(check, target, hub):
-    models.save(changed(HEAD, {"d2t": KEPT, "t2d": T2D}), hub[0])
-    assert "Subtract arange" in only_problem(check(target, "owner/model"))[2]
+    """The mock sends no X-Linked-Size, like some mirrors."""
+    models.save(HEAD, hub.folder("main"))
+    assert check(target, NAME)["problems"] == []
+    models.save(changed(HEAD, {"d2t": KEPT, "t2d": T2D}), hub.folder("ids"))
+    assert "Subtract arange" in only_problem(check(target, NAME, "--head-revision", "ids"))[2]
+    file = Path(models.save(HEAD, hub.folder("cut")), "model.safetensors")
+    os.truncate(file, file.stat().st_size - 1)
+    assert "is truncated" in only_problem(check(target, NAME, "--head-revision", "cut"))[2]
+    models.save(HEAD, hub.folder("deep") / "eagle3")
+    assert "in the subfolder 'eagle3'" in only_problem(check(target, NAME, "--head-revision", "deep"))[2]
 
 
-@pytest.fixture
-def start_up(target, tmp_path, monkeypatch, caplog):
-    """Builds vLLM's speculative config, with the checks at the end of `configure`. Returns what they logged."""
-    monkeypatch.setenv("GRAPH_PROPOSER_HOST", "1")
-    from vllm.config import ParallelConfig
-    from vllm.engine.arg_utils import EngineArgs
-    from vllm.v1.worker.gpu.spec_decode.speculator_config import DraftModelSpeculatorConfig
-
-    from graph_proposer.serving.frontend import checkpoint as checks
-
-    stock = DraftModelSpeculatorConfig.configure.__func__
-
-    def configure(cls, spec):
-        stock(cls, spec)
-        checks.check_at_start_up(spec)
-
-    monkeypatch.setattr(DraftModelSpeculatorConfig, "configure", classmethod(configure))
-    monkeypatch.setattr(checks, "logger", logging.getLogger(__name__))  # vLLM's do not reach caplog
-    caplog.set_level(logging.INFO, __name__)
-
-    def run(head, **arguments):
-        caplog.clear()
-        speculative = {"method": "eagle3", "model": models.save(head, tmp_path), "num_speculative_tokens": 3}
-        engine = EngineArgs(target, skip_tokenizer_init=True, speculative_config=speculative, **arguments)
-        engine.create_speculative_config(engine.create_model_config(), ParallelConfig())
-        return [(record.levelname, record.message) for record in caplog.records if record.name == __name__]
-
-    return run
-
-
-@pytest.mark.slow
-def test_start_up_refuses_only_what_cannot_draft(start_up, monkeypatch):
-    ((level, summary),) = start_up(changed(HEAD, **{AUX: [1, 2, 3]}))
-    assert level == "INFO" and "[1, 2, 3] of the target's 8: not the default [2, 4, 5]" in summary
-    (level, warning), _ = start_up(changed(HEAD, eagle_config={AUX: [1, 2, 6]}))
-    assert level == "WARNING" and "FAULT" in warning and "vLLM ignores the auxiliary layers" in warning
-
-    unmapped = changed(HEAD, without=["d2t"])
-    with pytest.raises(ValueError, match="no d2t"):
-        start_up(unmapped)
-    assert "are not checked" in start_up(unmapped, load_format="dummy")[0][1]
-    monkeypatch.setattr(checking, "open_weights", lambda *arguments, **options: open("/"))  # noqa: SIM115
-    assert "were not checked" in start_up(unmapped)[0][1]
-    with pytest.raises(ValueError, match=r"hidden size 128, but .* has 64\. Use a head that was trained for"):
-        start_up(random_head(hidden_size=128))
+def test_a_head_inside_the_target_has_its_revision(check, hub):
+    models.save(changed(GLM, without=["layers.8."]), hub.folder("main"))
+    models.save(GLM, hub.folder("v1"))
+    assert only_problem(check(NAME))[1] == "no_mtp_head"
+    assert check(NAME, "--revision", "v1")["problems"] == check(NAME, NAME, "--revision", "v1")["problems"] == []

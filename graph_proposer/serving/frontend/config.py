@@ -15,9 +15,9 @@ from vllm.utils.import_utils import resolve_obj_by_qualname  # noqa: E402
 from graph_proposer.capture.backend import resolve_backend  # noqa: E402
 from graph_proposer.devices import check_quantization  # noqa: E402
 from graph_proposer.methods import METHODS  # noqa: E402
-from graph_proposer.serving.frontend.checkpoint import check_at_start_up  # noqa: E402
+from graph_proposer.serving.frontend.checkpoint import check_at_start_up, explain_wrong_method  # noqa: E402
 from graph_proposer.serving.frontend.options import Options  # noqa: E402
-from graph_proposer.serving.frontend.stock_class import FollowsStock, other_stock_class  # noqa: E402
+from graph_proposer.serving.frontend.stock_class import FollowsStock  # noqa: E402
 from graph_proposer.serving.metrics import publish_metrics  # noqa: E402
 
 logger = init_logger("vllm.graph_proposer")
@@ -41,6 +41,17 @@ def _keep_draft_through_sleep(model_config: Any) -> None:
         model_config.sleep_preserve_parameter_names = [*model_config.sleep_preserve_parameter_names, "draft.*"]
 
 
+def _follow_the_targets_revision(spec: Any) -> None:
+    """A head inside the target was trained with that revision of it, but vLLM would load the latest."""
+    target = spec.target_model_config
+    if spec.revision is not None:
+        return
+    if spec.model in (target.model, target.model_weights):
+        spec.revision, spec.code_revision = target.revision, spec.code_revision or target.code_revision
+    elif Path(target.model).parent.parent.name == "--".join(["models", *spec.model.split("/")]):
+        spec.model = target.model  # offline, vLLM has put the revision's folder in place of the target's name
+
+
 class GraphConfig(FollowsStock):
     """What every method adds to stock's config class."""
 
@@ -59,16 +70,18 @@ class GraphConfig(FollowsStock):
             check_quantization(backend, options.quantization)
         if spec.model is None:
             raise ValueError(f"{spec.custom_method} was given no head. {cls._name_a_head()}")
+        _follow_the_targets_revision(spec)
         try:
             super().configure(spec)
         except (OSError, ValueError) as error:
+            if explanation := explain_wrong_method(spec):
+                raise ValueError(explanation) from error
             if spec.draft_model_config is not None or Path(spec.model, "config.json").is_file():
                 raise
             raise ValueError(f"Cannot find the head {spec.model!r}. {cls._name_a_head()} vLLM said: {error}") from None
+        check_at_start_up(spec, refuse=options.check_checkpoint)
         _keep_draft_through_sleep(spec.target_model_config)
         publish_metrics()
-        if not other_stock_class(spec):
-            check_at_start_up(spec)
 
     @classmethod
     def adapt_draft_model_config(cls, spec: Any) -> None:

@@ -1,51 +1,67 @@
-"""`speculator_options` in `--speculative-config`."""
+"""`speculator_options` in `--speculative-config`.
+
+vLLM passes them on as they were typed, so from a dotted flag or YAML a number, a list or a null may come as text.
+"""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, fields
-from typing import Any
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
 MAX_WINDOW = 2**31 - 1  # lengths are int32
 
 
-def _is_count(value: object) -> bool:
-    return type(value) is int and value > 0
+def _no_bool(value: object) -> object:
+    if isinstance(value, bool):  # pydantic would count true as 1
+        raise ValueError
+    return value
 
 
-@dataclass(frozen=True)
-class Options:
-    backend: str = "auto"
-    buckets: list[int] | None = None  # None follows --compilation-config
-    quantization: str | None = None
-    window: int | None = None
-    torchair_mode: str = "ge"
-    strict: bool = False
-    audit: int | None = None  # every how many rounds of a bucket
+def _as_list(value: object) -> object:
+    if isinstance(value, str):
+        return value.strip("[]").replace(",", " ").split()
+    return [value] if isinstance(value, int) else value
+
+
+_Count = Annotated[int, BeforeValidator(_no_bool), Field(gt=0)]
+_Counts = Annotated[list[_Count], BeforeValidator(_as_list), Field(min_length=1)]
+_any_case = BeforeValidator(lambda value: value.strip().lower() if isinstance(value, str) else value)
+
+
+class Options(BaseModel):
+    """Each description ends the sentence "speculator_options.NAME must ..."."""
+
+    model_config = ConfigDict(frozen=True)
+
+    backend: Annotated[str, _any_case] = Field(default="auto", description="be the name of a backend")
+    # None follows --compilation-config.
+    buckets: _Counts | None = Field(default=None, description="list positive request counts, such as [1, 2, 8]")
+    quantization: Annotated[Literal["int8"] | None, _any_case] = Field(default=None, description="be 'int8'")
+    window: _Count | None = Field(default=None, le=MAX_WINDOW, description="be a positive number of tokens")
+    torchair_mode: Annotated[Literal["ge", "npugraph_ex"], _any_case] = Field(
+        default="ge", description="be 'ge' or 'npugraph_ex'"
+    )
+    strict: bool = Field(default=False, description="be true or false")
+    # Every how many rounds of a bucket.
+    audit: _Count | None = Field(default=None, description="be a positive number of rounds")
+    check_checkpoint: bool = Field(default=True, description="be true or false")
 
     @staticmethod
     def parse(given: Mapping[str, Any] | None) -> "Options":
-        known = [field.name for field in fields(Options)]
-        if unknown := [name for name in given or {} if name not in known]:
-            raise ValueError(f"speculator_options has no option {unknown[0]!r}. The options are {', '.join(known)}.")
-        return Options(**given or {})
-
-    def __post_init__(self) -> None:
-        buckets = self.buckets
-        if buckets is not None and not (isinstance(buckets, list | tuple) and buckets and all(map(_is_count, buckets))):
-            raise ValueError(
-                f"speculator_options.buckets must list positive request counts, such as [1, 2, 8], not {buckets!r}."
-            )
-        if self.window is not None and not _is_count(self.window):
-            raise ValueError(f"speculator_options.window must be a positive number of tokens, not {self.window!r}.")
-        if self.window is not None and self.window > MAX_WINDOW:
-            raise ValueError(
-                f"speculator_options.window is {self.window}, and its limit is {MAX_WINDOW}. "
-                "Leave it out to attend to the whole context."
-            )
-        if self.audit is not None and not _is_count(self.audit):
-            raise ValueError(f"speculator_options.audit must be a positive number of rounds, not {self.audit!r}.")
-        if not isinstance(self.strict, bool):
-            raise ValueError(f"speculator_options.strict must be true or false, not {self.strict!r}.")
-        for name, choices in (("quantization", (None, "int8")), ("torchair_mode", ("ge", "npugraph_ex"))):
-            if (value := getattr(self, name)) not in choices:
-                allowed = " or ".join(repr(choice) for choice in choices if choice)
-                raise ValueError(f"speculator_options.{name} must be {allowed}, not {value!r}.")
+        known, values = Options.model_fields, dict[str, Any]()
+        for typed, value in (given or {}).items():
+            name = str(typed).replace("-", "_")
+            if name not in known:
+                raise ValueError(f"speculator_options has no option {typed!r}. The options are {', '.join(known)}.")
+            if name in values:
+                raise ValueError(f"speculator_options.{name} is given twice, with a hyphen and with an underscore.")
+            if str(value).lower() not in ("none", "null"):  # which leave the default
+                values[name] = value
+        try:
+            return Options.model_validate(values)
+        except ValidationError as errors:
+            error = errors.errors()[0]
+        name = str(error["loc"][0])
+        if limit := error.get("ctx", {}).get("le"):
+            raise ValueError(f"speculator_options.{name} is {values[name]}, and its limit is {limit}.")
+        raise ValueError(f"speculator_options.{name} must {known[name].description}, not {values[name]!r}.")

@@ -1,0 +1,34 @@
+"""Which methods a checkpoint can be the draft of."""
+
+from graph_proposer.checkpoint import mtp
+from graph_proposer.checkpoint.config import Config
+from graph_proposer.checkpoint.draft_model import LAYER_KINDS
+from graph_proposer.checkpoint.layout import holds
+from graph_proposer.checkpoint.weights import Stored
+
+
+def evident_families(head: Config, tensors: dict[str, Stored]) -> list[str]:
+    """Empty where the files prove nothing. A whole model with an MTP head is of two."""
+    has_eagle3_names = any(name == "d2t" or "midlayer." in name or "layers.0.hidden_norm" in name for name in tensors)
+    if has_eagle3_names or (likely_family(head) == "eagle3" and not holds(tensors, "model.embed_tokens")):
+        return ["eagle3"]
+    if holds(tensors, "fc"):
+        return ["eagle"]
+    if holds(tensors, "model.fc"):  # an EAGLE head of either kind, saved with its module's prefix
+        return []
+    has_mtp = any(mtp.is_head_tensor(head, name) for name in tensors)
+    is_whole = any(holds(tensors, f"{model}.embed_tokens") for model in ("model", "model.language_model"))
+    return ["draft_model"] * is_whole + ["mtp"] * has_mtp
+
+
+def may_be_mtp(head: Config) -> bool:
+    """Some families publish the head apart, as a small model with no MTP in its tensors' names."""
+    return head.architecture not in LAYER_KINDS and likely_family(head) != "eagle3"
+
+
+def likely_family(head: Config) -> str:
+    """By the config as it was written: vLLM renames the architecture after the method that it was given."""
+    architecture = str(head.raw.get("architectures") or head.architecture)
+    if "Eagle3" in architecture or head.raw.keys() & {"draft_vocab_size", "speculators_model_type"}:
+        return "eagle3"
+    return "eagle" if "Eagle" in architecture or head.get("num_hidden_layers") == 1 else "draft_model"

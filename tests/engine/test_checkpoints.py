@@ -1,0 +1,136 @@
+"""What start-up does with a draft's checkpoint: it rewires, refuses or warns."""
+
+import json
+import re
+import sys
+
+import huggingface_hub
+import pytest
+
+from tests.engine import families, models
+from tests.engine.harness import assert_same_drafts, run_engine
+from tests.engine.test_configs import mxfp8_on_the_host, quantized  # noqa: F401
+from tests.engine.wiring import run_strictly
+from tests.product.checkpoints import AUX, EAGLE1, HEAD, TARGET, changed, qkv_biases
+from tests.support.heads import random_head
+from tests.support.hub import NAME, serve_hub
+
+pytestmark = pytest.mark.slow
+
+
+def configure(target, head, method="graph_eagle3", speculative=None, **arguments):
+    from vllm.config import ParallelConfig
+    from vllm.engine.arg_utils import EngineArgs
+
+    speculative = {"method": method, "model": head, "num_speculative_tokens": 3} | (speculative or {})
+    engine = EngineArgs(target, skip_tokenizer_init=True, speculative_config=speculative, **arguments)
+    return engine.create_speculative_config(engine.create_model_config(), ParallelConfig())
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    from vllm.transformers_utils import repo_utils
+
+    with serve_hub(tmp_path) as hub:
+        monkeypatch.setattr(repo_utils.hf_api(), "endpoint", huggingface_hub.constants.ENDPOINT)
+        repo_utils.list_repo_files.cache_clear()
+        yield hub
+
+
+def test_a_miswired_head_drafts_as_it_was_trained(folders, tmp_path):
+    misplaced = {"norm_before_residual": True, "norm_output": True}
+    unannounced = dict.fromkeys(("norm_before_fc", "fc_norm", "attention_bias", "mlp_bias"), True)
+    trained = random_head(**misplaced, **unannounced)
+    saved = changed(trained, eagle_config=misplaced, **dict.fromkeys(misplaced | unannounced))
+    run_strictly(folders["target"], models.save(saved, tmp_path)).assert_matches_reference(trained)
+
+
+def test_an_eagle_head_with_unannounced_biases(folders, tmp_path):
+    head = changed(families.eagle().draft, qkv_biases("layers.0"))
+    ours = run_strictly(folders["target"], models.save(head, tmp_path / "as published"), "graph_eagle")
+    cured = models.save(changed(head, qkv_bias=True), tmp_path / "cured")
+    assert_same_drafts(ours, run_engine(folders["target"], cured, "eagle"))
+
+
+def test_a_refusal_names_the_way_through(folders, tmp_path, log):
+    head = models.save(changed(HEAD, eagle_config={AUX: [1, 2, 6]}), tmp_path)
+    with pytest.raises(
+        ValueError, match=r'(?s)ignores the auxiliary layers.* to \[2, 3, 7\].*"check_checkpoint": false'
+    ):
+        configure(folders["target"], head)
+    configure(folders["target"], head, speculative={"speculator_options": {"check_checkpoint": False}})
+    assert re.search("WARNING.*FAULT.*ignores the auxiliary layers", log.text)
+
+
+def test_only_weights_that_will_load_are_judged(folders, tmp_path, log, monkeypatch):
+    def start(head, **arguments):
+        log.clear()
+        configure(folders["target"], models.save(head, tmp_path), **arguments)
+        return log.text
+
+    assert "[1, 2, 3] of the target's 8: not the default [2, 4, 5]" in start(changed(HEAD, **{AUX: [1, 2, 3]}))
+    assert 'sets "norm_output" to true' in start(changed(HEAD, eagle_config={"norm_output": True}))
+    unmapped = changed(HEAD, without=["d2t"])
+    with pytest.raises(ValueError, match="no d2t"):
+        start(unmapped)
+    assert "are not checked" in start(unmapped, load_format="dummy")
+    checking = sys.modules["graph_proposer.checkpoint.check"]
+    monkeypatch.setattr(checking, "open_weights", lambda *arguments, **options: open("/"))  # noqa: SIM115
+    assert "were not checked" in start(unmapped)
+    with pytest.raises(ValueError, match=r"hidden size 128, but .* has 64\. Use a head that was trained for"):
+        start(random_head(hidden_size=128))
+
+
+@pytest.mark.parametrize("family", ["eagle3", "eagle", "mtp", "draft_model"])
+def test_every_wrong_method_is_refused(folders, tmp_path, family):
+    only_mtp = changed(families.mimo().target, without=["model.layers.", "embed_tokens", "lm_head"])
+    heads = {"eagle3": HEAD, "eagle": EAGLE1, "mtp": only_mtp, "draft_model": TARGET}
+    head = models.save(heads.pop(family), tmp_path)
+    for method in heads:
+        with pytest.raises(ValueError, match=f'wrong_method: .* Set "method" to "graph_{family}"'):
+            configure(folders["target"], head, f"graph_{method}")
+
+
+@pytest.mark.parametrize("family", [families.qwen3_5, families.mimo, families.ernie])
+def test_an_unquantized_mtp_head_in_a_quantized_checkpoint(mxfp8_on_the_host, tmp_path, family):  # noqa: F811
+    whole = family().target
+    stored, plain = quantized(changed(whole, without=["mtp", "lm_head"]))
+    stored.config["quantization_config"]["config_groups"]["all"]["targets"] = ["Linear"]
+    head = {name: tensor for name, tensor in whole.tensors.items() if "mtp" in name or "lm_head" in name}
+    with pytest.raises(ValueError, match='Add these to "ignore"') as refusal:
+        configure(models.save(changed(stored, head), tmp_path), None, "graph_mtp")
+
+    listed = json.loads(re.search(r"config.json: (\[.*\])\.", str(refusal.value))[1])
+    cured = changed(stored, head, quantization_config=stored.config["quantization_config"] | {"ignore": listed})
+    run = run_strictly(models.save(cured, tmp_path / "cured"), None, "graph_mtp")
+    assert_same_drafts(run, run_strictly(models.save(changed(plain, head), tmp_path / "plain"), None, "graph_mtp"))
+
+
+def test_a_head_inside_the_target_takes_its_revision(hub, monkeypatch):
+    for revision in ("main", "v1", "v2"):
+        models.save(changed(families.mimo().target, release=revision), hub.folder(revision))
+
+    def release(head, **speculative):
+        return configure(NAME, head, "graph_mtp", speculative, revision="v1").draft_model_config.hf_config.release
+
+    assert (release(None), release(NAME), release(None, revision="v2")) == ("v1", "v1", "v2")
+    for revision in ("main", "v1"):
+        huggingface_hub.snapshot_download(NAME, revision=revision)
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    assert (release(None), release(NAME)) == ("v1", "v1")
+
+
+@pytest.mark.parametrize("is_offline", [False, True])
+def test_weights_in_a_download_dir(folders, hub, tmp_path, log, monkeypatch, is_offline):
+    models.save(HEAD, hub.folder("main"))
+    models.save(changed(HEAD, without=["d2t"]), hub.folder("unmapped"))
+    for revision in ("main", "unmapped"):  # as an earlier start left them
+        huggingface_hub.hf_hub_download(NAME, "config.json", revision=revision)
+        huggingface_hub.hf_hub_download(NAME, "model.safetensors", revision=revision, cache_dir=tmp_path / "weights")
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", is_offline)
+    hub.sent.clear()
+    configure(folders["target"], NAME, download_dir=str(tmp_path / "weights"))
+    assert "mapped by d2t" in log.text and "FAULT" not in log.text
+    assert len(hub.sent.get("model.safetensors", [])) <= 1  # vLLM asks for the header, to learn the dtype
+    with pytest.raises(ValueError, match="no d2t"):
+        configure(folders["target"], NAME, speculative={"revision": "unmapped"}, download_dir=str(tmp_path / "weights"))
