@@ -7,6 +7,7 @@ from typing import Literal, NamedTuple, get_args
 from graph_proposer.plan import Fallback
 
 AuditResult = Literal["passed", "mismatch", "skipped"]
+StockMode = Literal["full", "piecewise", "eager"]
 Series = tuple[str, ...]  # a metric's name, then the value of each of its labels
 
 
@@ -23,6 +24,7 @@ COUNTERS = {
     "padded_rows": Metric(["bucket"], "Rows of replayed graphs that held no request."),
     "audits": Metric(["result"], "Rounds that were also run eagerly and compared.", get_args(AuditResult)),
     "captures": Metric([], "Attempts to capture a draft graph."),
+    "stock_rounds": Metric(["mode"], "Rounds that vLLM's stock speculator drafted.", get_args(StockMode)),
 }
 GAUGES = {
     "backend": Metric(["backend", "reason"], "1 for the backend that drafts, and why if it is not the one asked for."),
@@ -68,6 +70,9 @@ class Counts:
     def capture(self) -> None:
         self.captures += 1
         self._add("captures")
+
+    def stock_round(self, mode: StockMode) -> None:
+        self._add("stock_rounds", mode)
 
     def serving_with(self, buckets: Sequence[int]) -> None:
         """The buckets that have a graph now."""

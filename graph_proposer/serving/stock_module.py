@@ -19,26 +19,26 @@ from graph_proposer.swap import swapped
 
 class StockModule(Reference):
     def __init__(self, model: Any, attentions: Sequence[Any], vllm_config: Any) -> None:
-        self._model, self._attentions, self._vllm_config = model, attentions, vllm_config
+        self.model, self.attentions, self.vllm_config = model, attentions, vllm_config
 
     def combine(self, states: Tensor) -> Tensor:
-        with forward_context(self._vllm_config, len(states)):
-            combined: Tensor = getattr(self._model, "combine_hidden_states", torch.clone)(states)
+        with forward_context(self.vllm_config, len(states)):
+            combined: Tensor = getattr(self.model, "combine_hidden_states", torch.clone)(states)
         return combined
 
     def logits(self, states: Tensor) -> Tensor:
-        with forward_context(self._vllm_config, len(states)):
-            logits: Tensor = self._model.compute_logits(states)
+        with forward_context(self.vllm_config, len(states)):
+            logits: Tensor = self.model.compute_logits(states)
         return logits
 
     def __call__(self, tokens: Tensor, hidden: Tensor | None, last_position: int) -> Pass:
         seen: list[tuple[Tensor, ...]] = []
         positions = torch.arange(len(tokens), device=tokens.device).clamp(max=last_position)
         inputs = {"input_ids": tokens.int(), "positions": positions}
-        with ExitStack() as stack, forward_context(self._vllm_config, len(tokens)):
-            for attention in self._attentions:
+        with ExitStack() as stack, forward_context(self.vllm_config, len(tokens)):
+            for attention in self.attentions:
                 stack.enter_context(swapped(attention, "forward", partial(_attend, attention, seen.append)))
-            result = self._model(**inputs, **{} if hidden is None else {"hidden_states": hidden.clone()})
+            result = self.model(**inputs, **{} if hidden is None else {"hidden_states": hidden.clone()})
         states, hiddens = result if isinstance(result, tuple) else (result, result)
         keys, values, attended = zip(*seen, strict=True)
         return Pass(torch.stack(keys), torch.stack(values), attended[-1][-1], states[-1], hiddens[-1])

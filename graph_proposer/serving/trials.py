@@ -20,7 +20,6 @@ from graph_proposer.selfcheck.judge import Judge
 from graph_proposer.selfcheck.ladder import Parts, StepDown, choose_graphs, choose_parts
 from graph_proposer.selfcheck.picks import GreedyPicks
 from graph_proposer.selfcheck.probe import Probes
-from graph_proposer.selfcheck.reference import compare_with_reference
 from graph_proposer.serving.buckets import default_buckets, draft_schedule
 from graph_proposer.serving.cache import DraftCache
 from graph_proposer.serving.frontend.options import Options
@@ -97,7 +96,7 @@ class Trials:
         probes, judge = self._probes(dispatcher), self._judge(dispatcher)
         try:
             with probes.borrowing(), self._ranks.in_lockstep():
-                verdicts = compare_with_reference(self._module, probes, judge, self._options.window)
+                verdicts = self._heads.draft.family.compare(self._module, probes, judge, self._options.window)
                 if not all(verdict.is_judged for verdict in verdicts):
                     self._status.overflow.warn()
                 if not any(verdict.is_judged for verdict in verdicts):

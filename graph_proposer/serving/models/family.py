@@ -10,6 +10,8 @@ from graph_proposer.draft.head import Head
 from graph_proposer.draft.weights import HeadWeights
 from graph_proposer.rounds.base import Round
 from graph_proposer.rounds.stepwise import StepwiseRound
+from graph_proposer.selfcheck.judge import Verdict
+from graph_proposer.selfcheck.reference import compare_with_reference
 from graph_proposer.serving.models.lender import Lender
 
 
@@ -18,6 +20,8 @@ class Family(NamedTuple):
     borrow: Callable[["LoadedDraft", Lender], HeadWeights]
     layers: Callable[[Any], list[Any]] = lambda model: list(model.model.layers)  # the module's decoder layers
     round: Callable[..., Round] = StepwiseRound
+    # Holds the eager round to vLLM's module. It is given a StockModule, the probes, the judge and the window.
+    compare: Callable[..., list[Verdict]] = compare_with_reference
 
 
 class LoadedDraft(NamedTuple):
