@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
+from weakref import WeakSet
 
 import torch
 import torch_npu
@@ -59,8 +60,7 @@ class AclBackend(Backend):
     def __init__(self, update_stream: Any = None, on_any_rank: Callable[[bool], bool] = bool) -> None:
         self._update_stream = torch_npu.npu.Stream() if update_stream is None else update_stream
         self._on_any_rank = on_any_rank
-        # Not the target's pool, so its replays cannot overwrite our outputs.
-        self._pool = torch_npu.npu.graph_pool_handle()
+        self._graphs: WeakSet[Any] = WeakSet()
         self._workspace: Tensor | None = None
 
     def capture(self, function: Function[BuffersT], buffers: BuffersT, host_lengths: HostLengths) -> Replay:
@@ -82,25 +82,34 @@ class AclBackend(Backend):
 
     def _record(self, function: Function[BuffersT], buffers: BuffersT, host_lengths: HostLengths) -> AclGraph:
         graph, tasks = torch_npu.npu.NPUGraph(), list[Task]()
+        # Our graphs share a pool. It is not the target's, whose replays could overwrite our outputs. A pool ends with
+        # its last graph, so `sibling` holds one through the capture, and a new pool gets a new workspace.
+        if (sibling := next(iter(self._graphs), None)) is None:
+            self._workspace = None
+        pool = torch_npu.npu.graph_pool_handle() if sibling is None else sibling.pool()
         record_task = partial(self._record_task, tasks, attention_lengths(host_lengths))
         with (
             # torch.npu.graph stays on its own stream if the capture fails to begin or to end.
             torch_npu.npu.stream(torch_npu.npu.current_stream()),
-            torch_npu.npu.graph(graph, pool=self._pool),
+            torch_npu.npu.graph(graph, pool=pool),
             SubstituteAttention(host_lengths, record_task),
         ):
             outputs = function(buffers, host_lengths)
+        self._graphs.add(graph)
         return AclGraph(graph, tasks, outputs, len(host_lengths), self._update_stream)
 
     def _record_task(
         self, tasks: list[Task], lengths: list[int], tensors: tuple[Tensor, ...], options: dict[str, Any]
     ) -> tuple[Tensor, Tensor]:
-        if options.get("input_layout") != "BSND" or not options.get("softmax_lse_flag"):
-            raise ValueError("The acl backend captures attention only in the BSND layout, with its log-sum-exp.")
+        if options.get("input_layout") not in ("TND", "BSND") or not options.get("softmax_lse_flag"):
+            raise ValueError(
+                "The acl backend captures attention only in the TND and BSND layouts, with its log-sum-exp."
+            )
         # A group holds the one operator, so everything is allocated before it.
         query = tensors[0]
-        num_rows, query_len, heads, _ = query.shape
-        out, lse = torch.empty_like(query), query.new_empty(num_rows, heads, query_len, 1, dtype=torch.float32)
+        # [tokens, heads, 1] in TND, and [rows, heads, query_len, 1] in BSND.
+        lse_shape = len(query), query.shape[-2], *query.shape[1:-2], 1
+        out, lse = torch.empty_like(query), query.new_empty(lse_shape, dtype=torch.float32)
         workspace = torch_npu._npu_fused_infer_attention_score_get_max_workspace(
             *tensors, **options, **{LENGTHS: lengths}
         )

@@ -107,6 +107,16 @@ def test_buckets_share_one_pool_and_one_workspace():
 
 
 @needs_stand_in
+def test_a_dropped_first_bucket_does_not_take_the_later_ones_with_it():
+    backend = AclBackend()
+    rig = ascend_rig(small_head(), 3, backend, [4])
+    rig.proposer.dispatcher.drop(4)
+    rig.proposer.dummy_run(backend, [1, 2], show_progress=False)
+    matrix.every_accepted_count(Simulation(rig))
+    assert list(rig.proposer.counts.replays) == [2]
+
+
+@needs_stand_in
 def test_out_of_streams_keeps_the_buckets_so_far(caplog):
     stand_in.state.graphs_left, stream = 2, torch_npu.npu.current_stream()
     dispatcher = draft(buckets=[1, 2, 4, 8])

@@ -123,7 +123,7 @@ BREACHES = {
     "contiguous": lambda: attend(stride=2),
     "head counts": lambda: attend(query=(2, 1, 130, 64)),
     "head size of at most 512": lambda: attend(query=(2, 1, 4, 576), cache=(4, 128, 1152)),
-    "128 or 192 in TND": lambda: attend(query=(2, 4, 64), input_layout="TND", actual_seq_lengths=[1, 2]),
+    "256 in TND": lambda: attend((2, 4, 272), (4, 128, 544), input_layout="TND", actual_seq_lengths=[1, 2]),
     "a cache .blocks": lambda: attend(cache=(4, 128, 2, 64)),
     "multiple of 16": lambda: attend(cache=(4, 24, 128)),
     "one length a row": lambda: attend(actual_seq_lengths_kv=[1, 1, 1]),

@@ -4,14 +4,12 @@ import gc
 import sys
 from functools import partial, wraps
 from importlib import import_module
-from types import ModuleType, SimpleNamespace
+from types import ModuleType
 
 import torch
 import torch_npu
 import triton.language as tl
-from torch.utils._python_dispatch import _disable_current_modes
 from triton.language.semantic import TritonSemantic
-from triton.runtime.interpreter import GridExecutor
 
 from tests.ascend.support import stand_in
 
@@ -52,21 +50,6 @@ def _on_cpu(factory):
     return create
 
 
-def _capturable(launch):
-    """The interpreter works on raw memory, so a graph has to record a Triton kernel as one step."""
-
-    def launch_unseen(*args, **kwargs):
-        with torch._C.DisableTorchFunction(), _disable_current_modes():
-            launch(*args, **kwargs)
-
-    def record(*args, **kwargs):
-        if stand_in.state.capturing:
-            stand_in.state.capturing.steps.append(SimpleNamespace(rerun=partial(launch_unseen, *args, **kwargs)))
-        launch_unseen(*args, **kwargs)
-
-    return record
-
-
 def prepare():
     for name in ("acl", "acl.rt", "fla_npu", "fla_npu.ops", "fla_npu.ops.ascendc"):
         sys.modules[name] = _AbsentModule(name)
@@ -94,7 +77,6 @@ def prepare():
     torch_npu.npu.max_memory_allocated = torch_npu.npu.memory_allocated = lambda device=None: 0
     stand_in.Stream.wait_event = lambda self, event: None
     stand_in.Stream.record_event = lambda self, event=None: event or Event()
-    GridExecutor.__call__ = _capturable(GridExecutor.__call__)
     tl.debug_barrier = lambda: None
     TritonSemantic.binary_op_sanitize_overflow_impl = lambda *args: None  # a device checks only in debug builds
 

@@ -4,6 +4,7 @@ The vendor's shape functions check almost nothing, so each kernel refuses what i
 The dispatcher leaves out arguments that equal their default, and an argument that a kernel does not know raises.
 """
 
+from collections import Counter
 from importlib import import_module
 
 import torch
@@ -14,6 +15,8 @@ from tests.ascend.support import expert_kernels
 HALF = torch.float16, torch.bfloat16
 FLOAT = *HALF, torch.float32
 WORKSPACE_BYTES_A_ROW = 64
+CUBE_CORES = 20
+TILINGS = Counter()  # "split": the calls in which a device would share one context among its cores
 _library, _ge_library = (torch.library.Library(namespace, "IMPL") for namespace in ("npu", "air"))
 
 
@@ -31,24 +34,30 @@ def attention(
     block_table=None, actual_seq_lengths=None, actual_seq_lengths_kv=None, atten_mask=None, sparse_mode=0,
     softmax_lse_flag=False, pre_tokens=2**31 - 1, next_tokens=2**31 - 1,
 ):  # fmt: skip
-    """BSND at one query a row, which the round uses, and TND, which vllm-ascend's own layers do."""
+    """BSND at one query a row, by the documentation. TND by CANN's tiling and kernel source, which allow more."""
     kv_heads, (*_, heads, dim) = num_key_value_heads or num_heads, query.shape
     lengths = actual_seq_lengths_kv
     require(query.dtype in HALF and query.dtype == key.dtype == value.dtype, "one dtype, float16 or bfloat16")
-    require(all(tensor.is_contiguous() for tensor in (query, key, value)) or input_layout == "TND", "contiguous")
     require(key.shape == value.shape and key.numel() < 2**31, "keys and values of one shape, under 2 ** 31 elements")
     require(heads == num_heads <= 256 and heads % kv_heads == 0 and heads <= 64 * kv_heads, "head counts")
-    require(lengths is not None and all(0 <= length <= 262_144 for length in lengths), "lengths of 0 to 262,144")
+    require(lengths is not None and min(lengths) >= 0, "a length for each row")
     require(pre_tokens >= max(lengths), "no window")
     if input_layout == "BSND":
         require(query.dim() == 4 and query.shape[1] == 1 and block_table is not None, "one query a row, paged")
+        require(all(tensor.is_contiguous() for tensor in (query, key, value)), "contiguous")
+        require(max(lengths) <= 262_144, "contexts of at most 262,144")
         require(dim <= 512, "a head size of at most 512")
         require(atten_mask is None and sparse_mode == 0, "no mask at one query a row")
         ends = list(range(1, len(query) + 1))
+        TILINGS["split"] += len(ends) * kv_heads < CUBE_CORES and max(lengths) > 2 * 8192
     else:
         require(input_layout == "TND" and query.dim() == 3, "the layout BSND or TND")
-        require(dim in (128, 192), "a head size of 128 or 192 in TND")
+        require(dim <= 256, "a head size of at most 256 in TND")
+        require(block_table is None or key[0].is_contiguous(), "a cache that is strided in its blocks alone")
+        require(len(key) * key.stride(0) <= 2**32, "offsets into the cache that fit 32 bits")
         ends = list(actual_seq_lengths)
+        share = len(ends) * kv_heads / CUBE_CORES
+        TILINGS["split"] += share <= 0.8 and max(lengths) >= (1024 if share <= 0.4 else 512 * CUBE_CORES)
         require(ends[-1] == len(query) and ends == sorted(ends), "query lengths that are cumulative and end at T")
         require((sparse_mode, atten_mask is None) in ((0, True), (3, False)), "a mask with sparse_mode 3 only")
         require(atten_mask is None or atten_mask.shape == (2048, 2048), "a mask of 2048 by 2048")

@@ -72,7 +72,9 @@ def import_torch_npu():
     _torchair.FinalizeGraphEngine = lambda: None
     _torchair.check_cann_compat = lambda op_type, inputs, attrs: ""
 
-    from tests.ascend.support import kernels, stand_in
+    from tests.ascend.support import flash_attention, kernels, stand_in, triton_on_cpu
 
     kernels.register()
+    flash_attention.install()
+    triton_on_cpu.install()
     stand_in.install()

@@ -5,20 +5,24 @@ has been updated and its event recorded. What would hang or race on a device rai
 `torch.npu.graph`, the context manager, stays the real one.
 """
 
+from collections import defaultdict
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from itertools import count
 from types import SimpleNamespace
+from weakref import WeakSet
 
 import torch
 import torch_npu
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
 from graph_proposer.capture.host_sync import forbid_host_sync
 from graph_proposer.capture.replay import Recorder
+from tests.ascend.support import launches
 
 
 class ProtocolError(AssertionError):
@@ -54,13 +58,27 @@ class State:
         self.refuses_host_reads = True
 
 
+class Pool:
+    """torch_npu frees a pool once it has no graph and no tensor. With tensors alone, it can never be used again."""
+
+    def __init__(self):
+        self.graphs, self.memory = WeakSet(), []
+
+    def join(self, graph):
+        self.memory = [storage for storage in self.memory if not storage.expired()]
+        require(self.graphs or not self.memory, "a pool whose graphs have all gone is used again while it holds memory")
+        self.graphs.add(graph)
+
+
 state = State()
+_pools = defaultdict(Pool)
 _pool_ids = count(1)
 
 
 @dataclass(eq=False)
 class Task:
     rerun: object  # its last arguments stay until an update replaces them
+    captured: object
     event: object
     updated: bool = False
 
@@ -119,20 +137,23 @@ class StreamRecorder(Recorder):
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         if func.namespace == "c10d":  # gloo runs beside the host, and returns last what there is to wait for
             launch = partial(func, *args, **kwargs or {})
-            self.launches.append(SimpleNamespace(rerun=lambda: tree_leaves(launch())[-1].wait()))
+            self.launches.append(
+                SimpleNamespace(name="collective", count=1, rerun=lambda: tree_leaves(launch())[-1].wait())
+            )
             return launch()
-        if func.is_view and func._can_decompose():  # such as `to` or `reshape`, which may have to copy after all
+        if run := launches.parts_of(func):  # a stream sees only what is launched
             with self:
-                return func.decompose(*args, **kwargs or {})
-        if func.namespace != "vllm":
-            return super().__torch_dispatch__(func, types, args, kwargs)
-        with self:  # Python behind an operator's name: a stream sees only what it launches
-            return func._op_dk(torch._C.DispatchKey.CPU, *args, **kwargs or {})
+                return run(*args, **kwargs or {})
+        result = super().__torch_dispatch__(func, types, args, kwargs)
+        if not any(each.alias_info for each in func._schema.returns):
+            _pools[state.capturing.pool()].memory += map(StorageWeakRef, launches.storages(result))
+        return result
 
 
 class NPUGraph:
     def capture_begin(self, pool=None, capture_error_mode="global"):
         require(state.capturing is None, "one capture at a time")
+        _pools[pool := pool or graph_pool_handle()].join(self)
         state.capturing, self._pool, self.awaited, self.reset_event = self, pool, None, None
         self._modes = ExitStack()
         self.steps = self._modes.enter_context(StreamRecorder()).launches
@@ -150,11 +171,27 @@ class NPUGraph:
     def replay(self):
         require(state.stalled is None, "missed update: the last replay still waits")
         state.replays += 1
+        launches.note_replay(self.steps)
         state.stalled = Stalled(self.steps).__enter__()
         state.stalled.resume()
 
     def pool(self):
         return self._pool
+
+
+def launch_unseen(name, run, count=1):
+    """For what launches without torch's dispatcher, as Triton does. A graph records it as one step."""
+
+    def rerun():
+        with torch._C.DisableTorchFunction(), _disable_current_modes():
+            run()
+
+    require(state.stalled is None, f"missed update: the device hangs before {name}")
+    if state.capturing:
+        state.capturing.steps.append(SimpleNamespace(name=name, count=count, rerun=rerun))
+    else:
+        launches.note_eager(name, count)
+    rerun()
 
 
 def graph_task_group_begin(stream):
@@ -167,7 +204,7 @@ def graph_task_group_begin(stream):
 def graph_task_group_end(stream):
     graph, start, state.group_start = state.capturing, state.group_start, None
     require(len(graph.steps) == start + 1, "a group holds exactly one operator")
-    graph.steps[start] = Task(graph.steps[start].rerun, graph.awaited)
+    graph.steps[start] = Task(graph.steps[start].rerun, graph.steps[start], graph.awaited)
     graph.awaited = None
     return graph.steps[start]
 
