@@ -28,6 +28,10 @@ class Batch(NamedTuple):
 
     progress: Progress
 
+    def context_lens(self) -> Tensor:
+        """[num_reqs] int32: positions before this step's. Unlike the host's, they are always exact."""
+        return self.seq_lens - (self.query_ends - self.query_starts)
+
     def shifted_tokens(self) -> Tensor:
         """[num_tokens]: for each surviving position, the token that follows it."""
         tokens = self.token_ids.roll(-1).clamp(min=0).long()

@@ -62,6 +62,16 @@ class GatherReader(Reader):
         return keys, values, visible
 
 
+def read_in_pieces(reader: Reader, context: Context, query: Tensor, positions: int) -> Attended:
+    """A portable reader's result, with only about `positions` of each context gathered at a time."""
+    blocks, parts = -(-positions // reader.block_size), list[Attended]()
+    for index, table in enumerate(context.block_table.split(blocks, 1)):
+        lengths = context.lengths - index * blocks * reader.block_size
+        parts.append(reader.open(context._replace(block_table=table, lengths=lengths))(query))
+    outs, lses = torch.stack([part.out for part in parts]), torch.stack([part.lse for part in parts])
+    return Attended((outs * lses.softmax(0)[..., None]).sum(0), lses.logsumexp(0))
+
+
 def _attend(keys: Tensor, values: Tensor, visible: Tensor, first_visible: Tensor | None, query: Tensor) -> Attended:
     _, query_len, heads, dim = query.shape
     scores = group_heads(query.float(), keys.shape[1]) @ keys.mT * dim**-0.5

@@ -13,14 +13,19 @@ from graph_proposer.attention.window import Window
 class LayerAttention:
     """Call it first with the fresh positions, and then with each drafted one.
 
-    `visible` [num_reqs, length] masks the fresh positions. The context starts at position `first` [num_reqs].
+    `start_tail` takes the fresh keys and values. The context starts at position `first` [num_reqs].
     A sliding window must be long enough to hold any tail.
     """
 
     def __init__(
-        self, reader: Reader, context: Context, visible: Tensor, sliding_window: int | None, first: Tensor
+        self,
+        reader: Reader,
+        context: Context,
+        start_tail: Callable[[Tensor, Tensor], Tail],
+        sliding_window: int | None,
+        first: Tensor,
     ) -> None:
-        self._visible = visible
+        self._start_tail = start_tail
         self._tail: Tail | None = None
         if sliding_window is None:
             read = reader.open(context)
@@ -32,7 +37,7 @@ class LayerAttention:
         """All are [num_reqs, length, heads, dim], but for the queries' `positions` [num_reqs, length]."""
         if self._tail is None:
             self.fresh = keys, values
-            self._tail = Tail.of_fresh(keys, values, self._visible)
+            self._tail = self._start_tail(keys, values)
         else:
             self._tail = self._tail.extended(keys, values)
         return self._tail.attend(query, self._read(query, positions))

@@ -20,7 +20,7 @@ class Context(NamedTuple):
 
 
 class Attended(NamedTuple):
-    """Attention over the context alone. An empty context gives zeros and an `lse` of about HIDDEN."""
+    """Attention over the context alone. An empty context may give anything, even NaN."""
 
     out: Tensor  # [num_reqs, query_len, heads, dim]
     lse: Tensor  # [num_reqs, query_len, heads] float32: the log-sum-exp of the scaled scores
@@ -36,6 +36,9 @@ class Reader(Protocol):
     keys: Tensor  # [blocks, block_size, kv_heads, dim] with any strides, as is `values`: views of the owner's cache
     values: Tensor
     block_size: int
+    # If set, it does what a graph cannot hold. Call it before each replay, with the real rows' context lengths and the
+    # padded number of rows. Several layers may have the same one.
+    before_replay: Callable[[Tensor, int], None] | None = None
 
     def open(self, context: Context) -> Read:
         """Do once what the k reads of a round have in common."""

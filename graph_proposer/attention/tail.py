@@ -1,6 +1,6 @@
 """Attention over the tail: the positions of this round, which are not in the cache."""
 
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -17,36 +17,58 @@ def ungroup_heads(x: Tensor, query_len: int) -> Tensor:
     return torch.unflatten(x, 2, (query_len, -1)).transpose(1, 2).flatten(2, 3)
 
 
-class Tail(NamedTuple):
-    keys: Tensor  # [num_reqs, length, kv_heads, dim]
-    values: Tensor  # [num_reqs, length, kv_heads, dim]; zero where hidden
-    visible: Tensor  # [num_reqs, length] bool
+class TailShape(NamedTuple):
+    """What the layers of a round have in common."""
 
-    @staticmethod
-    def of_fresh(keys: Tensor, values: Tensor, visible: Tensor) -> "Tail":
-        # A rejected or padded row may hold anything, and a weight of zero does not cancel NaN.
-        return Tail(keys, torch.where(visible[:, :, None, None], values, 0), visible)
+    num_visible: Tensor  # [num_reqs] int32: the fresh positions that count. The others may hold NaN
+    context_lens: Tensor  # [num_reqs] int32; where it is 0, so may whatever was read from the context
+    room: int  # the most drafted positions
 
-    def extended(self, key: Tensor, value: Tensor) -> "Tail":
-        """With one drafted position more: [num_reqs, 1, kv_heads, dim]."""
-        visible = torch.cat([self.visible, torch.ones_like(self.visible[:, :1])], 1)
-        return Tail(torch.cat([self.keys, key], 1), torch.cat([self.values, value], 1), visible)
+
+class Tail(Protocol):
+    """The fresh positions, then the drafted ones. Keys and values are [num_reqs, length, kv_heads, dim]."""
+
+    def extended(self, keys: Tensor, values: Tensor) -> "Tail":
+        """With more drafted positions."""
 
     def attend(self, query: Tensor, context: Attended) -> Tensor:
-        """Attention over context and tail together. Queries are the tail's last visible row, or all of its rows.
+        """Attention over context and tail together, for queries [num_reqs, query_len, heads, dim].
 
-        The context joins the tail's softmax as one more key, whose score is its `lse` and whose value is its `out`.
+        Several queries before anything is drafted are the fresh positions', and causal. Any other sees the whole tail.
         """
+
+
+class PlainTail(NamedTuple):
+    keys: Tensor
+    values: Tensor  # zero where hidden
+    visible: Tensor  # [num_reqs, length] bool
+    has_context: Tensor  # [num_reqs, 1, 1, 1] bool
+    has_drafts: bool = False
+
+    @staticmethod
+    def of_fresh(keys: Tensor, values: Tensor, shape: TailShape) -> "PlainTail":
+        visible = torch.arange(keys.shape[1], device=keys.device, dtype=torch.int32) < shape.num_visible[:, None]
+        values = torch.where(visible[:, :, None, None], values, 0)  # a weight of zero does not cancel NaN
+        return PlainTail(keys, values, visible, shape.context_lens[:, None, None, None] > 0)
+
+    def extended(self, keys: Tensor, values: Tensor) -> "PlainTail":
+        visible = torch.cat([self.visible, self.visible.new_ones(keys.shape[:2])], 1)
+        keys, values = torch.cat([self.keys, keys], 1), torch.cat([self.values, values], 1)
+        return PlainTail(keys, values, visible, self.has_context, has_drafts=True)
+
+    def attend(self, query: Tensor, context: Attended) -> Tensor:
+        """The context joins the tail's softmax as one more key, whose score is its `lse` and whose value its `out`."""
         _, query_len, heads, dim = query.shape
         _, length, kv_heads, _ = self.keys.shape
         visible = self.visible[:, None, None]
-        if query_len > 1:
+        if query_len > 1 and not self.has_drafts:
             group, device = heads // kv_heads, query.device
             firsts = torch.arange(length, device=device) * group  # each position's first row among the grouped ones
             visible = visible & (firsts <= torch.arange(query_len * group, device=device)[:, None])
         scores = group_heads(query.float(), kv_heads) @ self.keys.float().permute(0, 2, 3, 1) * dim**-0.5
         scores = torch.where(visible, scores, HIDDEN)  # [num_reqs, kv_heads, query_len * group, length]
-        weights = torch.cat([group_heads(context.lse[..., None], kv_heads), scores], -1).softmax(-1)
-        merged = weights[..., :1] * group_heads(context.out.float(), kv_heads)
+        lse = torch.where(self.has_context, group_heads(context.lse[..., None], kv_heads), HIDDEN)
+        weights = torch.cat([lse, scores], -1).softmax(-1)
+        merged = weights[..., :1] * torch.where(self.has_context, group_heads(context.out.float(), kv_heads), 0)
         merged = merged + weights[..., 1:] @ self.values.float().transpose(1, 2)
         return ungroup_heads(merged, query_len).to(query.dtype)

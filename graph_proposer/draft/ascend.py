@@ -5,9 +5,19 @@ import torch_npu
 from torch import Tensor
 
 from graph_proposer.draft.operators import Dense, Layer, Operators
+from graph_proposer.draft.rotary import Rotary
 
 _MAX_INT8_SIDE = 65_535
 _MAX_ROTARY_HEADS, _MAX_ROTARY_DIM = 999, 894
+
+
+class AscendRotary(Rotary):
+    def _rotate_halves(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        if x.shape[2] > _MAX_ROTARY_HEADS or x.shape[3] > _MAX_ROTARY_DIM:
+            return super()._rotate_halves(x, cos, sin)
+        # As one sequence, because the operator takes fewer than 1,000 rows.
+        rotated: Tensor = torch_npu.npu_rotary_mul(*(part.flatten(0, 1)[None].contiguous() for part in (x, cos, sin)))
+        return rotated.view(x.shape)
 
 
 class AscendOperators(Operators):
@@ -19,12 +29,8 @@ class AscendOperators(Operators):
         normed, _, total = torch_npu.npu_add_rms_norm(x.contiguous(), residual.contiguous(), weight, eps)
         return normed, total
 
-    def rotary(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-        if x.shape[2] > _MAX_ROTARY_HEADS or x.shape[3] > _MAX_ROTARY_DIM:
-            return super().rotary(x, cos, sin)
-        # As one sequence, because the operator takes fewer than 1,000 rows.
-        rotated: Tensor = torch_npu.npu_rotary_mul(*(part.flatten(0, 1)[None].contiguous() for part in (x, cos, sin)))
-        return rotated.view(x.shape)
+    def rotary(self, table: Tensor, interleaved: bool) -> Rotary:
+        return AscendRotary(table, interleaved)
 
     def swiglu(self, gate_up: Tensor) -> Tensor:
         activated: Tensor = torch_npu.npu_swiglu(gate_up.contiguous())

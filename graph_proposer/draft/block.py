@@ -14,15 +14,8 @@ from graph_proposer.ranks import RankGroup
 class Block:
     def __init__(self, weights: BlockWeights, head: HeadWeights, operators: Operators, ranks: RankGroup) -> None:
         self.weights, self._operators, self._eps = weights, operators, head.eps
-        self.qkv = Projection(
-            *(weights.qkv_proj, head.num_heads, head.cos_sin, operators),
-            head_dim=head.head_dim,
-            interleaved=head.interleaved_rotary,
-            gated=head.gated_attention,
-            q_norm=self._norm(weights.q_norm),
-            k_norm=self._norm(weights.k_norm),
-        )
-        self.input_norm = self._norm(weights.input_layernorm)
+        self.qkv = Projection(weights, head, operators)
+        self._input_norm = self._norm(weights.input_layernorm)
         self._o_proj = row_parallel(weights.o_proj, operators, ranks)
         self._mlp = weights.experts or _dense_mlp(weights, operators, ranks)
 
@@ -30,7 +23,7 @@ class Block:
         """The input of `qkv`, and the residual. The first block has none to add yet."""
         if residual is None or self.weights.input_layernorm is None:
             x = x if residual is None else x + residual
-            return self.input_norm(x), x
+            return self._input_norm(x), x
         return self._operators.add_rms_norm(x, residual, self.weights.input_layernorm, self._eps)
 
     def after_attention(self, attended: Tensor, residual: Tensor, gate: Tensor | None = None) -> tuple[Tensor, Tensor]:

@@ -35,6 +35,9 @@ class Eagle3Weights(HeadWeights):
 class Eagle3(Head[Eagle3Weights]):
     def __init__(self, weights: Eagle3Weights, operators: Operators, ranks: RankGroup = ALONE) -> None:
         super().__init__(weights, operators, ranks)
+        if (norm := weights.blocks[0].input_layernorm) is None:
+            raise ValueError("EAGLE-3's first block needs its input_layernorm, for the embedding.")
+        self._embedding_norm = norm
         self._fc = None if weights.fc is None else column_parallel(weights.fc, operators)
 
     def combine(self, states: Tensor) -> Tensor:
@@ -47,9 +50,11 @@ class Eagle3(Head[Eagle3Weights]):
         return states if self._fc is None else self._fc(states)
 
     def enter(self, tokens: Tensor, hidden: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
-        weights, first = self.weights, self.blocks[0]
-        normed, embedded = self._norm(hidden, weights.hidden_norm), first.input_norm(self._embed(tokens))
-        return torch.cat([embedded, normed], -1), normed if weights.norm_before_residual else hidden
+        weights = self.weights
+        x = self.operators.joined_norms(
+            (self._embed(tokens), self._embedding_norm), (hidden, weights.hidden_norm), weights.eps
+        )
+        return x, x[..., -hidden.shape[-1] :] if weights.norm_before_residual else hidden
 
     def leave(self, x: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:
         x, residual = self.operators.add_rms_norm(x, residual, self.weights.norm, self.weights.eps)

@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import ClassVar, Generic, TypeVar
 
+import torch
 from torch import Tensor
 
 from graph_proposer.draft.block import Block
@@ -27,8 +28,11 @@ class Head(ABC, Generic[WeightsT]):
         self.weights, self.operators = weights, operators
         self.blocks = [Block(block, weights, operators, ranks) for block in weights.blocks]
         self.sampler: Sampler | None = None  # in place of the greedy pick; set it before any capture
-        self._embed = embedding(weights.embed_tokens, ranks)
+        self._embed = embedding(weights.embed_tokens, operators, ranks)
         self._best = greedy_pick(weights.lm_head, operators, ranks)
+        self._target_ids: Tensor | None = None  # [draft_vocab]
+        if (d2t := weights.d2t) is not None:
+            self._target_ids = operators.derived.copy(lambda: d2t + torch.arange(len(d2t), device=d2t.device))
 
     def combine(self, states: Tensor) -> Tensor:
         """The target's states, as the first step's hidden state."""
@@ -46,11 +50,8 @@ class Head(ABC, Generic[WeightsT]):
 
     def pick(self, x: Tensor) -> Tensor:
         """The best token, in the target's vocabulary. Mapping one id is cheaper than scattering all the logits."""
-        draft_id, d2t = self._best(x), self.weights.d2t
-        if d2t is None:
-            return draft_id
-        # While a graph warms up, vLLM's CUDA all-reduce returns uninitialized memory, so an id can be anything.
-        return draft_id + d2t[draft_id.clamp(0, len(d2t) - 1)]
+        draft_id, ids = self._best(x), self._target_ids
+        return draft_id if ids is None else ids.index_select(0, draft_id.flatten()).view_as(draft_id)
 
     def _norm(self, x: Tensor, weight: Tensor) -> Tensor:
         return self.operators.rms_norm(x, weight, self.weights.eps)

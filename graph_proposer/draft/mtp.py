@@ -34,5 +34,6 @@ class Mtp(Head[MtpWeights]):
         weights, embedded = self.weights, self._embed(tokens)
         if weights.blank_first_token:
             embedded = torch.where(positions[..., None] > 0, embedded, 0)
-        parts = [self._norm(embedded, weights.embedding_norm), self._norm(hidden, weights.hidden_norm)]
-        return self.blocks[0].before_attention(self._fc(torch.cat(parts[::-1] if weights.hidden_first else parts, -1)))
+        parts = (embedded, weights.embedding_norm), (hidden, weights.hidden_norm)
+        left, right = parts[::-1] if weights.hidden_first else parts
+        return self.blocks[0].before_attention(self._fc(self.operators.joined_norms(left, right, weights.eps)))

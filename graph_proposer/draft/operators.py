@@ -8,11 +8,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from graph_proposer.attention.tail import PlainTail, Tail, TailShape
 from graph_proposer.derived import Derived
+from graph_proposer.draft.fresh import Fresh, RoundInputs, unpack
+from graph_proposer.draft.rotary import Rotary
+from graph_proposer.ranks import RankGroup
 
 Layer = Callable[[Tensor], Tensor]
 # The largest of a layer's outputs, and its index.
 MaxLayer = Callable[[Tensor], tuple[Tensor, Tensor]]
+Normed = tuple[Tensor, Tensor]  # an input, and the weight of its norm
 
 
 class Dense(NamedTuple):
@@ -29,6 +34,7 @@ class Operators:
     """One instance serves one draft."""
 
     is_quantized = False  # whether `linear` rounds the weights
+    joins_qkv = False  # whether to save a launch by one matmul for queries, keys and values, where all are wanted
 
     def __init__(self) -> None:
         self.derived = Derived()  # any copy of a weight is made through this, so that it follows a reload
@@ -51,11 +57,31 @@ class Operators:
         total = x + residual
         return self.rms_norm(total, weight, eps), total
 
-    def rotary(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-        """Rotate x [num_reqs, length, heads, dim] by halves. `cos` and `sin` are [num_reqs, length, 1, dim]."""
-        first, second = x.chunk(2, -1)
-        return x * cos + torch.cat([-second, first], -1) * sin
+    def joined_norms(self, left: Normed, right: Normed, eps: float) -> Tensor:
+        """Each input under its own norm, side by side."""
+        return torch.cat([self.rms_norm(*left, eps), self.rms_norm(*right, eps)], -1)
 
     def swiglu(self, gate_up: Tensor) -> Tensor:
         gate, up = gate_up.chunk(2, -1)
         return F.silu(gate) * up
+
+    def rotary(self, table: Tensor, interleaved: bool) -> Rotary:
+        return Rotary(table, interleaved)
+
+    def tail(self, keys: Tensor, values: Tensor, shape: TailShape) -> Tail:
+        """One layer's tail, from its fresh keys and values."""
+        return PlainTail.of_fresh(keys, values, shape)
+
+    def unpack(self, inputs: RoundInputs, shift: int) -> Fresh:
+        return unpack(inputs, shift)
+
+    def embed_shard(self, tokens: Tensor, table: Tensor, start: int, size: int) -> Tensor:
+        """`table` holds `size` tokens from `start` on. Any other token gets zeros."""
+        local = tokens - start
+        mine = (local >= 0) & (local < size)
+        return torch.where(mine[..., None], F.embedding(torch.where(mine, local, 0), table), 0)
+
+    def best_of_ranks(self, ranks: RankGroup, score: Tensor, index: Tensor, start: int, last: int) -> Tensor:
+        """Each rank offers the id `start + index` [num_reqs, 1]. All get the best one, which is at most `last`."""
+        # While a graph warms up, vLLM's CUDA all-reduce returns uninitialized memory, so an id could be anything.
+        return ranks.best(score, index + start).clamp(0, last)

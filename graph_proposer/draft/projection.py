@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from graph_proposer.draft.operators import Dense, Layer, Operators
-from graph_proposer.draft.rotary import Angles, Rotary
+from graph_proposer.draft.rotary import Angles, HeadNorm, Qkv
+from graph_proposer.draft.weights import BlockWeights, HeadWeights
 
 
 def every_row(x: Tensor) -> Tensor:
@@ -23,49 +24,39 @@ class Projected(NamedTuple):
 class Projection:
     """Inputs are [num_reqs, length, width], positions [num_reqs, length], results [num_reqs, length, heads, dim]."""
 
-    def __init__(
-        self,
-        qkv: Dense | Layer,
-        num_heads: int,
-        cos_sin: Tensor,
-        operators: Operators,
-        *,
-        head_dim: int | None = None,
-        interleaved: bool = False,
-        gated: bool = False,
-        q_norm: Layer = lambda x: x,
-        k_norm: Layer = lambda x: x,
-    ) -> None:
-        self.rotary = Rotary(cos_sin, interleaved, operators)
-        self._dim, self._gated = head_dim or cos_sin.shape[1], gated
-        self._q_norm, self._k_norm = q_norm, k_norm
-        self._query_width = num_heads * self._dim * (2 if gated else 1)
+    def __init__(self, weights: BlockWeights, head: HeadWeights, operators: Operators) -> None:
+        self.rotary = operators.rotary(head.cos_sin, head.interleaved_rotary)
+        self._dim, self._gated = head.head_dim or head.cos_sin.shape[1], head.gated_attention
+        self._q_norm = HeadNorm(weights.q_norm, head.eps, operators.rms_norm)
+        self._k_norm = HeadNorm(weights.k_norm, head.eps, operators.rms_norm)
+        self._query_width = width = head.num_heads * self._dim * (2 if self._gated else 1)
         # Most positions are never a query, and queries are most of the weights: split them off where the format allows.
-        self._query: Layer | None = None
+        qkv = weights.qkv_proj
+        self._joined: Layer | None
         if isinstance(qkv, Dense):
-            self._query = operators.linear(qkv.rows(0, self._query_width))
-            self._rest = operators.linear(qkv.rows(self._query_width))
+            self._query, self._keys_values = operators.linear(qkv.rows(0, width)), operators.linear(qkv.rows(width))
+            self._joined = operators.linear(qkv) if operators.joins_qkv else None
         else:
-            self._rest = qkv
+            self._joined, self._keys_values = qkv, lambda x: qkv(x)[..., width:]
+        self._can_split = isinstance(qkv, Dense)
 
     def keys_values(self, x: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
-        return self._split(self._rest(x), self.rotary.angles(positions))
+        keys, values = map(self._by_head, self._keys_values(x).chunk(2, -1))
+        return self.rotary.rotate(self._k_norm(keys), *self.rotary.look_up(positions)), values
 
-    def project(self, x: Tensor, angles: Angles, query_rows: Layer) -> Projected:
-        """The queries of the rows that `query_rows` selects, and the keys and values of all."""
-        rest, gate = self._rest(x), None
-        query = query_rows(rest)[..., : self._query_width] if self._query is None else self._query(query_rows(x))
+    def project(self, x: Tensor, at: Angles, query_rows: Layer, query_at: Angles) -> Projected:
+        """The keys and values of every row, and the queries of those that `query_rows` selects."""
+        if self._joined is None or (self._can_split and query_rows is not every_row):
+            query, keys_values = self._query(query_rows(x)), self._keys_values(x)
+        else:
+            joined = self._joined(x)
+            query, keys_values = query_rows(joined)[..., : self._query_width], joined[..., self._query_width :]
         if self._gated:
             query, gate = torch.unflatten(query, -1, (-1, 2 * self._dim)).chunk(2, -1)
         else:
-            query = self._by_head(query)
-        return Projected(
-            self.rotary.rotate(self._q_norm(query), angles.of(query_rows)), *self._split(rest, angles), gate
-        )
-
-    def _split(self, rest: Tensor, angles: Angles) -> tuple[Tensor, Tensor]:
-        key, value = (rest[..., self._query_width :] if self._query is None else rest).chunk(2, -1)
-        return self.rotary.rotate(self._k_norm(self._by_head(key)), angles), self._by_head(value)
+            query, gate = self._by_head(query), None
+        raw = Qkv(query, *map(self._by_head, keys_values.chunk(2, -1)))
+        return Projected(*self.rotary.norm_and_rotate(raw, query_at, at, self._q_norm, self._k_norm), gate)
 
     def _by_head(self, x: Tensor) -> Tensor:
         return torch.unflatten(x, -1, (-1, self._dim))

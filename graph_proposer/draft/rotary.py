@@ -1,39 +1,68 @@
 """Rotary position embedding, from a table that the owner computed: its base and scaling are not our concern."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from graph_proposer.draft.operators import Layer, Operators
-
 
 class Angles(NamedTuple):
-    cos: Tensor  # [num_reqs, length, 1, rotary_dim], as is `sin`
-    sin: Tensor
+    positions: Tensor  # [..., length]
+    # Cosines and sines, each [..., length, 1, rotary_dim]. Empty for a kernel that looks them up itself.
+    cos_sin: tuple[Tensor, ...] = ()
 
-    def of(self, rows: Layer) -> "Angles":
-        return Angles(rows(self.cos), rows(self.sin))
+    def of_step(self, step: int) -> "Angles":
+        return Angles(self.positions[step], tuple(part[step] for part in self.cos_sin))
 
 
-class Rotary(NamedTuple):
-    cos_sin: Tensor  # [positions, rotary_dim]: cosines, then sines
-    interleaved: bool  # a dimension turns with its neighbour, not with the one half a rotary_dim away
-    operators: Operators
+class HeadNorm(NamedTuple):
+    """The norm that some layers apply to each head's query or key before it is rotated."""
+
+    weight: Tensor | None  # [head_dim], or None if there is no such norm
+    eps: float
+    rms_norm: Callable[[Tensor, Tensor, float], Tensor]
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return x if self.weight is None else self.rms_norm(x, self.weight, self.eps)
+
+
+class Qkv(NamedTuple):
+    query: Tensor  # [num_reqs, query_len, heads, dim]
+    keys: Tensor  # [num_reqs, length, kv_heads, dim], as is `values`
+    values: Tensor
+
+
+class Rotary:
+    def __init__(self, table: Tensor, interleaved: bool) -> None:
+        self.table = table  # [positions, rotary_dim]: cosines, then sines
+        self._interleaved = interleaved  # a dimension turns with its neighbour, not with the one half a table away
 
     def angles(self, positions: Tensor) -> Angles:
-        # A request at the length limit drafts past the table. The scheduler drops those drafts.
-        halves = self.cos_sin[positions.clamp(max=len(self.cos_sin) - 1)][:, :, None].chunk(2, -1)
-        if self.interleaved:
-            return Angles(*(torch.stack([half, half], -1).flatten(-2) for half in halves))
-        return Angles(*(torch.cat([half, half], -1) for half in halves))
+        """What `norm_and_rotate` needs. Every layer can use the same."""
+        return Angles(positions, self.look_up(positions))
 
-    def rotate(self, x: Tensor, angles: Angles) -> Tensor:
+    def norm_and_rotate(self, raw: Qkv, query_at: Angles, keys_at: Angles, q_norm: HeadNorm, k_norm: HeadNorm) -> Qkv:
+        query, keys = self.rotate(q_norm(raw.query), *query_at.cos_sin), self.rotate(k_norm(raw.keys), *keys_at.cos_sin)
+        return Qkv(query, keys, raw.values)
+
+    def look_up(self, positions: Tensor) -> tuple[Tensor, ...]:
+        # A request at the length limit drafts past the table. The scheduler drops those drafts.
+        halves = self.table[positions.clamp(max=len(self.table) - 1)].unsqueeze(-2).chunk(2, -1)
+        if self._interleaved:
+            return tuple(torch.stack([half, half], -1).flatten(-2) for half in halves)
+        return tuple(torch.cat([half, half], -1) for half in halves)
+
+    def rotate(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
         """x is [num_reqs, length, heads, dim]. Dimensions past the table's width stay as they are."""
-        width = self.cos_sin.shape[1]
+        width = self.table.shape[1]
         if width < x.shape[-1]:
-            return torch.cat([self.rotate(x[..., :width], angles), x[..., width:]], -1)
-        if not self.interleaved:
-            return self.operators.rotary(x, *angles)
+            return torch.cat([self.rotate(x[..., :width], cos, sin), x[..., width:]], -1)
+        if not self._interleaved:
+            return self._rotate_halves(x, cos, sin)
         even, odd = torch.unflatten(x, -1, (-1, 2)).chunk(2, -1)
-        return x * angles.cos + torch.cat([-odd, even], -1).flatten(-2) * angles.sin
+        return x * cos + torch.cat([-odd, even], -1).flatten(-2) * sin
+
+    def _rotate_halves(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        first, second = x.chunk(2, -1)
+        return x * cos + torch.cat([-second, first], -1) * sin

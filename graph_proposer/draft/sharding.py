@@ -31,19 +31,13 @@ def row_parallel(layer: Dense | Layer, operators: Operators, ranks: RankGroup) -
     return lambda x: ranks.sum(local(x))
 
 
-def embedding(shard: VocabShard, ranks: RankGroup) -> Layer:
+def embedding(shard: VocabShard, operators: Operators, ranks: RankGroup) -> Layer:
     table = shard.layer
     if not isinstance(table, Dense):
         return table
     if ranks.size == 1:
         return lambda tokens: F.embedding(tokens, table.weight)
-
-    def embed(tokens: Tensor) -> Tensor:
-        local = tokens - shard.start
-        mine = (local >= 0) & (local < shard.size)
-        return ranks.sum(torch.where(mine[..., None], F.embedding(torch.where(mine, local, 0), table.weight), 0))
-
-    return embed
+    return lambda tokens: ranks.sum(operators.embed_shard(tokens, table.weight, shard.start, shard.size))
 
 
 def greedy_pick(shard: VocabShard, operators: Operators, ranks: RankGroup) -> Layer:
@@ -56,7 +50,7 @@ def greedy_pick(shard: VocabShard, operators: Operators, ranks: RankGroup) -> La
     def pick(x: Tensor) -> Tensor:
         score, index = best(x)
         score = score if shard.size else torch.full_like(score, torch.finfo(score.dtype).min)
-        return ranks.best(score, index + shard.start)
+        return operators.best_of_ranks(ranks, score, index, shard.start, (shard.total or shard.size) - 1)
 
     return pick
 

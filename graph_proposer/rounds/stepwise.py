@@ -10,8 +10,9 @@ from graph_proposer.attention.window import Window
 from graph_proposer.batch import Batch
 from graph_proposer.capture.backend import Backend, HostLengths, Replay
 from graph_proposer.capture.buffers import StaticBuffers
+from graph_proposer.draft.fresh import RoundInputs
 from graph_proposer.draft.head import Head
-from graph_proposer.draft.round import RoundInputs, RoundOutputs, draft_round, prefill_keys_values
+from graph_proposer.draft.round import RoundOutputs, draft_round, prefill_keys_values
 from graph_proposer.draft.weights import HeadWeights
 from graph_proposer.rounds.base import Prefill, Round
 
@@ -39,20 +40,19 @@ class StepwiseRound(Round):
 
         like = head.weights.cos_sin
         zeros = partial(torch.zeros, device=like.device, dtype=torch.int32)
-        self._columns = torch.arange(k + 1, device=like.device, dtype=torch.int32)
         self._buffers = StaticBuffers(
             RoundInputs(
                 states=zeros(max_num_reqs, k + 1, head.weights.states_width or 1, dtype=like.dtype),
                 token_ids=zeros(max_num_reqs, k + 1),
                 slots=zeros(max_num_reqs, k + 1),
-                query_starts=zeros(max_num_reqs),
+                spans=zeros(max_num_reqs, 4),
                 next_tokens=zeros(max_num_reqs, dtype=torch.int64),
-                survived=zeros(max_num_reqs, k + 1, dtype=torch.bool),
                 dropped=zeros(max_num_reqs),
-                context_lens=zeros(max_num_reqs),
                 block_table=zeros(max_num_reqs, min(max_blocks, self._window.blocks) if self._window else max_blocks),
             )
         )
+        self._packed = [x.flatten(0, 1) for x in self._buffers.rows(max_num_reqs)[:3]]  # states, token_ids and slots
+        self._before_replay = {reader.before_replay for reader in readers if reader.before_replay}
 
     def ingest(self, batch: Batch, prefill: Prefill | None) -> None:
         if not self.needs_prefill:
@@ -65,34 +65,33 @@ class StepwiseRound(Round):
             prefill()
 
     def fill(self, batch: Batch, size: int) -> HostLengths:
+        """Copies alone. The arithmetic is the graph's, where it costs the host nothing."""
         num_reqs, num_tokens = batch.seq_lens.shape[0], batch.token_ids.shape[0]
-        inputs = self._buffers.rows(num_reqs)
+        inputs, (states, token_ids, slots) = self._buffers.rows(num_reqs), self._packed
         if batch.states:
-            torch.cat(list(batch.states), -1, out=inputs.states.flatten(0, 1)[:num_tokens])
-        inputs.token_ids.view(-1)[:num_tokens] = batch.token_ids
-        inputs.slots.view(-1)[:num_tokens] = batch.slots
-        inputs.query_starts.copy_(batch.query_starts)
+            torch.cat(list(batch.states), -1, out=states[:num_tokens])
+        token_ids[:num_tokens] = batch.token_ids
+        slots[:num_tokens] = batch.slots
+        torch.stack([batch.query_starts, batch.query_ends, batch.seq_lens, batch.num_rejected], 1, out=inputs.spans)
         inputs.next_tokens.copy_(batch.next_tokens)
 
-        query_lens = batch.query_ends - batch.query_starts
-        torch.sub(batch.seq_lens, query_lens, out=inputs.context_lens)
-        torch.lt(self._columns, (query_lens - batch.num_rejected).unsqueeze(1), out=inputs.survived)
         host_lengths = batch.progress.context_lens
         if self._window is None:
             inputs.block_table.copy_(batch.block_table)
         else:
-            inputs.dropped.copy_(self._window.dropped(inputs.context_lens))
-            inputs.context_lens.sub_(inputs.dropped)
+            inputs.dropped.copy_(self._window.dropped(batch.context_lens()))
             inputs.block_table.copy_(self._window.table(batch.block_table, inputs.dropped))
             host_lengths = host_lengths - self._window.dropped(host_lengths)
         if size > num_reqs:
-            self._pad(num_reqs, size)
+            self._buffers.rows(size).spans[num_reqs:].zero_()
+        for prepare in self._before_replay:
+            prepare(batch.context_lens() if self._window is None else inputs.context_lens(), size)
         return [*host_lengths.tolist(), *[0] * (size - num_reqs)]
 
     def capture(self, backend: Backend, size: int, steps: int) -> Replay:
         # On padded rows alone, which read nothing but the null block.
-        self._pad(0, size)
         buffers = self._buffers.rows(size)
+        buffers.spans.zero_()
         buffers.block_table.zero_()
         return backend.capture(partial(draft_round, self.head, self.readers, steps=steps), buffers, [0] * size)
 
@@ -107,8 +106,3 @@ class StepwiseRound(Round):
     def write(self, outputs: RoundOutputs) -> None:
         for layer, reader in enumerate(self.readers):
             reader.write(outputs.keys[layer], outputs.values[layer], outputs.slots)
-
-    def _pad(self, start: int, stop: int) -> None:
-        inputs = self._buffers.rows(stop)
-        inputs.context_lens[start:].zero_()
-        inputs.survived[start:].zero_()

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import torch
 
+from graph_proposer.attention.gather import read_in_pieces
 from graph_proposer.attention.reader import Context
 from graph_proposer.capture.backend import Backend, OutOfResources
 from graph_proposer.dispatcher import Dispatcher
@@ -20,6 +21,7 @@ from graph_proposer.selfcheck.probe import Probes
 logger = logging.getLogger("vllm.graph_proposer")
 
 LONG_CONTEXT = 600  # past the 512 keys at which some kernels change their tiling
+SPLIT_CONTEXT = 17_000  # past two of the largest shares, 8,192 keys, that Ascend's attention gives one core
 
 
 class Captured(NamedTuple):
@@ -62,16 +64,21 @@ class GraphCheck:
         probes.write_context(keys.nan_to_num(0, 0, 0), values.nan_to_num(0, 0, 0))  # a probe may have overflowed
 
     def reader_fault(self) -> str | None:
-        """The device's reader against the portable one, over a context of many blocks."""
+        """The device's reader against the portable one: over many blocks, then on one context that kernels split."""
         reader, weights = self._round.readers[-1], self._round.head.weights
         if reader.portable() is reader:
             return None
-        batch = self._probes.batch([min(LONG_CONTEXT, self._probes.max_context), 0], [1, 1])
-        lengths = batch.progress.context_lens.tolist()
-        table = batch.block_table[:, : lengths[0] // reader.block_size + 1].contiguous()
-        context = Context(table, batch.positions[batch.query_starts].int(), lengths)
-        query = reader.keys[0, :2, :1].repeat(1, weights.num_heads, 1)[:, None] / 4
-        return self._judge.reading_fault(*(each.open(context)(query) for each in (reader, reader.portable())))
+        for wanted in ([LONG_CONTEXT, 1], [SPLIT_CONTEXT]):  # alone, since a fuller batch keeps the cores busy unsplit
+            lengths = [max(1, min(length, self._probes.max_context)) for length in wanted]
+            batch = self._probes.batch(lengths, [1] * len(lengths))
+            table = batch.block_table[:, : lengths[0] // reader.block_size + 1].contiguous()
+            context = Context(table, batch.positions[batch.query_starts].int(), lengths)
+            query = reader.keys[0, : len(lengths), :1].repeat(1, weights.num_heads, 1)[:, None] / 4
+            # In pieces, because the cache has already taken the device's memory.
+            expected = read_in_pieces(reader.portable(), context, query, LONG_CONTEXT)
+            if fault := self._judge.reading_fault(reader.open(context)(query), expected):
+                return fault
+        return None
 
     def capture(self, backend: Backend, bucket: int, steps: int) -> Captured:
         """The graph is kept only if it passes on every rank."""

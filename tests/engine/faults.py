@@ -6,7 +6,7 @@ from functools import partial
 import torch
 
 from graph_proposer.attention.gather import GatherReader
-from graph_proposer.attention.tail import Tail
+from graph_proposer.attention.tail import PlainTail
 from graph_proposer.capture.replay import ReplayBackend
 from graph_proposer.draft.eagle3 import Eagle3
 from graph_proposer.draft.head import Head
@@ -33,8 +33,13 @@ def frozen(field):
 
 def _stale_mask(buffers, meanwhile):
     """In attention alone, so that the slots and the newest row are still right."""
-    of_fresh, mask = Tail.of_fresh, torch.ones_like(buffers.survived)
-    meanwhile.setattr(Tail, "of_fresh", lambda keys, values, visible: of_fresh(keys, values, mask))
+    of_fresh, every = PlainTail.of_fresh, torch.full_like(buffers.dropped, buffers.token_ids.shape[1])
+    meanwhile.setattr(PlainTail, "of_fresh", lambda k, v, shape: of_fresh(k, v, shape._replace(num_visible=every)))
+
+
+def _frozen_length(buffers, meanwhile):
+    lengths = buffers.context_lens()
+    meanwhile.setattr(type(buffers), "context_lens", lambda self: lengths)
 
 
 def _unmapped_drafts(buffers, meanwhile):
@@ -47,10 +52,10 @@ def raising(error):
     def fail(*args):
         raise error
 
-    return partial(in_capture, lambda buffers, meanwhile: meanwhile.setattr(Tail, "extended", fail))
+    return partial(in_capture, lambda buffers, meanwhile: meanwhile.setattr(PlainTail, "extended", fail))
 
 
-frozen_length, frozen_table = frozen("context_lens"), frozen("block_table")
+frozen_length, frozen_table = partial(in_capture, _frozen_length), frozen("block_table")
 stale_mask, unmapped_drafts = partial(in_capture, _stale_mask), partial(in_capture, _unmapped_drafts)
 exception = raising(RuntimeError("operator not supported\nsecond line"))
 out_of_memory = raising(torch.OutOfMemoryError("tried to allocate 2 GiB"))
@@ -97,8 +102,10 @@ reader_of_host_lengths = partial(
 
 
 class KernelsWithoutRotation(Operators):
-    def rotary(self, x, cos, sin):
-        return x
+    def rotary(self, table, interleaved):
+        rotary = super().rotary(table, interleaved)
+        rotary.rotate = lambda x, cos, sin: x
+        return rotary
 
 
 def faulty_kernels(monkeypatch):

@@ -213,7 +213,7 @@ class TestBfloat16:
 
 
 def _raising_in_eager(monkeypatch):
-    monkeypatch.setattr(faults.Tail, "extended", lambda *args: 1 / 0)
+    monkeypatch.setattr(faults.PlainTail, "extended", lambda *args: 1 / 0)
 
 
 def plant_on_rank_1(worker, name):

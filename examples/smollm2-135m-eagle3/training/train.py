@@ -125,7 +125,8 @@ class Student(nn.Module):
         hidden = head.combine(aux + torch.randn_like(aux) * INPUT_NOISE if self.training else aux)
         (block,), angles = head.blocks, head.blocks[0].qkv.rotary.angles
         x, residual = head.enter(tokens[:, 1:], hidden, positions)
-        query, keys, values, _ = block.qkv.project(x, angles(positions), lambda rows: rows[:, first:])
+        at, query_at = angles(positions), angles(positions[:, first:])
+        query, keys, values, _ = block.qkv.project(x, at, lambda rows: rows[:, first:], query_at)
         residual, positions = residual[:, first:], positions[:, first:]
         teacher = OneDnnLinear.product(states[:, :, 3], lm_head)
 
@@ -144,7 +145,7 @@ class Student(nn.Module):
             accuracies.append(right[live].float().mean().item())
             if step + 1 < steps:
                 x, residual = head.enter(tokens.gather(1, (ahead + 1).clamp(max=length)), hidden, ahead)
-                query, *key_value, _ = block.qkv.project(x, angles(ahead), every_row)
+                query, *key_value, _ = block.qkv.project(x, angles(ahead), every_row, angles(ahead))
                 drafted.append(key_value)
         return loss, accuracies
 

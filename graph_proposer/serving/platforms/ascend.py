@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -11,18 +11,24 @@ from numpy.typing import NDArray
 from torch import Tensor
 from vllm import envs
 from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
-from vllm.logger import init_logger
 from vllm.model_executor.layers.linear import ColumnParallelLinear, LinearBase, RowParallelLinear
 from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
-from vllm_ascend.ascend_forward_context import mrv2_draft_routing_context
+from vllm.triton_utils import HAS_TRITON
+from vllm_ascend.ascend_forward_context import (
+    MoECommType,
+    get_mrv2_draft_routing_config,
+    mrv2_draft_routing_context,
+    select_draft_moe_comm_routes,
+)
 from vllm_ascend.attention.utils import notify_kv_cache_written
 from vllm_ascend.device.device_config import is_310p
 from vllm_ascend.distributed.kv_transfer.kv_pool.ascend_store.attention_fence import attention_transfer_window
+from vllm_ascend.ops.triton.triton_utils import get_vectorcore_num
 from vllm_ascend.ops.vocab_parallel_embedding import VocabParallelMode
-from vllm_ascend.utils import is_deepseek_v41, is_internal_npu_format
+from vllm_ascend.utils import is_drafter_moe_model, is_internal_npu_format
 from vllm_ascend.worker.v2.spec_decode import _UPSTREAM_TO_ASCEND_SPECULATOR
 
-from graph_proposer.attention.ascend import AscendGatherReader, AscendReader, as_pages, fused_attention_obstacle
+from graph_proposer.attention.gather import gather_peak_bytes
 from graph_proposer.attention.reader import Reader
 from graph_proposer.capture.acl import AclBackend
 from graph_proposer.capture.backend import Backend
@@ -35,12 +41,11 @@ from graph_proposer.ranks import RankGroup
 from graph_proposer.selfcheck.ladder import StepDown
 from graph_proposer.serving.frontend.options import Options
 from graph_proposer.serving.models.family import LoadedDraft
-from graph_proposer.serving.platforms.default import PORTABLE_KERNELS, DefaultPlatform, with_portable
+from graph_proposer.serving.platforms.ascend_readers import Readers, runs_on_fa3
+from graph_proposer.serving.platforms.default import PORTABLE_KERNELS, DefaultPlatform
 
-logger = init_logger("vllm.graph_proposer")
-
+BLOCK_SIZE = 128  # of every cache, as vllm-ascend's kernels view it
 MAX_K = 15  # vllm-ascend's attention verifies at most 16 tokens a request
-_FA3 = "vllm_ascend.attention.flash_attention_v3"
 
 
 def _is_fine_grained(layer: Any) -> bool:
@@ -62,6 +67,7 @@ class AscendPlatform(DefaultPlatform):
             raise ValueError(f"num_speculative_tokens is {k}, and the limit on Ascend is {MAX_K}.")
         super().__init__(speculator, options, ranks)
         self._backends = list(dict.fromkeys([self.backend, "acl"]))
+        self._readers = Readers(speculator, has_window=options.window is not None)
 
     @staticmethod
     def stock_speculator(name: str) -> type:
@@ -102,26 +108,31 @@ class AscendPlatform(DefaultPlatform):
 
     def kernels(self) -> dict[str, Callable[[], Operators]]:
         own: Callable[[], Operators] = AscendInt8Operators if self.options.quantization else AscendOperators
-        return {"torch_npu's operators": own} | PORTABLE_KERNELS
+        kernels = {"torch_npu's operators": own} | PORTABLE_KERNELS
+        # Ascend's compilers cannot take a Triton kernel, and fuse plain operators themselves.
+        if not HAS_TRITON or (self.backend == "torchair" and not self.torchair_obstacle()):
+            return kernels
+        from graph_proposer.draft.fused import FusedInt8Operators, FusedOperators
+
+        fused = FusedInt8Operators if self.options.quantization else FusedOperators
+        return {"the fused kernels": partial(fused, get_vectorcore_num())} | kernels
 
     def readers(self, attention: Any) -> Sequence[Reader]:
-        cache = attention.kv_cache
-        if isinstance(cache, Tensor) or len(cache) != 2 or getattr(attention.impl, "use_bnsd_kv_cache", False):
-            return []
-        keys, values = cache
-        if keys.shape[2:] != (attention.num_kv_heads, attention.head_size) or not (pages := as_pages(keys, values)):
-            return []
-        longest = self.speculator.max_model_len
-        obstacle = self._inexact_lengths() or fused_attention_obstacle(pages, attention.num_heads, longest)
-        if obstacle is None:
-            return with_portable(AscendReader(keys, values))
-        logger.info("graph-proposer gathers the draft's context, since fused attention cannot take %s.", obstacle)
-        return [AscendGatherReader(keys, values)]
+        return self._readers.of(attention, is_compiled=self._backends[0] == "torchair")
+
+    def peak_bytes(self, draft: LoadedDraft) -> int:
+        """Only a window is ever gathered."""
+        windows = [self.options.window or attention.sliding_window or 0 for attention in draft.attentions]
+        if not any(windows):
+            return 0
+        positions = min(max(windows) + 2 * BLOCK_SIZE, self.speculator.max_model_len)  # it is cut in whole blocks
+        kv_width = draft.attentions[0].num_kv_heads * draft.attentions[0].head_size
+        return gather_peak_bytes(self.speculator.max_num_reqs, positions, kv_width)
 
     def prepare_backends(self, draft: LoadedDraft, head: Head[HeadWeights]) -> StepDown | None:
         if self._backends[0] != "torchair":
             return None
-        if obstacle := self.torchair_obstacle(draft, head):
+        if obstacle := self.torchair_obstacle(head.weights.calls_layers_whole):
             self._backends = ["acl"]
             return StepDown("unsupported_draft", "acl", obstacle)
         self.create_backend("torchair")  # now, because it cannot set itself up once npugraph_ex has compiled the target
@@ -131,7 +142,9 @@ class AscendPlatform(DefaultPlatform):
         return self._backends
 
     def create_backend(self, name: str) -> Backend:
-        return self._torchair if name == "torchair" else AclBackend(self.speculator.update_stream, self.ranks.any)
+        if name == "torchair":
+            return self._torchair
+        return AclBackend(self.speculator.update_stream, self.ranks.any, self._routing_obstacle)
 
     def drafting(self) -> AbstractContextManager[object]:
         """Without it, experts take the route that suits the target's quantization. A stand-alone draft has none."""
@@ -149,14 +162,16 @@ class AscendPlatform(DefaultPlatform):
         with attention_transfer_window():
             yield
 
-    def torchair_obstacle(self, draft: LoadedDraft, head: Head[HeadWeights]) -> str | None:
-        layers = (each for each in draft.model.modules() if isinstance(each, LinearBase | VocabParallelEmbedding))
-        if not all(map(self.is_matrix, layers)):
+    def torchair_obstacle(self, calls_layers_whole: bool = False) -> str | None:
+        speculator, modules = self.speculator, list(self.speculator.model.modules())
+        if not all(self.is_matrix(each) for each in modules if isinstance(each, LinearBase | VocabParallelEmbedding)):
             return "the draft has quantized or NZ-format layers, which only stream capture can call whole"
-        if head.weights.calls_layers_whole or head.sampler:
+        if calls_layers_whole or is_drafter_moe_model(speculator.vllm_config) or speculator.draft_logits is not None:
             return (
                 "the round has experts, a sampler or another of vLLM's layers, which only stream capture can call whole"
             )
+        if any(map(runs_on_fa3, modules)):
+            return "the draft's attention is FA3, which only stream capture can call"
         if self.options.torchair_mode == "ge" and self.ranks.size > 1:
             return "the draft is sharded across ranks, and GE cannot convert vLLM's all-reduce"
         return None
@@ -165,14 +180,14 @@ class AscendPlatform(DefaultPlatform):
     def _torchair(self) -> Backend:
         return TorchairBackend(self.options.torchair_mode, Path(envs.VLLM_CACHE_ROOT, "graph_proposer"))
 
-    def _inexact_lengths(self) -> str | None:
-        """Mirrors the runner's _can_skip_spec_cpu_length_sync, under which the host does not learn of rejections."""
+    def _routing_obstacle(self, num_reqs: int) -> str | None:
+        """Stock leaves out the same sizes. Experts get one row a request, or every fresh one in an earlier layer."""
         speculator = self.speculator
-        model_can_skip = getattr(speculator.model_state, "can_skip_spec_cpu_length_sync", bool)
-        if (
-            any(group.backend.full_cls_name()[0] == _FA3 for groups in speculator.attn_groups for group in groups)
-            or model_can_skip()
-            or is_deepseek_v41(speculator.vllm_config.model_config.hf_config)
-        ):
-            return "host lengths that are only upper bounds"
+        is_deep = sum(hasattr(module, "self_attn") for module in speculator.model.modules()) > 1
+        fresh = speculator.num_speculative_steps + (2 if speculator.method == "draft_model" else 1)
+        for num_tokens in (num_reqs, num_reqs * fresh) if is_deep else (num_reqs,):
+            config = get_mrv2_draft_routing_config() or speculator.vllm_config
+            default, by_layer = select_draft_moe_comm_routes(num_tokens, config)
+            if MoECommType.ALLTOALL in (by_layer.values() or [default]):
+                return "experts route this many tokens by all-to-all, which waits for the host"
         return None

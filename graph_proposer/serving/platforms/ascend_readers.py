@@ -1,0 +1,74 @@
+"""Which of Ascend's readers can take a layer's cache."""
+
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+from torch import Tensor
+from vllm.logger import init_logger
+from vllm_ascend.utils import is_deepseek_v41
+
+from graph_proposer.attention.ascend import (
+    AscendGatherReader,
+    BsndReader,
+    TndReader,
+    as_pages,
+    bsnd_obstacle,
+    tnd_obstacle,
+)
+from graph_proposer.attention.reader import Reader
+
+if TYPE_CHECKING:
+    from graph_proposer.attention.fa3 import Planner
+
+logger = init_logger("vllm.graph_proposer")
+
+
+def runs_on_fa3(attention: Any) -> bool:
+    """By name, since importing that backend needs the optional FA3 package."""
+    return type(getattr(attention, "impl", None)).__module__ == "vllm_ascend.attention.flash_attention_v3"
+
+
+class Readers:
+    def __init__(self, speculator: Any, *, has_window: bool) -> None:
+        self._speculator, self._has_window = speculator, has_window
+
+    def of(self, attention: Any, *, is_compiled: bool) -> list[Reader]:
+        """Best first. Gathering costs the block table's full width, far more than stock does, so it needs a window."""
+        cache = attention.kv_cache
+        if isinstance(cache, Tensor) or len(cache) != 2 or getattr(attention.impl, "use_bnsd_kv_cache", False):
+            return []
+        keys, values = cache
+        if keys.shape[2:] != (attention.num_kv_heads, attention.head_size) or not (pages := as_pages(keys, values)):
+            return []
+
+        readers, obstacle = list[Reader](), tnd_obstacle(pages, attention.num_heads)
+        if runs_on_fa3(attention):  # beside which the runner leaves the host's lengths as upper bounds
+            if not obstacle:
+                from graph_proposer.attention.fa3 import Fa3Reader
+
+                readers.append(Fa3Reader(keys, values, self._planner))
+        elif self._host_misses_rejections():
+            obstacle = "host lengths that are only upper bounds"
+        else:
+            if not obstacle and not is_compiled:  # Ascend's compilers would copy the strided cache
+                readers.append(TndReader(keys, values))
+            if not (obstacle := bsnd_obstacle(pages, attention.num_heads, self._speculator.max_model_len)):
+                readers.append(BsndReader(keys, values))
+
+        if not readers:
+            logger.info("graph-proposer cannot read the draft's cache in place: attention cannot take %s.", obstacle)
+        # A sliding window gathers its blocks under any reader.
+        if self._has_window or (attention.sliding_window and not readers):
+            readers.append(AscendGatherReader(keys, values))
+        return readers
+
+    @cached_property
+    def _planner(self) -> "Planner":
+        from graph_proposer.attention.fa3 import Planner
+
+        return Planner()
+
+    def _host_misses_rejections(self) -> bool:
+        """Mirrors the runner's _can_skip_spec_cpu_length_sync."""
+        model_can_skip = getattr(self._speculator.model_state, "can_skip_spec_cpu_length_sync", bool)
+        return bool(model_can_skip() or is_deepseek_v41(self._speculator.vllm_config.model_config.hf_config))
