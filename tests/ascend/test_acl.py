@@ -6,11 +6,12 @@ import pytest
 import torch
 import torch_npu
 
-from graph_proposer.attention.ascend import AscendReader
+from graph_proposer.attention.ascend import TndReader
 from graph_proposer.capture import acl
 from graph_proposer.capture.acl import AclBackend, AclGraph
 from graph_proposer.capture.backend import resolve_backend
 from graph_proposer.capture.host_sync import HostSyncError
+from graph_proposer.dummy_run import dummy_run
 from graph_proposer.plan import Fallback
 from tests.ascend.support import stand_in
 from tests.ascend.support.rigs import ascend_rig, needs_stand_in, small_head
@@ -78,7 +79,7 @@ def test_attention_that_is_no_task_keeps_the_lengths_of_capture(monkeypatch):
 
 
 def test_lengths_that_a_replay_could_not_repeat_are_refused_at_capture():
-    class Longer(AscendReader):
+    class Longer(TndReader):
         def open(self, context):
             return super().open(context._replace(host_lengths=[length + 2 for length in context.host_lengths]))
 
@@ -110,10 +111,10 @@ def test_buckets_share_one_pool_and_one_workspace():
 def test_a_dropped_first_bucket_does_not_take_the_later_ones_with_it():
     backend = AclBackend()
     rig = ascend_rig(small_head(), 3, backend, [4])
-    rig.proposer.dispatcher.drop(4)
-    rig.proposer.dummy_run(backend, [1, 2], show_progress=False)
+    rig.dispatcher.drop(4)
+    dummy_run(rig.dispatcher, backend, [1, 2], show_progress=False)
     matrix.every_accepted_count(Simulation(rig))
-    assert list(rig.proposer.counts.replays) == [2]
+    assert list(rig.dispatcher.counts.replays) == [2]
 
 
 @needs_stand_in
@@ -145,6 +146,13 @@ def test_running_out_of_memory_inside_a_capture_drops_that_bucket(monkeypatch, c
     monkeypatch.setattr(torch_npu, "_npu_fused_infer_attention_score_get_max_workspace", allocate_once)
     assert draft(buckets=[2, 4]).buckets == [4]
     assert "out of memory" in caplog.text
+
+
+def test_a_size_with_an_obstacle_is_not_tried():
+    backend = AclBackend(obstacle=lambda rows: "all-to-all" if rows > 2 else None)
+    with pytest.raises(ValueError, match="all-to-all"):
+        backend.capture(lambda *_: pytest.fail("it ran"), (), [0] * 4)
+    assert draft(backend).buckets == [2]
 
 
 def test_a_bucket_that_another_rank_dropped_is_dropped_here(caplog):

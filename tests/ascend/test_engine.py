@@ -6,8 +6,9 @@ from pathlib import Path
 import pytest
 import torch
 
+from tests.ascend import report as first_report
 from tests.ascend.support import models
-from tests.ascend.support.engine import K, run_engines, workload
+from tests.ascend.support.engine import MAX_MODEL_LEN, K, run_engines, workload
 from tests.ascend.support.no_device import HAS_NPU
 from tests.ascend.support.rigs import needs_stand_in
 from tests.support.reference import Reference
@@ -20,7 +21,7 @@ EXAMPLES = {  # the target's architecture, ranks, sampling, (k, max_model_len, g
     "serve-qwen3-32b.sh": ("Qwen3ForCausalLM", 4, GREEDY, (4, 4096, "FULL_DECODE_ONLY")),
     "serve-llama-3.1-8b.sh": ("LlamaForCausalLM", 1, GREEDY, (5, 32_768, "FULL_DECODE_ONLY")),
     "offline-qwen3-30b-a3b.py": ("Qwen3MoeForCausalLM", 4, SAMPLED, (3, 40_960, "FULL_DECODE_ONLY")),
-    "offline-qwen3-30b-a3b.py --enforce-eager": ("Qwen3MoeForCausalLM", 1, SAMPLED, (3, 40_960, "NONE")),
+    "offline-qwen3-30b-a3b.py --enforce-eager": ("Qwen3MoeForCausalLM", 4, SAMPLED, (3, 40_960, "NONE")),
 }
 EXAMPLES = {example: expected for example, expected in EXAMPLES.items() if expected[1] <= NUM_DEVICES}
 
@@ -34,14 +35,29 @@ def engine(tmp_path_factory):
         speculative = {"method": method, "model": head, "num_speculative_tokens": K}
         return {"model": target, "speculative_config": speculative | (options or {})} | settings
 
-    torchair = {"speculator_options": {"backend": "torchair"}}
+    def with_k(k, method="graph_eagle3", **settings):
+        return job(method, {"num_speculative_tokens": k}, **settings)
+
+    few = [(prompt[:20], 9) for prompt, _ in workload()]
+    timed = (1, 2), 8, 8
     jobs = {
-        "ours": job(kernel_config={"enable_jit_warmup": True}),  # the warm-up proposes before there are graphs
-        "stock": job("eagle3"),
-        "nz": job(options=torchair, additional_config={"weight_nz_mode": 2}, first="stop_syncing_lengths"),
+        "ours": job(kernel_config={"enable_jit_warmup": True}, timed=timed),  # the warm-up proposes before graphs
+        "stock": job("eagle3", timed=timed),
+        "nz": job(
+            options={"speculator_options": {"backend": "torchair", "window": MAX_MODEL_LEN}},
+            additional_config={"weight_nz_mode": 2},
+            first="stop_syncing_lengths",
+        ),
         "int8": job(options={"speculator_options": {"quantization": "int8"}}, enforce_eager=True),
-        "k of 16": job(options={"num_speculative_tokens": 16}),
+        "k of 16": with_k(16),
     }
+    if not HAS_NPU:
+        long = models.save(models.target_like("Qwen3ForCausalLM"), folder / "long")
+        jobs["faults"] = job(planted=["wrong_tail_kernel", "wrong_split_in_tnd"], model=long, max_model_len=1100)
+        jobs["fa3"] = job(planted=["qwen3_on_fa3"])
+        jobs["upper bounds"] = job(first="stop_syncing_lengths", requests=few, enforce_eager=True)
+        for k in (1, 5):
+            jobs |= {f"ours {k}": with_k(k, requests=few), f"stock {k}": with_k(k, "eagle3", requests=few)}
     if HAS_NPU:  # each needs CANN to run at all
         for mode in ("ge", "npugraph_ex"):
             jobs[mode] = job(options={"speculator_options": {"backend": "torchair", "torchair_mode": mode}})
@@ -51,7 +67,7 @@ def engine(tmp_path_factory):
     for index, (example, (architecture, *_)) in enumerate(EXAMPLES.items()):
         model = models.save(models.target_like(architecture), folder / f"example-{index}")
         jobs[example] = small | {"example": example, "model": model, "head": head}
-        if "--enforce-eager" in example:  # four ranks are slow, and the run without the flag has them
+        if example.startswith("offline") and not HAS_NPU:  # four ranks are slow on a CPU, and another example has them
             jobs[example]["overrides"] = {"tensor_parallel_size": 1}
     return run_engines(jobs, folder)
 
@@ -91,7 +107,7 @@ def test_vllm_ascend_builds_loads_and_captures_ours(engine):
 def test_the_self_check_passes_on_ascends_kernels(engine, name):
     run = engine(name)
     assert run["self_check"] == "passed"
-    assert all(report["operators"].startswith("Ascend") for report in run["ranks"])
+    assert all(report["operators"].startswith("Fused") for report in run["ranks"])
 
 
 def test_the_cache_alternates_keys_and_values_and_fused_attention_reads_it(engine):
@@ -99,7 +115,7 @@ def test_the_cache_alternates_keys_and_values_and_fused_attention_reads_it(engin
     (_, *block), strides = report["cache"]
     print(f"cache {report['cache']}, attention {report['attn_architecture']}")
     assert block == [128, 2, 128] and strides[0] == 2 * 128 * 2 * 128
-    assert report["reader"] == ("AscendGatherReader" if report["attn_architecture"] == "FA3" else "AscendReader")
+    assert report["reader"] == ("Fa3Reader" if report["attn_architecture"] == "FA3" else "TndReader")
 
 
 def test_drafts_match_the_reference_through_chunked_prefill_padding_and_rejections(engine):
@@ -113,7 +129,7 @@ def test_drafts_match_the_reference_through_chunked_prefill_padding_and_rejectio
 
 def test_the_hosts_lengths_equal_the_devices_after_rejections(engine):
     (report,) = engine("ours")["ranks"]
-    if report["reader"] != "AscendReader":
+    if report["reader"] != "TndReader":
         pytest.skip("this attention backend keeps no exact lengths on the host")
     for step in report["steps"]:
         assert step["host_contexts"] == [row["context"] for row in step["rows"]]
@@ -132,20 +148,80 @@ def test_a_round_is_one_replay_and_the_cache_write(engine):
     costs = steady_costs(engine("ours"))
     assert len(costs) >= 5
     for cost in costs:
-        assert cost.keys() - {"task updates"} == {"replays", "eager cache writes", "eager launches"}
+        assert cost.keys() - {"task updates"} == {"replays", "eager cache writes", "eager launches", "launches"}
         assert (cost["replays"], cost["eager cache writes"]) == (1, 1)
 
 
+def worst(run, what):
+    return max(cost.get(what, 0) for cost in steady_costs(run))
+
+
+def best(run, what):
+    return min(cost.get(what, 0) for cost in steady_costs(run))
+
+
 @needs_stand_in
-def test_the_docs_give_the_counts_that_both_speculators_make(engine):
-    counted = [steady_costs(engine(name)) for name in ("stock", "ours")]
-    for what in ("replays", "task updates", "eager projections", "metadata builds", "eager launches"):
-        ranges = (sorted({cost.get(what, 0) for cost in costs}) for costs in counted)
-        stock, ours = (" or ".join(map(str, values)) for values in ranges)
-        assert f"| {what} | {stock} | {ours} |" in DOCS.read_text()
+@pytest.mark.parametrize("k", [1, 3, 5])
+def test_a_round_keeps_to_its_budget_of_launches_and_the_docs_give_both_counts(engine, k):
+    ours, stock = (engine(name if k == K else f"{name} {k}") for name in ("ours", "stock"))
+    assert worst(ours, "launches") <= 20 * k + 20 and worst(ours, "launches") < best(stock, "launches")
+    cells = (f"{pick(run, 'launches')} ({pick(run, 'eager launches')})" for run, pick in ((stock, best), (ours, worst)))
+    assert f"| launches at k={k} | {' | '.join(cells)} |" in DOCS.read_text()
 
 
-def test_nz_layers_are_called_whole_and_inexact_lengths_are_not_used(engine):
+@needs_stand_in
+def test_the_docs_give_the_hosts_work_for_both(engine):
+    for what in ("replays", "task updates", "eager projections", "metadata builds"):
+        assert f"| {what} | {best(engine('stock'), what)} | {worst(engine('ours'), what)} |" in DOCS.read_text()
+
+
+@needs_stand_in
+def test_beside_fa3_the_draft_reads_in_place_by_the_devices_lengths(engine):
+    run = engine("fa3")
+    (report,) = run["ranks"]
+    assert (report["attn_architecture"], report["reader"], report["buckets"]) == ("FA3", "Fa3Reader", [1, 4])
+    assert any(step["host_contexts"] != [row["context"] for row in step["rows"]] for step in report["steps"])
+    assert worst(run, "task updates") == 0 and worst(run, "launches") <= 20 * K + 20
+    assert run["self_check"] == "passed"
+    assert_drafts_match_the_reference(run)
+
+
+@needs_stand_in
+def test_the_self_check_steps_down_from_a_wrong_kernel_and_from_a_wrong_split(engine):
+    run = engine("faults")
+    (report,) = run["ranks"]
+    assert (report["operators"], report["reader"], report["buckets"]) == ("AscendOperators", "BsndReader", [1, 4])
+    assert run["self_check"] == "stepped_down" and "steps down to torch_npu's operators" in run["log"]
+    assert_drafts_match_the_reference(run)
+
+
+@needs_stand_in
+def test_where_only_gathering_is_left_stock_drafts(engine):
+    run = engine("upper bounds")
+    assert run["ranks"][0]["handed_over"] == "this KV cache layout"
+    assert "in place: attention cannot take host lengths that are only upper bounds" in run["log"]
+
+
+def test_memory_is_reserved_for_gathering_only_under_a_window(engine):
+    assert engine("ours")["ranks"][0]["peak_bytes"] == 0 < engine("nz")["ranks"][0]["peak_bytes"]
+
+
+def test_the_report_has_both_timings_and_nothing_private(engine, tmp_path):
+    results = tmp_path / "results.xml"
+    results.write_text(
+        '<testsuites><testsuite hostname="private-host"><testcase classname="a.test_b" name="test_good"/>'
+        '<testcase classname="a.test_b" name="test_bad"><failure message="/private/path"/></testcase>'
+        "</testsuite></testsuites>"
+    )
+    runs = {"stock": engine("stock"), "ours": engine("ours")}
+    text = first_report.render(results, runs)
+    assert "1 passed, 1 failed" in text and "test_b::test_bad" in text and "FusedOperators" in text
+    assert len(re.findall(r"^\| [12]( \| [\d.]+){5}x \|$", text, re.MULTILINE)) == 2
+    assert "private" not in text and str(tmp_path.parent) not in text
+    assert "ours did not finish" in first_report.render(tmp_path / "absent.xml", runs | {"ours": None})
+
+
+def test_nz_layers_are_called_whole_and_a_window_is_gathered_where_lengths_are_inexact(engine):
     run = engine("nz")
     (report,) = run["ranks"]
     assert (report["plain_weights"], report["backend"], report["reader"]) == (False, "acl", "AscendGatherReader")
@@ -165,6 +241,7 @@ def test_what_the_round_does_not_serve_on_ascend_is_left_to_stock(engine):
         "pool": None,
         "layer-wise pool": None,
         "VWN head": "this draft architecture",
+        "all-to-all from 9 tokens": [9],
         "reader for heads first": None,
     }
 
@@ -192,12 +269,13 @@ def test_torchair_beside_the_targets_compiler(engine, mode):
 @pytest.mark.parametrize("example", EXAMPLES)
 def test_a_documented_set_up_drafts_on_a_tiny_model_of_its_architecture(engine, example):
     run, (architecture, ranks, sampling, settings) = engine(example), EXAMPLES[example]
-    assert (len(run["ranks"]), run["sampling"]) == (ranks, sampling)
+    assert (run["ranks_asked_for"], run["sampling"]) == (ranks, sampling)
+    assert len(run["ranks"]) == (1 if example.startswith("offline") and not HAS_NPU else ranks)
     for rank, report in enumerate(run["ranks"]):
         assert (report["target_architecture"], report["settings"]) == (architecture, settings)
-        assert (report["handed_over"], report["backend"]) == (None, "acl")
+        assert (report["handed_over"], report["backend"]) == (None, "eager" if "NONE" in settings else "acl")
         assert report["buckets"] == ([] if "NONE" in settings else [1, 2])
         for row, first_ranks in zip(rows(run, rank), rows(run), strict=True):
             assert row["drafts"] == first_ranks["drafts"] and torch.equal(row["states"], first_ranks["states"])
-        assert ("the draft is sharded" in str(report["torchair_obstacle"])) == (ranks > 1)
+        assert ("the draft is sharded" in str(report["torchair_obstacle"])) == (len(run["ranks"]) > 1)
     assert_drafts_match_the_reference(run, dtype=torch.bfloat16, least=4)

@@ -36,7 +36,7 @@ def engine(tmp_path_factory):
         speculative["speculator_options"] = options | {"buckets": [4]}
         jobs[name] = {"model": target, "speculative_config": speculative, "judged": True}
     outlasting = [(prompt, count + 12 * (len(prompt) == 1)) for prompt, count in workload()]
-    jobs["EAGLE-3"] |= {"break_torchair": True, "kv_transfer_config": CONNECTOR, "requests": outlasting}
+    jobs["EAGLE-3"] |= {"planted": ["failing_torchair"], "kv_transfer_config": CONNECTOR, "requests": outlasting}
     # A lone request gets no drafts, so stock's prefill also has to follow the target's graph.
     jobs["EAGLE-3"]["speculative_config"]["num_speculative_tokens_per_batch_size"] = [(1, 1, 0), (2, 4, K)]
     jobs["Qwen3.5"]["enable_prefix_caching"] = False  # for linear attention it needs triton-ascend
@@ -50,8 +50,9 @@ def test_a_family_passes_its_self_check_and_replays(engine, name):
     (report,) = run["ranks"]
     assert (report["draft_class"], report["handed_over"], report["stock_graphs"]) == (draft_class, None, 0)
     assert run["self_check"] == ("stepped_down" if name == "EAGLE-3" else "passed")
-    assert (report["backend"], report["buckets"], report["operators"]) == (backend, [4], "AscendOperators")
-    assert report["reader"] == ("AscendGatherReader" if report["attn_architecture"] == "FA3" else "AscendReader")
+    assert (report["backend"], report["buckets"]) == (backend, [4])
+    parts = ("AscendOperators", "BsndReader") if name.startswith("EAGLE") else ("FusedOperators", "TndReader")
+    assert (report["operators"], report["reader"]) == parts
     assert report["replays"] >= sum(step["steady"] for step in report["steps"]) >= 3
 
 
@@ -67,7 +68,7 @@ def test_a_familys_drafts_are_those_of_its_module(engine, name):
 @pytest.mark.parametrize("name", ["Qwen3.5", "draft model"])
 def test_a_round_is_one_replay_with_a_task_for_each_layer_and_step(engine, name):
     (report,) = engine(name)["ranks"]
-    tasks = K * len(report["layers"]) * (report["reader"] == "AscendReader")
+    tasks = K * len(report["layers"])
     costs = [step["costs"] for step in report["steps"] if step["steady"]]
     assert {(cost["replays"], cost.get("task updates", 0), cost.get("eager projections")) for cost in costs} == {
         (1, tasks, None)
@@ -97,6 +98,10 @@ def test_a_connector_hears_of_each_layer_once_a_step_and_after_its_write(engine)
     assert {"no_drafts", "mixed_batch"} <= report["fallbacks"]
     for step in report["steps"]:
         assert step["connector"] == (by_us if step["steady"] else by_stock)
+
+
+def test_experts_in_an_earlier_layer_would_route_every_fresh_row(engine):
+    assert engine("EAGLE-3")["ranks"][0]["refusals"]["all-to-all from 9 tokens"] == [3, 8, 9]
 
 
 def test_a_connector_that_loads_by_layer_leaves_several_layers_to_stock(engine):

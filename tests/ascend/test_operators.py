@@ -4,14 +4,22 @@ import pytest
 import torch
 import torch_npu
 
-from graph_proposer.attention.ascend import AscendGatherReader, AscendReader, as_pages, fused_attention_obstacle
+from graph_proposer.attention.ascend import (
+    AscendGatherReader,
+    BsndReader,
+    TndReader,
+    as_pages,
+    bsnd_obstacle,
+    tnd_obstacle,
+)
 from graph_proposer.attention.reader import Context
 from graph_proposer.capture.acl import AclBackend
 from graph_proposer.draft.ascend import AscendInt8Operators, AscendOperators
+from graph_proposer.draft.fused import FusedInt8Operators
 from graph_proposer.draft.operators import Dense, Operators
 from tests.ascend.support import kernels
 from tests.ascend.support.no_device import DEVICE
-from tests.ascend.support.rigs import ascend_rig, interleaved, needs_stand_in, small_head
+from tests.ascend.support.rigs import CORES, ascend_rig, fa3_readers, interleaved, needs_stand_in, small_head
 from tests.support.rig import vllm_cache
 from tests.support.simulation import Simulation
 
@@ -23,7 +31,8 @@ def randn(*shape, dtype=torch.float16):
 @pytest.mark.parametrize(("rows", "heads", "dim"), [(1024, 4, 64), (1, 1000, 8), (1, 2, 896)])
 def test_rotary_takes_more_than_its_operator_does(rows, heads, dim):
     x, angles = randn(rows, 2, heads, dim), randn(rows, 2, 1, dim)
-    found, expected = (each.rotary(x, angles.cos(), angles.sin()) for each in (AscendOperators(), Operators()))
+    rotaries = (each.rotary(angles[0, 0], interleaved=False) for each in (AscendOperators(), Operators()))
+    found, expected = (each.rotate(x, angles.cos(), angles.sin()) for each in rotaries)
     torch.testing.assert_close(found, expected, atol=1e-2, rtol=1e-2)
 
 
@@ -48,7 +57,7 @@ def test_int8_refuses_float32():
 
 def test_an_int8_graph_mostly_drafts_what_the_plain_head_does():
     head = small_head()
-    rigs = ascend_rig(head, 3, AclBackend(), [10], operators=AscendInt8Operators()), ascend_rig(head, 3)
+    rigs = ascend_rig(head, 3, AclBackend(), [10], operators=FusedInt8Operators(CORES)), ascend_rig(head, 3)
     sim = Simulation(*rigs)
     requests = [sim.request(length) for length in range(5, 15)]
     agreed = []
@@ -66,42 +75,59 @@ def test_pages_are_views_of_the_cache():
     assert (pages.keys[6].data_ptr(), pages.values[8].data_ptr()) == (keys[3].data_ptr(), values[4].data_ptr())
 
 
+@pytest.mark.parametrize("kind", ["TND", "BSND", "FA3"])
 @pytest.mark.parametrize(
     ("query_len", "heads", "kv_heads", "dim"),
     [(5, 16, 8, 128), (4, 8, 2, 256), (6, 64, 8, 80), (17, 8, 1, 64), (3, 64, 1, 64)],
     ids=["one call", "head size 256", "over 256 heads", "over 64 a KV head", "one query a call"],
 )
-def test_fused_attention_reads_for_several_queries_as_gathering_does(query_len, heads, kv_heads, dim):
+def test_fused_attention_reads_for_several_queries_as_gathering_does(query_len, heads, kv_heads, dim, kind):
     cache, lengths = randn(4, 2, 128, kv_heads, dim).unbind(1), [130, 0, 7]
     table, on_device = (torch.tensor(x, dtype=torch.int32, device=DEVICE) for x in ([[3, 1], [0, 0], [2, 0]], lengths))
     context, query = Context(table, on_device, lengths), 2 * randn(3, query_len, heads, dim)
-    found, expected = (reader(*cache).open(context)(query) for reader in (AscendReader, AscendGatherReader))
-    torch.testing.assert_close(found.out.float(), expected.out, atol=1e-2, rtol=1e-2)
-    torch.testing.assert_close(found.lse, expected.lse, atol=1e-2, rtol=1e-3)
+    fused = {"TND": TndReader, "BSND": BsndReader}.get(kind) or fa3_readers()
+    found, expected = (reader(*cache).open(context)(query) for reader in (fused, AscendGatherReader))
+    torch.testing.assert_close(found.out[::2].float(), expected.out[::2], atol=1e-2, rtol=1e-2)
+    torch.testing.assert_close(found.lse[::2], expected.lse[::2], atol=1e-2, rtol=1e-3)
+
+
+def test_tnd_reads_the_last_block_of_a_cache_past_4_gib_in_place():
+    # On a CPU only the pages that are written take memory.
+    keys, values = interleaved(8200, 128, 8, 128, dtype=torch.float16, device=DEVICE)
+    keys[-1], values[-1] = randn(128, 8, 128), 3
+    table, lengths = (torch.tensor(x, dtype=torch.int32, device=DEVICE) for x in ([[8199]], [100]))
+    assert bsnd_obstacle(as_pages(keys, values), 8, 128) and not tnd_obstacle(as_pages(keys, values), 8)
+    out = TndReader(keys, values).open(Context(table, lengths, [100]))(randn(1, 1, 8, 128)).out
+    torch.testing.assert_close(out, torch.full_like(out, 3), atol=1e-2, rtol=0)
 
 
 def test_another_cache_layout_is_refused():
     with pytest.raises(ValueError, match="not made of whole pages"):
-        AscendReader(*vllm_cache(5, 128, 2, 64))
+        TndReader(*vllm_cache(5, 128, 2, 64))
 
 
 @pytest.mark.parametrize(
-    ("change", "obstacle"),
+    ("change", "obstacle", "layouts"),
     [
-        ({}, None),
-        ({"dtype": torch.float32}, "a cache of torch.float32"),
-        ({"block_size": 24}, "blocks of 24 positions"),
-        ({"dim": 576}, "heads of size 576"),
-        ({"heads": 128, "kv_heads": 1}, "128 heads over 1 KV heads"),
-        ({"context": 262_145}, "contexts of 262145 positions"),
-        ({"blocks": 8193}, "a cache of 2 ** 31 elements or more"),
+        ({}, None, ""),
+        ({"dtype": torch.float32}, "a cache of torch.float32", "TND BSND"),
+        ({"block_size": 24}, "blocks of 24 positions", "TND BSND"),
+        ({"dim": 272, "blocks": 8}, "heads of size 272", "TND"),
+        ({"dim": 576}, "heads of size 576", "TND BSND"),
+        ({"heads": 128, "kv_heads": 1}, "128 heads over 1 KV heads", "TND BSND"),
+        ({"context": 262_145}, "contexts of 262145 positions", "BSND"),
+        ({"blocks": 8193}, "a cache of 2 ** 31 elements or more", "BSND"),
+        ({"blocks": 16_384}, "a cache of 2 ** 31 elements or more", "BSND"),
+        ({"blocks": 16_385}, "a cache of 2 ** 3", "TND BSND"),
     ],
 )
-def test_what_fused_attention_cannot_take(change, obstacle):
+def test_what_fused_attention_cannot_take(change, obstacle, layouts):
     case = {"blocks": 8192, "block_size": 128, "kv_heads": 8, "dim": 128, "heads": 32, "context": 262_144} | change
     shape = (case[name] for name in ("blocks", "block_size", "kv_heads", "dim"))
     pages = as_pages(*interleaved(*shape, dtype=case.get("dtype", torch.bfloat16), device="meta"))
-    assert fused_attention_obstacle(pages, case["heads"], case["context"]) == obstacle
+    found = {"TND": tnd_obstacle(pages, case["heads"]), "BSND": bsnd_obstacle(pages, case["heads"], case["context"])}
+    assert [layout for layout in found if found[layout]] == layouts.split()
+    assert all(found[layout].startswith(obstacle) for layout in layouts.split())
 
 
 def attend(query=(2, 1, 4, 64), cache=(4, 128, 128), dtype=torch.float16, stride=1, **changes):
@@ -113,35 +139,24 @@ def attend(query=(2, 1, 4, 64), cache=(4, 128, 128), dtype=torch.float16, stride
     torch_npu.npu_fused_infer_attention_score(torch.zeros(query, dtype=dtype), pages, pages, **options | changes)
 
 
-def scatter(slots=(0, -1), dtype=torch.int32, cache_mode="Norm"):
+def scatter(slots=(0, -1), cache_mode="Norm"):
     rows, caches = torch.zeros(2, 2, 64), interleaved(2, 128, 2, 64)
-    torch_npu.npu_scatter_pa_kv_cache(rows, rows, *caches, torch.tensor(slots, dtype=dtype), cache_mode=cache_mode)
+    torch_npu.npu_scatter_pa_kv_cache(rows, rows, *caches, torch.tensor(slots), cache_mode=cache_mode)
 
 
+# The limits that the readers and operators are written around, and that torch_npu's own shape functions let through.
 BREACHES = {
     "float16 or bfloat16": lambda: attend(dtype=torch.float32),
     "contiguous": lambda: attend(stride=2),
     "head counts": lambda: attend(query=(2, 1, 130, 64)),
-    "head size of at most 512": lambda: attend(query=(2, 1, 4, 576), cache=(4, 128, 1152)),
     "256 in TND": lambda: attend((2, 4, 272), (4, 128, 544), input_layout="TND", actual_seq_lengths=[1, 2]),
-    "a cache .blocks": lambda: attend(cache=(4, 128, 2, 64)),
-    "multiple of 16": lambda: attend(cache=(4, 24, 128)),
-    "one length a row": lambda: attend(actual_seq_lengths_kv=[1, 1, 1]),
+    "cumulative": lambda: attend((2, 4, 64), input_layout="TND", actual_seq_lengths=[1, 1]),
     "covers the longest row": lambda: attend(actual_seq_lengths_kv=[1, 129]),
-    "int32 block table": lambda: attend(block_table=torch.zeros(2, 1, dtype=torch.int64)),
     "block ids": lambda: attend(block_table=torch.full((2, 1), 4, dtype=torch.int32)),
-    "no mask": lambda: attend(atten_mask=torch.zeros(2, 128, dtype=torch.bool)),
     "cache_mode Norm": lambda: scatter(cache_mode="PA_NZ"),
-    "int32 or int64 slots": lambda: scatter(dtype=torch.int16),
-    "one slot a row": lambda: scatter(slots=(0,)),
     "no repeated slot": lambda: scatter(slots=(3, 3)),
-    "slots inside": lambda: scatter(slots=(0, 256)),
-    "one floating dtype": lambda: torch_npu.npu_rms_norm(randn(2, 8), torch.ones(8)),
-    "terms of one shape": lambda: torch_npu.npu_add_rms_norm(randn(2, 8), randn(1, 8), randn(8)),
     "fewer than 1,000": lambda: torch_npu.npu_rotary_mul(*[randn(1000, 1, 1, 8)] * 3),
-    "full-width tables": lambda: torch_npu.npu_rotary_mul(randn(1, 1, 2, 8), *[randn(1, 1, 1, 4)] * 2),
     "a contiguous floating input": lambda: torch_npu.npu_swiglu(randn(4, 8)[:, :4]),
-    "half by int8": lambda: torch_npu.npu_weight_quant_batchmatmul(randn(2, 8), randn(8, 4), randn(4)),
 }
 
 

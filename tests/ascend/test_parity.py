@@ -8,7 +8,7 @@ from hypothesis import given, settings
 
 from graph_proposer.attention.ascend import AscendGatherReader
 from graph_proposer.capture.acl import AclBackend
-from tests.ascend.support.rigs import BLOCK_SIZE, ascend_rig, separate, small_head
+from tests.ascend.support.rigs import BLOCK_SIZE, ascend_rig, fa3_readers, separate, small_head, unfused
 from tests.support import matrix
 from tests.support.heads import EVERY_VARIANT
 from tests.support.simulation import Simulation
@@ -19,12 +19,12 @@ BUCKETS = [1, 2, 4, 8]
 @cache
 def rigs(k):
     head = small_head(max_position_embeddings=2 * BLOCK_SIZE + 16)  # chunked_prefill_beside_decodes needs two blocks
-    return ascend_rig(head, k, AclBackend(), BUCKETS), ascend_rig(head, k)
+    return ascend_rig(head, k, AclBackend(), BUCKETS), ascend_rig(head, k, **unfused())
 
 
 @pytest.mark.parametrize("scenario", matrix.SCENARIOS)
 @pytest.mark.parametrize("k", [1, 2, 3, 4, 5])
-def test_acl_and_eager_match_the_reference(k, scenario):
+def test_fused_graphs_and_the_unfused_eager_round_match_the_reference(k, scenario):
     graph, eager = rigs(k)
     graph.dispatcher.counts.replays.clear()
     scenario(Simulation(graph, eager))
@@ -41,15 +41,21 @@ def test_no_sequence_of_batches_leaves_a_length_stale(schedule):
 
 @pytest.mark.parametrize("scenario", matrix.SCENARIOS)
 def test_the_gather_reader_needs_no_exact_host_lengths(scenario):
-    # In float32 there are no ties, so this also holds the fused norms, rotary and SwiGLU to the exact drafts.
+    # In float32 there are no ties, so this also holds the fused operators to the exact drafts.
     head = small_head(max_position_embeddings=2 * BLOCK_SIZE + 16)
     rig = ascend_rig(head, 3, AclBackend(), [2, 8], reader=AscendGatherReader, dtype=torch.float32)
     scenario(Simulation(rig, host_slack=3))
 
 
+@pytest.mark.parametrize("scenario", matrix.SCENARIOS)
+def test_nor_does_fa3(scenario):
+    head = small_head(max_position_embeddings=2 * BLOCK_SIZE + 16)
+    scenario(Simulation(ascend_rig(head, 2, AclBackend(), [2, 8], reader=fa3_readers()), host_slack=2))
+
+
 def test_fused_attention_does_need_them():
     with pytest.raises(AssertionError, match="drafted"):
-        matrix.every_accepted_count(Simulation(rigs(3)[1], host_slack=3))
+        matrix.every_accepted_count(Simulation(rigs(3)[0], host_slack=3))
 
 
 @pytest.mark.parametrize(
@@ -60,8 +66,10 @@ def test_fused_attention_does_need_them():
         ({"head_dim": 80}, {}),
         ({"num_key_value_heads": 1}, {}),
         ({}, {"allocate": separate}),
+        ({}, unfused()),
+        ({}, {"window": 1}),
     ],
-    ids=["every variant", "bfloat16", "head size 80", "one KV head", "separate keys and values"],
+    ids=["every variant", "bfloat16", "head size 80", "one KV head", "separate keys and values", "unfused", "a window"],
 )
 def test_other_heads_and_caches(variant, setting):
     matrix.block_boundaries(Simulation(ascend_rig(small_head(**variant), 3, AclBackend(), [4], **setting)))

@@ -8,20 +8,24 @@ import torch
 from torch._dynamo.utils import counters
 from torchair.core._backend import TorchNpuGraph
 
-from graph_proposer.attention.ascend import AscendGatherReader, AscendReader
+from graph_proposer.attention.ascend import AscendGatherReader
 from graph_proposer.capture.torchair_backend import TorchairBackend
 from graph_proposer.draft.ascend import AscendInt8Operators
 from graph_proposer.dummy_run import dummy_run
 from tests.ascend.support.compilers import runnable
 from tests.ascend.support.no_device import HAS_NPU
-from tests.ascend.support.rigs import ascend_rig, small_head
-from tests.ascend.support.setups import SETUPS, family_proposer, full_size_proposer
+from tests.ascend.support.rigs import ascend_rig, small_head, unfused
+from tests.ascend.support.setups import SETUPS, family_dispatcher, full_size_dispatcher
 from tests.support import matrix
 from tests.support.simulation import Simulation
 
 
 class ReachedDevice(BaseException):
     """Not an Exception, so that nothing between here and the test takes it for a failed compile."""
+
+
+def plain_rig(*args, **overrides):
+    return ascend_rig(*args, **unfused() | overrides)
 
 
 def until_the_device():
@@ -52,10 +56,9 @@ def shape_of(op):
     return list(op.output_desc[0].shape.dim)
 
 
-@pytest.mark.parametrize("k", [1, 2, 3, 4, 5])
-@pytest.mark.parametrize("name", SETUPS)
+@pytest.mark.parametrize(("name", "k"), [("Qwen3-32B", 1), *((name, setup.k) for name, setup in SETUPS.items())])
 def test_the_round_is_one_static_ge_graph_that_reads_the_cache_in_place(name, k, ge_graphs, tmp_path):
-    dispatcher, (keys, _) = full_size_proposer(SETUPS[name], k)
+    dispatcher, (keys, _) = full_size_dispatcher(SETUPS[name], k)
     with until_the_device():
         dummy_run(dispatcher, TorchairBackend("ge", tmp_path), [4], show_progress=False)
 
@@ -76,7 +79,7 @@ def test_the_round_is_one_static_ge_graph_that_reads_the_cache_in_place(name, k,
 
 @pytest.mark.parametrize(("family", "fused_layers"), [("EAGLE-3", 1), ("EAGLE", 2), ("MTP", 1), ("draft model", 2)])
 def test_every_family_is_one_static_ge_graph_that_copies_no_cache(family, fused_layers, ge_graphs, tmp_path):
-    dispatcher, caches = family_proposer(family, k=2)
+    dispatcher, caches = family_dispatcher(family, k=2)
     with until_the_device():
         dummy_run(dispatcher, TorchairBackend("ge", tmp_path), [4], show_progress=False)
 
@@ -102,7 +105,7 @@ def test_every_family_is_one_static_ge_graph_that_copies_no_cache(family, fused_
 )
 def test_ge_converts_the_other_readers_and_operators(setting, node, ge_graphs, tmp_path):
     with until_the_device():
-        ascend_rig(small_head(), 1, TorchairBackend("ge", tmp_path), [2], **setting)
+        plain_rig(small_head(), 1, TorchairBackend("ge", tmp_path), [2], **setting)
     (graph,) = ge_graphs
     assert sum(op.type == node for op in graph.op) >= 2
 
@@ -112,7 +115,7 @@ def test_a_second_start_loads_the_graph_from_disk_and_another_shape_does_not(ge_
         torch._dynamo.reset()
         before = counters["stats"]["unique_graphs"]
         with until_the_device():
-            ascend_rig(head, 1, TorchairBackend("ge", tmp_path), [2])
+            plain_rig(head, 1, TorchairBackend("ge", tmp_path), [2])
         return counters["stats"]["unique_graphs"] - before
 
     # The last has the same operators as the first, on a longer rotary table.
@@ -135,7 +138,7 @@ def test_npugraph_ex_makes_each_attention_an_updated_task(name, monkeypatch, tmp
         return call(self, *args)
 
     monkeypatch.setattr(AclGraph, "__call__", record)
-    dispatcher, _ = full_size_proposer(SETUPS[name], k) if name in SETUPS else family_proposer(name, k)
+    dispatcher, _ = full_size_dispatcher(SETUPS[name], k) if name in SETUPS else family_dispatcher(name, k)
     readers = dispatcher.round.readers
     with until_the_device():
         dummy_run(dispatcher, backend, [2], show_progress=False)
@@ -154,7 +157,7 @@ def test_npugraph_ex_makes_each_attention_an_updated_task(name, monkeypatch, tmp
 @pytest.mark.parametrize("mode", ["ge", "npugraph_ex"])
 def test_the_compiled_round_matches_the_reference_and_never_recompiles(mode, tmp_path):
     head = small_head(max_position_embeddings=272)
-    rig = ascend_rig(head, 2, runnable(mode, tmp_path), [1, 4], reader=AscendReader)
+    rig = plain_rig(head, 2, runnable(mode, tmp_path), [1, 4])
     with torch.compiler.set_stance("fail_on_recompile"):
         for scenario in matrix.SCENARIOS:
             scenario(Simulation(rig))
@@ -162,10 +165,10 @@ def test_the_compiled_round_matches_the_reference_and_never_recompiles(mode, tmp
 
 
 def test_a_round_that_npugraph_ex_loads_from_disk_follows_the_lengths(tmp_path):
-    ascend_rig(small_head(), 1, runnable("npugraph_ex", tmp_path), [4])
+    plain_rig(small_head(), 1, runnable("npugraph_ex", tmp_path), [4])
     torch._dynamo.reset()
     with torch.compiler.set_stance("fail_on_recompile"):
-        matrix.block_boundaries(Simulation(ascend_rig(small_head(seed=1), 1, runnable("npugraph_ex", tmp_path), [4])))
+        matrix.block_boundaries(Simulation(plain_rig(small_head(seed=1), 1, runnable("npugraph_ex", tmp_path), [4])))
 
 
 def test_an_unknown_mode_is_refused():

@@ -11,7 +11,7 @@ import torch_npu
 import triton.language as tl
 from triton.language.semantic import TritonSemantic
 
-from tests.ascend.support import stand_in
+from tests.ascend.support import launches, stand_in
 
 _SLOW_IMPORTS = (
     *("vllm.entrypoints.llm", "vllm_ascend.patch.worker", "vllm_ascend.worker.worker"),
@@ -43,9 +43,14 @@ class Event:
 def _on_cpu(factory):
     @wraps(factory)
     def create(*args, pin_memory=False, **kwargs):
-        if kwargs.get("device") == 0 or str(kwargs.get("device")).startswith("npu"):
+        device = kwargs.get("device")
+        if is_npu := device == 0 or str(device).startswith("npu"):
             kwargs["device"] = "cpu"
-        return factory(*args, **kwargs)
+        tensor = factory(*args, **kwargs)
+        # vLLM names the host by a string, and the worker's device by a torch.device.
+        if (is_npu or isinstance(device, torch.device)) and type(tensor) is torch.Tensor:
+            launches.put_on_device(tensor)
+        return tensor
 
     return create
 

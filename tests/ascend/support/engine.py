@@ -10,8 +10,8 @@ import pickle
 import random
 import subprocess
 import sys
+from importlib import import_module
 from pathlib import Path
-from unittest import mock
 
 from tests.ascend.support.examples import example_settings
 from tests.ascend.support.no_device import HAS_NPU, import_torch_npu
@@ -46,6 +46,18 @@ def _self_check():
     return next((sample.labels["result"] for sample in samples if sample.value), None)
 
 
+def _time_rounds(llm, batch_sizes, prompt_len, new_tokens):
+    from vllm import SamplingParams
+
+    rng, params = random.Random(0), SamplingParams(temperature=0, max_tokens=new_tokens, ignore_eos=True)
+    llm.collective_rpc("start_timing")
+    for size in batch_sizes:
+        prompts = [{"prompt_token_ids": rng.choices(range(VOCAB), k=prompt_len)} for _ in range(size)]
+        llm.generate(prompts, params, use_tqdm=False)
+    seconds = pickle.loads(llm.collective_rpc("timings")[0])
+    return {size: seconds.get(size, []) for size in batch_sizes}
+
+
 def generate(settings):
     from vllm import LLM, SamplingParams
 
@@ -53,10 +65,9 @@ def generate(settings):
     first = settings.pop("first", None)  # a method of the recorder
     requests = settings.pop("requests", None) or workload()
     sampling, judged = settings.pop("sampling", None) or {"temperature": 0}, settings.pop("judged", False)
-    if settings.pop("break_torchair", False):
-        mock.patch(
-            "graph_proposer.capture.torchair_backend.TorchairBackend._compile", side_effect=RuntimeError("planted")
-        ).start()
+    timed = settings.pop("timed", None)  # (batch sizes, prompt length, new tokens)
+    for name in settings.pop("planted", ()):
+        getattr(import_module("tests.ascend.support.planted"), name)()
     if not HAS_NPU:
         settings["worker_cls"] = "tests.ascend.support.worker.CpuNpuWorker"
         settings["compilation_config"] |= {"mode": 0}  # compiling the target needs CANN
@@ -74,6 +85,7 @@ def generate(settings):
             "ranks": [pickle.loads(report) for report in llm.collective_rpc("recording")],
             "self_check": _self_check(),
             "shortfalls": llm.collective_rpc("shortfalls", args=(texts,))[0] if judged else None,
+            "seconds": _time_rounds(llm, *timed) if timed else None,
         }
     finally:
         llm.llm_engine.engine_core.shutdown()
@@ -85,8 +97,9 @@ def run_job(settings, stem):
             os.dup2(log.fileno(), stream)
     if "example" in settings:
         settings |= example_settings(settings.pop("example"), settings.pop("model"), settings.pop("head"))
-        settings |= settings.pop("overrides", {})
-    Path(f"{stem}.pickle").write_bytes(pickle.dumps(generate(settings)))
+    asked = {"ranks_asked_for": settings.get("tensor_parallel_size", 1)}
+    settings |= settings.pop("overrides", {})
+    Path(f"{stem}.pickle").write_bytes(pickle.dumps(generate(settings) | asked))
 
 
 def main():

@@ -4,7 +4,6 @@ The vendor's shape functions check almost nothing, so each kernel refuses what i
 The dispatcher leaves out arguments that equal their default, and an argument that a kernel does not know raises.
 """
 
-from collections import Counter
 from importlib import import_module
 
 import torch
@@ -16,7 +15,7 @@ HALF = torch.float16, torch.bfloat16
 FLOAT = *HALF, torch.float32
 WORKSPACE_BYTES_A_ROW = 64
 CUBE_CORES = 20
-TILINGS = Counter()  # "split": the calls in which a device would share one context among its cores
+after_split = {}  # layout -> a fault to plant in the `lse` of a call that a device would split among its cores
 _library, _ge_library = (torch.library.Library(namespace, "IMPL") for namespace in ("npu", "air"))
 
 
@@ -49,7 +48,7 @@ def attention(
         require(dim <= 512, "a head size of at most 512")
         require(atten_mask is None and sparse_mode == 0, "no mask at one query a row")
         ends = list(range(1, len(query) + 1))
-        TILINGS["split"] += len(ends) * kv_heads < CUBE_CORES and max(lengths) > 2 * 8192
+        is_split = len(ends) * kv_heads < CUBE_CORES and max(lengths) > 2 * 8192
     else:
         require(input_layout == "TND" and query.dim() == 3, "the layout BSND or TND")
         require(dim <= 256, "a head size of at most 256 in TND")
@@ -57,7 +56,7 @@ def attention(
         require(len(key) * key.stride(0) <= 2**32, "offsets into the cache that fit 32 bits")
         ends = list(actual_seq_lengths)
         share = len(ends) * kv_heads / CUBE_CORES
-        TILINGS["split"] += share <= 0.8 and max(lengths) >= (1024 if share <= 0.4 else 512 * CUBE_CORES)
+        is_split = share <= 0.8 and max(lengths) >= (1024 if share <= 0.4 else 512 * CUBE_CORES)
         require(ends[-1] == len(query) and ends == sorted(ends), "query lengths that are cumulative and end at T")
         require((sparse_mode, atten_mask is None) in ((0, True), (3, False)), "a mask with sparse_mode 3 only")
         require(atten_mask is None or atten_mask.shape == (2048, 2048), "a mask of 2048 by 2048")
@@ -88,6 +87,8 @@ def attention(
                 scores = scores.masked_fill(hidden, -torch.inf)
             out[start:end] = torch.einsum("hgqs,shd->qhgd", scores.softmax(-1), values.float())
             lse[start:end] = scores.logsumexp(-1).permute(2, 0, 1)
+    if is_split and input_layout in after_split:
+        after_split[input_layout](lse)
     lse = lse.view(-1, heads, *[1] * (query.dim() - 2)) if softmax_lse_flag else torch.zeros(1)
     return out.view(query.shape).to(query.dtype), lse
 

@@ -47,6 +47,8 @@ def cost(operator, args, kwargs):
     family, inputs = operator.overloadpacket, tensors((args, kwargs))
     if operator.is_view or family in _FREE or (inputs and not any(tensor.numel() for tensor in inputs)):
         return Counter()
+    if family is aten.copy_ and inputs[0].is_set_to(inputs[1]):  # torch returns at once
+        return Counter()
     found = Counter({family.__name__: 1})
     if family not in _TAKE_STRIDES:
         strided = (x for x in inputs if not x.is_contiguous() and 0 not in x.stride())
@@ -57,11 +59,6 @@ def cost(operator, args, kwargs):
         found["hidden casts"] += len({x.dtype for x in (tensors(args) if is_comparison else operands)}) - 1
     found["hidden casts"] += operator in _INDEX_RESULTS
     return found
-
-
-def _cost_of_step(step):
-    step = getattr(step, "captured", step)  # a task
-    return cost(step.operator, step.args, step.kwargs) if hasattr(step, "operator") else {step.name: step.count}
 
 
 def note_eager(name, count):
@@ -81,7 +78,7 @@ def put_on_device(tree):
 class Launches(TorchDispatchMode):
     """Of the code that runs under it. Here the host's tensors look like the device's.
 
-    So with `has_host_tensors`, an eager operator counts only if it touches what is known to be on the device.
+    So with `has_host_tensors`, an operator counts only if it touches what is known to be on the device.
     """
 
     def __init__(self, has_host_tensors=False):
@@ -92,7 +89,11 @@ class Launches(TorchDispatchMode):
     def in_graphs(self):
         total = Counter()
         for step in self.replayed:
-            total.update(_cost_of_step(step))
+            step = getattr(step, "captured", step)  # a task
+            if hasattr(step, "operator"):
+                total += self._cost_on_device(step.operator, step.args, step.kwargs, step.results)
+            else:
+                total[step.name] += step.count
         return +total
 
     def __enter__(self):
@@ -112,7 +113,11 @@ class Launches(TorchDispatchMode):
             finally:
                 super().__exit__(None, None, None)
         result = func(*args, **kwargs)
-        if not self._has_host_tensors or any(each in _on_device for each in storages((args, kwargs))):
-            put_on_device(result)
-            self.eager += cost(func, args, kwargs)
+        self.eager += self._cost_on_device(func, args, kwargs, result)
         return result
+
+    def _cost_on_device(self, operator, args, kwargs, result):
+        if self._has_host_tensors and not any(each in _on_device for each in storages((args, kwargs, result))):
+            return Counter()
+        put_on_device(result)
+        return cost(operator, args, kwargs)

@@ -1,79 +1,52 @@
 """A worker extension that records what a speculator drafts inside vllm-ascend, and what each proposal costs."""
 
 import pickle
+import time
 from collections import Counter
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from unittest import mock
 
 import torch
 import torch_npu
-from torch.utils._python_dispatch import TorchDispatchMode
-from triton.runtime import KernelInterface
 from vllm.config import KVTransferConfig
+from vllm_ascend.ascend_forward_context import MoECommType
 from vllm_ascend.attention.attention_v1 import AscendAttentionMetadataBuilder
 from vllm_ascend.models.llama_eagle3_vwn import Eagle3VwnLlamaForCausalLM
 from vllm_ascend.ops.vocab_parallel_embedding import VocabParallelMode
 
 from graph_proposer.capture.host_sync import forbid_host_sync
 from graph_proposer.serving.models import recognize
+from graph_proposer.serving.platforms import ascend
 from graph_proposer.serving.stock_module import StockModule
-from tests.ascend.support import connector
+from tests.ascend.support import connector, launches
 from tests.support.inside import attentions_of, dispatcher_of, hand_over_of, head_of, set_up_again, state_of
 
-aten = torch.ops.aten
-_NO_LAUNCH = {aten.empty, aten.empty_like, aten.new_empty, aten.empty_strided, aten.lift_fresh, aten._unsafe_view}
-_MATMULS = {aten.mm, aten.addmm, aten.bmm, torch.ops.vllm.unquantized_gemm}
 
+@contextmanager
+def _counting(costs, has_host_tensors):
+    """From outside, so that both speculators are counted alike."""
+    with ExitStack() as patches:
 
-class Costs(TorchDispatchMode):
-    """Counts from outside, so that both speculators are counted alike."""
+        def count_calls(what, owner, name):
+            original = getattr(owner, name)
 
-    def __init__(self):
-        super().__init__()
-        self.counts, self._patches, self._in_metadata_build = Counter(), ExitStack(), False
+            def counted(*args, **kwargs):
+                costs[what] += 1
+                return original(*args, **kwargs)
 
-    def __enter__(self):
-        self._count_calls("replays", torch_npu.npu.NPUGraph, "replay")
-        self._count_calls("task updates", torch_npu.npu, "graph_task_update_begin")
-        self._count_calls("eager launches", KernelInterface, "__getitem__")
-        build = AscendAttentionMetadataBuilder.build
+            patches.enter_context(mock.patch.object(owner, name, counted))
 
-        def counted_build(*args, **kwargs):
-            self.counts["metadata builds"] += 1
-            with mock.patch.object(self, "_in_metadata_build", True):  # mostly work on host tensors
-                return build(*args, **kwargs)
-
-        self._patches.enter_context(mock.patch.object(AscendAttentionMetadataBuilder, "build", counted_build))
-        return super().__enter__()
-
-    def __exit__(self, *error):
-        self._patches.close()
-        return super().__exit__(*error)
-
-    def _count_calls(self, what, owner, name):
-        original = getattr(owner, name)
-
-        def counted(*args, **kwargs):
-            self.counts[what] += 1
-            return original(*args, **kwargs)
-
-        self._patches.enter_context(mock.patch.object(owner, name, counted))
-
-    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        kwargs = kwargs or {}
-        if func.namespace == "aten":  # inference mode delivers composite operators whole
-            super().__enter__()
-            result = func.decompose(*args, **kwargs)
-            super().__exit__(None, None, None)
-            if result is not NotImplemented:
-                return result
-        is_task = func is torch.ops.npu.npu_fused_infer_attention_score.out
-        if not (func.is_view or func.overloadpacket in _NO_LAUNCH or is_task or self._in_metadata_build):
-            self.counts["eager launches"] += 1
-            self.counts["eager projections"] += func.overloadpacket in _MATMULS
-            self.counts["int8 matmuls"] += func.overloadpacket is torch.ops.npu.npu_weight_quant_batchmatmul
-            self.counts["eager cache writes"] += func.overloadpacket is torch.ops.npu.npu_scatter_pa_kv_cache
-        return func(*args, **kwargs)
+        count_calls("replays", torch_npu.npu.NPUGraph, "replay")
+        count_calls("task updates", torch_npu.npu, "graph_task_update_begin")
+        count_calls("metadata builds", AscendAttentionMetadataBuilder, "build")
+        counter = patches.enter_context(launches.Launches(has_host_tensors))
+        yield
+    eager, in_graphs = counter.eager, counter.in_graphs
+    costs["launches"], costs["eager launches"] = eager.total() + in_graphs.total(), eager.total()
+    costs["eager projections"] = eager["mm"] + eager["addmm"]
+    costs["eager cache writes"] = eager["npu_scatter_pa_kv_cache"]
+    costs["int8 matmuls"] = eager["npu_weight_quant_batchmatmul"]
+    print(f"eager: {dict(eager)}; in graphs: {dict(in_graphs)}")  # into the job's log
 
 
 def _refusals(speculator):
@@ -100,6 +73,10 @@ def _refusals(speculator):
             found[name] = speculator.platform.reason_in_draft(draft)
     loaded_class, model.__class__ = type(model), Eagle3VwnLlamaForCausalLM
     found["VWN head"], model.__class__ = None if recognize(model) else "this draft architecture", loaded_class
+    routes = {"select_draft_moe_comm_routes": lambda tokens, _: (MoECommType.ALLTOALL if tokens > 8 else None, {})}
+    with mock.patch.multiple(ascend, **routes):
+        obstacle = speculator.platform.create_backend("acl")._obstacle
+        found["all-to-all from 9 tokens"] = [size for size in (2, 3, 8, 9) if obstacle(size)]
     heads_first = tuple(cache[:2].transpose(1, 2).contiguous() for cache in attention.kv_cache)
     with mock.patch.object(attention, "kv_cache", heads_first):
         found["reader for heads first"] = next(iter(speculator.platform.readers(attention)), None)
@@ -122,6 +99,26 @@ class Recorder:
         self.model_runner.model_state.can_skip_spec_cpu_length_sync = lambda: True
         set_up_again(self)
 
+    def start_timing(self):
+        speculator, self.seconds = self.model_runner.speculator, {}
+        propose = type(speculator).propose
+
+        def timed(batch, *args, **kwargs):
+            torch_npu.npu.synchronize()
+            start = time.perf_counter()
+            drafts = propose(speculator, batch, *args, **kwargs)
+            issued = time.perf_counter()
+            torch_npu.npu.synchronize()
+            if not batch.has_prefill:
+                self.seconds.setdefault(batch.num_reqs, []).append((issued - start, time.perf_counter() - start))
+            return drafts
+
+        speculator.propose = timed
+
+    def timings(self):
+        """By batch size, each decode round's seconds until `propose` returned and until the device had finished."""
+        return pickle.dumps(self.seconds)
+
     def start_recording(self):
         speculator, self.steps = self.model_runner.speculator, []
         propose, is_ours = speculator.propose, hasattr(state_of(speculator), "heads")
@@ -129,16 +126,17 @@ class Recorder:
         def recording(batch, metadata, slots, last, aux, num_sampled, num_rejected, *args, **kwargs):
             states, starts = torch.cat(aux or [last], -1).cpu(), batch.query_start_loc_np[: batch.num_reqs + 1].tolist()
             contexts = batch.positions[starts[:-1]].tolist()
-            wanted, costs = kwargs["num_speculative_tokens"], Costs()
+            wanted, costs = kwargs["num_speculative_tokens"], Counter()
             is_steady = not batch.has_prefill and wanted > 0
             connector.CALLS.clear()  # the target's
             with ExitStack() as modes:
-                if (
-                    getattr(state_of(speculator), "backend", None) != "torchair"
-                ):  # Dynamo would compile again under a mode
-                    modes.enter_context(costs)
-                    # Without graphs the first proposal runs the self-check. And stock's prefill reads host tensors,
-                    # which here look like the device's.
+                # Dynamo would compile again under a mode.
+                if getattr(state_of(speculator), "backend", None) != "torchair":
+                    launches.put_on_device(
+                        [last, aux, num_sampled, num_rejected, args, slots, [*speculator.model.parameters()]]
+                    )
+                    modes.enter_context(_counting(costs, has_host_tensors=not is_ours))
+                    # Stock's prefill reads host tensors, which here look like the device's.
                     dispatcher = dispatcher_of(speculator)
                     if dispatcher and (is_steady or not dispatcher.round.needs_prefill):
                         modes.enter_context(forbid_host_sync())
@@ -159,7 +157,7 @@ class Recorder:
                     "rows": rows,
                     "steady": is_steady,
                     "padded": batch.num_reqs_after_padding > batch.num_reqs,
-                    "costs": dict(+costs.counts),
+                    "costs": dict(+costs),
                     "host_contexts": speculator.platform.host_context_lens(batch).tolist() if is_ours else None,
                     "connector": _connector_calls(speculator) if is_ours else None,
                     "batch_class": type(batch).__name__,
@@ -198,6 +196,7 @@ class Recorder:
             "classes": [type(each).__name__ for each in (self.model_runner, speculator, speculator.block_tables)],
             "draft_class": type(speculator.model).__name__,
             "target_architecture": config.model_config.hf_config.architectures[0],
+            "hidden_size": config.model_config.get_hidden_size(),
             "settings": (speculator.num_speculative_steps, config.model_config.max_model_len, graph_mode),
             "stock_graphs": len(speculator.prefill_cudagraph_manager.graphs),
             "attn_architecture": getattr(speculator, "attn_architecture", None),
@@ -209,9 +208,10 @@ class Recorder:
             report |= {
                 "refusals": _refusals(speculator) if report["draft_class"].startswith("AscendEagle3") else None,
                 "backend": getattr(state, "backend", "eager"),
-                "torchair_obstacle": speculator.platform.torchair_obstacle(state.heads.draft, head_of(speculator)),
+                "torchair_obstacle": speculator.platform.torchair_obstacle(),
                 "operators": type(head_of(speculator).operators).__name__,
                 "reader": type(reader).__name__,
+                "peak_bytes": speculator.platform.peak_bytes(state.heads.draft),
                 "layers": [attention.layer_name for attention in attentions_of(speculator)],
                 "cache": (tuple(reader.keys.shape), reader.keys.stride()),
                 "block_sizes": speculator.block_tables.block_sizes,

@@ -1,10 +1,13 @@
 """Rigs on vllm-ascend's cache layout, with Ascend's operators."""
 
+from functools import partial
+
 import pytest
 import torch
 
-from graph_proposer.attention.ascend import AscendReader
+from graph_proposer.attention.ascend import BsndReader, TndReader
 from graph_proposer.draft.ascend import AscendOperators
+from graph_proposer.draft.fused import FusedOperators
 from tests.ascend.support.no_device import DEVICE, HAS_NPU
 from tests.support.heads import random_head
 from tests.support.rig import Rig
@@ -13,6 +16,7 @@ needs_npu = pytest.mark.skipif(not HAS_NPU, reason="needs an NPU")
 needs_stand_in = pytest.mark.skipif(HAS_NPU, reason="checks the stand-ins for a device, or would hang a real one")
 
 BLOCK_SIZE = 128
+CORES = 40 if HAS_NPU else 3  # few, so that a program loops over several items
 
 
 def interleaved(blocks, *block_shape, **where):
@@ -29,7 +33,21 @@ def small_head(**overrides):
     return random_head(**{"max_position_embeddings": BLOCK_SIZE + 32, "head_dim": 64} | overrides)
 
 
+def unfused():
+    """What torchair compiles, and what `acl` steps down to."""
+    return {"reader": BsndReader, "operators": AscendOperators()}
+
+
+def fa3_readers():
+    """Makes the readers of one draft."""
+    pytest.importorskip("flash_attn_npu_3", reason="FA3 is optional")
+    from graph_proposer.attention.fa3 import Fa3Reader, Planner
+
+    return partial(Fa3Reader, planner=Planner())
+
+
 def ascend_rig(head, k, backend=None, buckets=(), **overrides):
     # float16 by default: its ties are 8 times narrower than bfloat16's, so fewer wrong drafts can pass for one.
-    settings = {"dtype": torch.float16, "allocate": interleaved, "reader": AscendReader, "operators": AscendOperators()}
+    settings = {"dtype": torch.float16, "allocate": interleaved, "reader": TndReader}
+    settings["operators"] = FusedOperators(CORES)
     return Rig(head, k, backend, buckets, device=DEVICE, block_size=BLOCK_SIZE, **settings | overrides)

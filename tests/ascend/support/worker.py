@@ -8,10 +8,12 @@ from types import SimpleNamespace
 import torch
 import torch_npu
 from vllm.distributed import init_distributed_environment
+from vllm.model_executor.layers.rotary_embedding import RotaryEmbedding
 from vllm.utils.torch_utils import set_random_seed
 from vllm_ascend import utils
+from vllm_ascend.ops import rotary_embedding
 from vllm_ascend.ops.layernorm import AscendGemmaRMSNorm
-from vllm_ascend.ops.rotary_embedding import AscendMRotaryEmbedding, AscendRotaryEmbedding
+from vllm_ascend.ops.rotary_embedding import AscendMRotaryEmbedding
 from vllm_ascend.ops.triton import triton_utils
 from vllm_ascend.patch.worker import patch_qwen3_5
 from vllm_ascend.worker import worker
@@ -33,9 +35,22 @@ def _remember_nz_weights():
     ascend.is_internal_npu_format = utils.is_internal_npu_format = lambda tensor: tensor.data_ptr() in addresses
 
 
+def _rotate_in_place(query, key, *, cos_sin_cache, positions, rope_dim, is_neox_style, out_dtype):
+    """One launch, as vllm-ascend's Triton kernel is."""
+
+    def run():
+        table, dim = cos_sin_cache.to(query.dtype), query.shape[-1]
+        rotated = RotaryEmbedding.forward_static(positions, query, key, dim, rope_dim, table, is_neox_style)
+        query.copy_(rotated[0]), key.copy_(rotated[1])
+
+    stand_in.launch_unseen("rotary", run)
+    return query, key
+
+
 def _use_vllms_kernels():
     """For those of vllm-ascend that are compiled with CANN, or that Triton's interpreter is too slow for."""
-    for layer in (AscendRotaryEmbedding, AscendMRotaryEmbedding, AscendGemmaRMSNorm):
+    rotary_embedding.rope_forward_triton = _rotate_in_place
+    for layer in (AscendMRotaryEmbedding, AscendGemmaRMSNorm):
         layer.forward_oot = layer.forward_native
     patch_qwen3_5._uses_multimodal_rope = lambda attention: False  # this only picks a fused kernel
     # A linear-attention layer adds nothing, but still has its cache, which decides the size of the draft's blocks.

@@ -1,0 +1,34 @@
+"""Changes to make in an engine's process before it starts."""
+
+from dataclasses import replace
+from unittest import mock
+
+import torch
+
+from graph_proposer.attention.fused_tail import FusedTail
+from tests.ascend.support import kernels
+
+
+def failing_torchair():
+    target = "graph_proposer.capture.torchair_backend.TorchairBackend._compile"
+    mock.patch(target, side_effect=RuntimeError("planted")).start()
+
+
+def wrong_tail_kernel():
+    """It forgets the earlier drafted positions."""
+    attend = FusedTail.attend
+    FusedTail.attend = lambda self, *args: attend(self._replace(num_earlier=0), *args)
+
+
+def wrong_split_in_tnd():
+    """The kernel that shares a context among cores leaves the log-sum-exp unwritten."""
+    kernels.after_split["TND"] = torch.Tensor.zero_
+
+
+def qwen3_on_fa3():
+    """As on an A3."""
+    from vllm_ascend import platform
+
+    profile = platform.get_current_hardware_profile()
+    models = profile.flash_attn_npu_3_models | {platform.FlashAttentionNpu3Model.QWEN3}
+    platform.get_current_hardware_profile = lambda: replace(profile, flash_attn_npu_3_models=models)

@@ -1,0 +1,65 @@
+"""Huawei's compiler on every Triton kernel that a round launches, with the arguments that real heads give it."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from graph_proposer.attention import fused_tail
+from graph_proposer.attention.ascend import TndReader
+from graph_proposer.draft.fused import FusedOperators
+from tests.ascend.support.rigs import needs_stand_in
+from tests.ascend.support.setups import SETUPS, family_dispatcher, full_size_dispatcher
+
+pytestmark = needs_stand_in  # on a device the other tests compile them for real
+
+LOWER = Path(sys.prefix, "triton-ascend/bin/python"), "-I", Path(__file__).parent / "support/lower.py"
+POINTERS = {torch.bfloat16: "*bf16", torch.float32: "*fp32", torch.int32: "*i32", torch.int64: "*i64"}
+RANKS = {"Qwen3-32B": 4, "Qwen3-30B-A3B": 4, "Llama-3.1-8B": 1}
+
+
+@pytest.fixture
+def launches(monkeypatch):
+    """Each is noted and not run."""
+    noted = []
+
+    def note(kernel, *args, grid, warmup, **constants):
+        arguments = [POINTERS[x.dtype] if isinstance(x, torch.Tensor) else x for x in args]
+        source = {"file": kernel.fn.__code__.co_filename, "name": kernel.fn.__name__}
+        noted.append(source | {"arguments": arguments, "constants": constants})
+
+    monkeypatch.setattr("triton.runtime.interpreter.InterpretedFunction.run", note)
+    return noted
+
+
+def parts():
+    return {"operators": FusedOperators(40), "reader": TndReader, "device": "meta"}
+
+
+def refusals(launches):
+    environment = os.environ | {"TRITON_INTERPRET": "0"}
+    done = subprocess.run(LOWER, env=environment, input=json.dumps(launches), capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return {(launch["name"], refusal) for launch, refusal in zip(launches, json.loads(done.stdout), strict=True)}
+
+
+def test_every_kernel_is_lowered_at_the_real_shapes(launches):
+    for name, setup in SETUPS.items():
+        for ranks in {1, RANKS[name]}:
+            full_size_dispatcher(setup, setup.k, ranks=ranks, **parts())[0].run_eagerly([100] * 8)
+    for family in ("MTP", "draft model"):
+        family_dispatcher(family, 15, **parts())[0].run_eagerly([100] * 8, steps=2)
+    kernels = "unpack", "joined_norms", "rotate", "attend", "embed_shard", "offer", "best_offer"
+    assert refusals(launches) == {(name, None) for name in kernels}
+
+
+def test_a_kernel_that_overflows_the_buffer_is_refused(launches, monkeypatch):
+    monkeypatch.setattr(fused_tail, "TILE_ROWS", 64)
+    monkeypatch.setattr(fused_tail, "TILE_PRODUCTS", 8 * fused_tail.TILE_PRODUCTS)
+    full_size_dispatcher(SETUPS["Qwen3-30B-A3B"], 1, **parts())[0].run_eagerly([100])
+    ((_, refusal),) = refusals([launch for launch in launches if launch["name"] == "attend"])
+    assert refusal.startswith("ub overflow")
