@@ -1,5 +1,6 @@
 """Copies of weights, such as packed or quantized ones, and how they learn that their source has changed."""
 
+import weakref
 from collections.abc import Callable
 from functools import wraps
 from typing import Any
@@ -36,11 +37,14 @@ class Derived:
 class WeightWatch:
     """Notices that weights were loaded. vLLM tells nobody when a framework calls a model's `load_weights`.
 
-    A model may outlive its engine, so what is left on it refers to this object alone.
+    A model may outlive its engine, so what is left on it keeps nothing alive but this object.
     """
 
     def __init__(self, *models: nn.Module) -> None:
-        self._has_changed = False
+        self._models, self._has_changed = [weakref.ref(model) for model in models], False
+        self._always_absent = self._count_absent()
+        for model in models:  # vLLM calls this at the end of every update, also of one that used no loader
+            self.wrap(model, "process_weights_after_loading")
         for module in {module for model in models for module in model.modules()}:
             module.register_load_state_dict_post_hook(lambda *_: self.notify())
             if hasattr(module, "load_weights"):
@@ -63,6 +67,15 @@ class WeightWatch:
         self._has_changed = True
 
     def take_change(self) -> bool:
-        """Whether weights were loaded since this was last asked."""
-        has_changed, self._has_changed = self._has_changed, False
-        return has_changed
+        """Whether weights were loaded since this last said so.
+
+        A layerwise update takes a layer's tensors away until all of them have come. Until then the answer is no.
+        """
+        if not self._has_changed or self._count_absent() > self._always_absent:
+            return False
+        self._has_changed = False
+        return True
+
+    def _count_absent(self) -> int:
+        models = (model for reference in self._models if (model := reference()) is not None)
+        return sum(parameter.is_meta for model in models for parameter in model.parameters())

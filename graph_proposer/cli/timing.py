@@ -7,7 +7,6 @@ from typing import NamedTuple, TypeVar
 
 import torch
 
-from graph_proposer.draft.cpu_operators import narrowest
 from graph_proposer.draft.eagle3 import Eagle3Weights
 from graph_proposer.draft.operators import Dense
 from graph_proposer.draft.weights import HeadWeights
@@ -83,7 +82,8 @@ class Floor:
                 return 0
             if quantization:
                 return layer.weight.numel()
-            return (narrowest(layer.weight) if backend == "inductor" else layer.weight).nbytes
+            is_narrowed = backend == "inductor" and all(x.bfloat16().to(x).equal(x) for x in layer.weight.split(256))
+            return layer.weight.numel() * (2 if is_narrowed else 4 if backend == "inductor" else layer.weight.itemsize)
 
         layers = [layer for b in weights.blocks for layer in (b.qkv_proj, b.o_proj, b.gate_up_proj, b.down_proj)]
         step = sum(map(size, [*layers, weights.lm_head.layer]))

@@ -5,20 +5,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from graph_proposer.draft.operators import Dense, MaxLayer, Operators
-from graph_proposer.kernels.cpu import cpu_kernels, pack
+from graph_proposer.kernels.cpu import cpu_kernels
 
 MANY_ROWS = 128  # from here on arithmetic costs more than reading the weights
 MAX_INT8_INPUTS = (2**31 - 1) // 127**2  # so that no sum overflows int32
-
-
-def narrowest(weight: Tensor) -> Tensor:
-    """In bfloat16 if that loses nothing, which halves what a step reads.
-
-    Heads are published in 16 bits, so a float32 engine often holds weights whose lower halves are all zero.
-    """
-    narrow = weight.bfloat16()
-    parts = zip(narrow.split(64), weight.split(64), strict=True)
-    return narrow if all(torch.equal(a.to(b.dtype), b) for a, b in parts) else weight.float().contiguous()
 
 
 def quantize_rows(x: Tensor) -> tuple[Tensor, Tensor]:
@@ -40,12 +30,12 @@ class PackedLinear:
                 f"{MAX_INT8_INPUTS}. Drop speculator_options.quantization."
             )
         # A compiled graph is tied to these tensors' types, so the values must not decide them. float32 panels have
-        # room for any weights. Where bfloat16 loses nothing, only their first half is used, and the flag says so.
+        # room for any weights. Heads are published in 16 bits, so bfloat16 often loses nothing. Then only the first
+        # half is used, which halves what a step reads, and the flag says so.
         stored = torch.int8 if int8 else torch.bfloat16 if dense.weight.dtype == torch.bfloat16 else torch.float32
-        width = dense.weight.shape[1] + (-dense.weight.shape[1] % 4 if int8 else 0)
-        self.panels = torch.empty_like(
-            pack(torch.empty(self._columns, width, dtype=stored, device="meta")), device="cpu"
-        )
+        (panel, group), inputs, a_word = cpu_kernels().layout(), dense.weight.shape[1], 4 if int8 else 1
+        shape = -(-self._columns // group) * group // panel, -(-inputs // a_word), panel * a_word
+        self.panels = torch.empty(shape, dtype=stored, device="cpu")  # as kernels/linear.h describes them
         self.is_narrow = torch.zeros(1, dtype=torch.bool, device="cpu")
         self._scales = torch.empty(self._columns, dtype=torch.float32, device="cpu") if int8 else None
         # Where the CPU multiplies bfloat16 natively, oneDNN does a prompt's arithmetic faster than float32 sums can.
@@ -53,15 +43,7 @@ class PackedLinear:
         self._prompts_to_torch = has_bfloat16 and dense.weight.dtype == torch.bfloat16 and not int8
 
     def repack(self) -> None:
-        if self._scales is None:
-            weight = narrowest(self._dense.weight)
-        else:
-            parts = [quantize_rows(rows) for rows in self._dense.weight.split(256)]  # in parts that stay in the cache
-            weight = torch.cat([quantized for quantized, _ in parts])
-            torch.cat([scale[:, 0] for _, scale in parts], out=self._scales)
-        packed = pack(weight).flatten()
-        self.panels.view(-1).view(packed.dtype)[: len(packed)] = packed
-        self.is_narrow.fill_(packed.dtype == torch.bfloat16)
+        self.is_narrow.fill_(cpu_kernels().pack(self._dense.weight, self.panels, self._scales))
 
     def __call__(self, x: Tensor) -> Tensor:
         if self._prompts_to_torch and x.shape[:-1].numel() >= MANY_ROWS:

@@ -19,7 +19,7 @@ class PackedTarget:
     """A draft may share layers with the target, so loading its weights counts as a change too."""
 
     def __init__(self, target: nn.Module, draft: nn.Module | None) -> None:
-        self.watch = WeightWatch(target, *[draft] if draft else [])
+        self._watch = WeightWatch(target, *[draft] if draft else [])
         self._packed: dict[nn.Module, Layer] = {}
         for layer in target.modules():
             method = getattr(layer, "quant_method", None)
@@ -35,7 +35,7 @@ class PackedTarget:
 
     def _layer(self, layer: Any) -> Layer:
         # No graph holds these copies: the host reruns the target's Python. So they are simply made again.
-        if self.watch.take_change():
+        if self._watch.take_change():
             self._packed.clear()
         if layer not in self._packed:
             self._packed[layer] = CpuOperators().linear(Dense(layer.weight.data))

@@ -19,9 +19,9 @@ from vllm.v1.worker import gpu_worker
 from vllm.v1.worker.gpu.cudagraph_utils import CudaGraphManager
 from vllm.v1.worker.worker_base import CompilationTimes
 
-from graph_proposer.capture.build_cache import has_compiler
 from graph_proposer.host import experts, kernels, step, stores
 from graph_proposer.host.linear import PackedTarget
+from graph_proposer.kernels.cpu import cpu_kernels
 
 KV_CACHE_BYTES = 1 << 30  # unless --kv-cache-memory-bytes is given
 
@@ -100,9 +100,12 @@ class HostWorker(gpu_worker.Worker):
         """The memory never left."""
 
     def _pack_linears(self) -> None:
-        if not self.model_config.enforce_eager and has_compiler():  # the platform itself must run without one
-            packed = PackedTarget(self.model_runner.model, self.get_draft_model())
-            packed.watch.wrap(self.model_runner, "on_target_weights_replaced")  # some reloads write in place
+        if not self.model_config.enforce_eager:
+            try:
+                cpu_kernels()
+            except (OSError, RuntimeError):  # the platform itself must run where the kernels cannot be built
+                return
+            PackedTarget(self.model_runner.model, self.get_draft_model())
 
     def _maybe_get_memory_pool_context(self, tag: str) -> AbstractContextManager[None]:
         return nullcontext()

@@ -7,6 +7,7 @@
 #include <torch/headeronly/util/Half.h>
 
 #include "linear.h"
+#include "pack.h"
 #include "paged_attention.h"
 
 using torch::headeronly::ScalarType;
@@ -82,6 +83,29 @@ std::tuple<Tensor, Tensor> linear_max(Tensor x, Tensor panels, Tensor is_narrow,
 }
 
 template <typename Scalar>
+bool pack_as(const Tensor& weight, const Tensor& panels, const std::optional<Tensor>& scales) {
+  const Matrix<Scalar> matrix{data<Scalar>(weight), weight.size(0), weight.size(1)};
+  uint32_t* out = data<uint32_t>(panels);
+  if (scales) return matrix.pack_int8(out, panels.size(0), get_num_threads(), data<float>(*scales)), false;
+  if (matrix.pack_narrow(out, panels.size(0), get_num_threads())) return true;
+  return matrix.pack_wide(out, panels.size(0), get_num_threads()), false;
+}
+
+// Returns whether the panels now hold bfloat16. With `scales` they hold int8.
+bool pack(Tensor weight, Tensor panels, std::optional<Tensor> scales) {
+  const ScalarType type = weight.scalar_type();
+  const bool is_narrow = type == ScalarType::BFloat16;
+  const ScalarType format = scales ? ScalarType::Char : is_narrow ? type : ScalarType::Float;
+  STD_TORCH_CHECK((is_narrow || type == ScalarType::Float || type == ScalarType::Half) && panels.scalar_type() == format &&
+                  panels.size(1) == (scales ? (weight.size(1) + 3) / 4 : weight.size(1)) &&
+                  weight.size(0) <= panels.size(0) * PANEL, "the panels do not fit the weights");
+  const auto run = is_narrow                   ? pack_as<torch::headeronly::BFloat16>
+                   : type == ScalarType::Float ? pack_as<float>
+                                               : pack_as<torch::headeronly::Half>;
+  return run(contiguous(weight), panels, scales);
+}
+
+template <typename Scalar>
 Pages<Scalar> pages_of(const Tensor& cache) {
   STD_TORCH_CHECK(cache.stride(3) == 1, "a head's elements must be adjacent in the cache");
   return {data<Scalar>(cache), nullptr, cache.size(1), cache.stride(0), cache.stride(1), cache.size(3)};
@@ -122,6 +146,7 @@ std::tuple<int64_t, int64_t> layout() { return {PANEL, GROUP}; }
 
 STABLE_TORCH_LIBRARY(graph_proposer, library) {
   library.def("layout() -> (int, int)");
+  library.def("pack(Tensor weight, Tensor(a!) panels, Tensor(b!)? scales) -> bool");
   library.def("linear(Tensor x, Tensor panels, Tensor is_narrow, Tensor? scales, int columns) -> Tensor");
   library.def("linear_max(Tensor x, Tensor panels, Tensor is_narrow, Tensor? scales, int columns) -> (Tensor, Tensor)");
   library.def("paged_attention(Tensor query, Tensor keys, Tensor values, Tensor table, Tensor lengths) -> (Tensor, Tensor)");
@@ -130,6 +155,7 @@ STABLE_TORCH_LIBRARY(graph_proposer, library) {
 STABLE_TORCH_LIBRARY_IMPL(graph_proposer, CompositeExplicitAutograd, library) { library.impl("layout", TORCH_BOX(&layout)); }
 
 STABLE_TORCH_LIBRARY_IMPL(graph_proposer, CPU, library) {
+  library.impl("pack", TORCH_BOX(&pack));
   library.impl("linear", TORCH_BOX(&linear));
   library.impl("linear_max", TORCH_BOX(&linear_max));
   library.impl("paged_attention", TORCH_BOX(&paged_attention));

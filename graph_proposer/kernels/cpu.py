@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from graph_proposer.capture.build_cache import cached_build, compiler
@@ -49,16 +48,6 @@ def cpu_kernels() -> Any:
     torch.library.register_fake("graph_proposer::linear_max", _linear_max)
     torch.library.register_fake("graph_proposer::paged_attention", _paged_attention)
     return torch.ops.graph_proposer
-
-
-def pack(weight: Tensor) -> Tensor:
-    """[out, in] in float32, bfloat16 or int8 -> the panels of linear.h. An int8 row must fill whole words."""
-    panel, group = cpu_kernels().layout()
-    if len(weight) % group:
-        weight = F.pad(weight, (0, 0, 0, -len(weight) % group))
-    if weight.dtype == torch.bfloat16:
-        return torch.unflatten(weight, 0, (-1, 2, panel // 2)).permute(0, 3, 2, 1).contiguous().flatten(2)
-    return torch.unflatten(weight.view(torch.int32), 0, (-1, panel)).mT.contiguous().view(weight.dtype)
 
 
 def _linear(x: Tensor, panels: Tensor, is_narrow: Tensor, scales: Tensor | None, columns: int) -> Tensor:

@@ -16,7 +16,6 @@ from graph_proposer.serving.models.description import Description
 # Each row takes a VllmConfig. They are decided before any weights load.
 IN_SETTINGS: dict[str, Callable[[Any], object]] = {
     "vLLM's own CPU build": lambda c: current_platform.is_cpu(),  # it discards weights once it has packed them
-    "weight updates": lambda c: c.weight_transfer_config is not None,  # vLLM tells us of none to the draft
     "watermarking": lambda c: c.watermark_config is not None,
     "adaptive verification": lambda c: c.speculative_config.enable_adaptive_verification,
     "context parallelism": lambda c: (

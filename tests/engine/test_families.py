@@ -102,6 +102,11 @@ def test_an_eagle_heads_fc_bias_is_used_by_the_round_and_by_vllms_module(tmp_pat
     )
 
 
+def _add_rms_norm_in_float32(x, residual, weight, eps):
+    """NVIDIA's kernel takes only 16 bits, in which drafts could not be compared exactly."""
+    return torch.rms_norm(x if residual is None else residual.add_(x), weight.shape, 1 + weight, eps)
+
+
 def as_on_a_gpu(monkeypatch, vendor):
     """Builds that vendor's own class of the head. Its Triton kernels run in the interpreter."""
     from vllm.model_executor.models.registry import ModelRegistry, _RegisteredModel
@@ -123,6 +128,7 @@ def test_a_gpus_own_class_of_qwen3_5(run, monkeypatch, vendor, family, ranks):
     expected = run.stock(family)
     as_on_a_gpu(monkeypatch, vendor)
     monkeypatch.setattr("vllm.models.qwen3_5.nvidia.model.flashinfer_trtllm_fused_allreduce_norm", object())
+    monkeypatch.setattr("vllm.models.qwen3_5.nvidia.model.gemma_add_rms_norm", _add_rms_norm_in_float32)
     ours = run(family, tensor_parallel_size=ranks)
     assert ours.report["draft_module"] == f"vllm.models.qwen3_5.{vendor}.mtp"
     assert_same_drafts(ours, expected)

@@ -21,7 +21,7 @@ PROBABILISTIC = {"draft_sample_method": "probabilistic"}
 # The reason, the engine's flags, and those in --speculative-config.
 FLAGS = [
     (None, {}, {}),
-    ("weight updates", {"weight_transfer_config": {"backend": "ipc"}}, {}),
+    (None, {"weight_transfer_config": {"backend": "ipc"}}, {}),
     ("watermarking", {"watermark_config": {"key": 1, "allow_target_only_watermarking": True}}, PROBABILISTIC),
     ("adaptive verification", {}, {"enable_adaptive_verification": True}),
     ("context parallelism", {"tensor_parallel_size": 4, "decode_context_parallel_size": 2}, {}),

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from collect import TARGET
+from collect import REVISION, TARGET
 from safetensors.torch import save_file
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
@@ -218,7 +218,7 @@ def main() -> None:
     answers = [answer for path in sorted(args.data.glob("*.pt")) for answer in torch.load(path, mmap=True)]
     random.Random(0).shuffle(answers)
     held_out, answers = answers[:HELD_OUT], answers[HELD_OUT:]
-    student = Student(AutoModelForCausalLM.from_pretrained(TARGET, dtype=torch.float32), answers)
+    student = Student(AutoModelForCausalLM.from_pretrained(TARGET, revision=REVISION, dtype=torch.float32), answers)
     optimizer = torch.optim.AdamW(
         [{"params": student.linears.values()}, {"params": student.norms.values(), "weight_decay": 0}],
         betas=(0.9, 0.97),

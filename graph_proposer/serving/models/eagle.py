@@ -5,6 +5,7 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 from torch import Tensor, nn
+from vllm.model_executor.model_loader.reload import record_metadata_for_reloading
 from vllm.model_executor.models.llama_eagle import LlamaModel
 
 from graph_proposer.draft.eagle import Eagle, EagleWeights
@@ -36,6 +37,7 @@ def keeping_fc_bias() -> AbstractContextManager[None]:
                 if name == "fc.bias":
                     like = model.layers[0].post_attention_layernorm.weight
                     model.fc.bias = nn.Parameter(like.new_empty(like.shape).copy_(tensor), requires_grad=False)
+                    record_metadata_for_reloading(model.fc)  # or a layerwise update would rebuild it without
                 else:
                     yield name, tensor
 

@@ -2,8 +2,11 @@
 
 from contextlib import AbstractContextManager, nullcontext
 
+from vllm.compilation.cudagraph_pool import capture_pool
 from vllm.distributed.parallel_state import graph_capture
 
+from graph_proposer.capture.backend import Backend
+from graph_proposer.capture.cuda import CudaBackend
 from graph_proposer.serving.platforms.default import DefaultPlatform
 
 
@@ -14,3 +17,9 @@ class CudaPlatform(DefaultPlatform):
     def capturing(self, backend: str) -> AbstractContextManager[object]:
         """vLLM's collectives must know that they are being captured, and can replay only once that is over."""
         return graph_capture(self.speculator.device) if backend == "cuda" else nullcontext()
+
+    def create_backend(self, name: str) -> Backend:
+        """vLLM's router puts the graphs' pool in memory that a sleep releases, as it does for its own."""
+        if name != "cuda":
+            return super().create_backend(name)
+        return CudaBackend(lambda pool: capture_pool(pool, self.speculator.vllm_config))

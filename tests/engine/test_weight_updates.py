@@ -1,0 +1,143 @@
+"""Reinforcement learning: rollouts, sleep and updates of the target and the draft, with the graphs kept throughout."""
+
+import gc
+import os
+from types import SimpleNamespace
+
+import pytest
+import torch
+from safetensors.torch import save_file
+
+from graph_proposer.draft.cpu_operators import CpuOperators
+from tests.engine import families, faults, models
+from tests.engine.harness import run_engine, run_workload
+from tests.engine.live import live, metric
+from tests.engine.training import SHARED, Trainer, nudged, rollouts, serving
+
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:invalid value encountered")]
+
+CYCLES = int(os.environ.get("SOAK_CYCLES", 3))
+PROBABILISTIC, STRICT = {"draft_sample_method": "probabilistic"}, {"strict": True}
+
+
+@pytest.fixture
+def packed(monkeypatch):
+    """The compiled backend's packed copies, under a backend that reads addresses as a graph does."""
+    monkeypatch.setattr(f"{faults.PLATFORM}.operators_for", lambda *args: CpuOperators())
+
+
+def tensor_bytes():
+    storages = (x.untyped_storage() for x in gc.get_objects() if type(x) is torch.Tensor and x.is_cpu)
+    return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
+
+
+def test_cycles_give_the_references_drafts_and_stocks_samples(tmp_path, packed):
+    expected, trainer = [], Trainer(tmp_path)
+    with serving(tmp_path, "eagle3", None, PROBABILISTIC) as stock:
+        for cycle in range(CYCLES):
+            trainer.step(stock.llm)
+            expected.append(rollouts(stock, cycle))
+
+    trainer, held = Trainer(tmp_path), []
+    with serving(tmp_path, "graph_eagle3", STRICT, PROBABILISTIC) as server:
+        captures = metric("captures_total")
+        for cycle, (tokens, logprobs) in enumerate(expected):
+            trainer.step(server.llm)
+            found = rollouts(server, cycle)
+            assert found[0] == tokens and found[1] == pytest.approx(logprobs, abs=1e-4)
+            server.serve().assert_matches_reference(trainer.head)
+            server.record()  # lets go of what it has recorded
+            held.append(tensor_bytes())
+        assert metric("captures_total") == captures and server.state() == ("replay", "", "passed", [1, 4])
+    assert max(held[1:]) <= 1.01 * held[0]
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_int8_drafts_as_an_engine_that_started_on_the_new_weights(tmp_path, monkeypatch, ranks):
+    monkeypatch.setattr(f"{faults.PLATFORM}.operators_for", lambda *args: CpuOperators(int8=True))
+    trainer = Trainer(tmp_path)
+    with serving(tmp_path, options=STRICT, tensor_parallel_size=ranks) as server:
+        captures = metric("captures_total")
+        for _ in range(CYCLES):
+            trainer.step(server.llm)
+            run = server.serve()
+            run.assert_matches_reference(trainer.head, tie=0.3)
+        assert metric("captures_total") == captures
+        server.set_up_again()  # quantizes anew, into new memory
+        assert server.serve().drafts() == run.drafts()
+
+
+@pytest.mark.parametrize("mode", ["direct", "layerwise"])
+def test_after_an_update_that_failed_the_next_whole_one_gives_right_drafts(tmp_path, monkeypatch, packed, mode):
+    monkeypatch.setenv("VLLM_RELOAD_MODE", mode)
+    trainer = Trainer(tmp_path)
+    save_file({"fc.weight": torch.ones(3, 3)}, tmp_path / "misshapen")
+    with serving(tmp_path, options=STRICT) as server:
+        llm, captures = server.llm, metric("captures_total")
+        for bad in ("misshapen", "the connection is lost"):
+            trainer.train("draft")
+            llm.update_weights(trainer.begin(llm, "draft")[0])
+            with pytest.raises((AssertionError, RuntimeError, FileNotFoundError)):
+                llm.update_weights({"update_info": {"path": str(tmp_path / bad)}})
+                llm.finish_weight_update()  # the layerwise mode sees a wrong shape only now
+            trainer.train("draft")
+            trainer.send(llm, "draft")
+            server.serve().assert_matches_reference(trainer.head)
+        assert metric("captures_total") == captures
+
+
+def test_a_round_between_two_chunks_captures_nothing(tmp_path, monkeypatch, packed):
+    """The layerwise mode takes a layer's tensors away until all of them have come."""
+    monkeypatch.setenv("VLLM_RELOAD_MODE", "layerwise")
+    trainer = Trainer(tmp_path)
+    with serving(tmp_path, options=STRICT) as server:
+        llm, captures = server.llm, metric("captures_total")
+        trainer.train("draft")
+        for chunk in trainer.begin(llm, "draft"):
+            llm.update_weights(chunk)
+            server.speculator.lifecycle.drafter(SimpleNamespace(dummy_run=False, skip_attn_for_dummy_run=False))
+        llm.finish_weight_update()
+        server.serve().assert_matches_reference(trainer.head)
+        assert metric("captures_total") == captures
+
+
+def test_a_sparse_update_of_the_layers_that_the_head_borrows(tmp_path, packed):
+    trainer = Trainer(tmp_path)
+    with serving(tmp_path, options=STRICT, weight_transfer_config={"backend": "sparse_files"}) as server:
+        changes = {name: trainer.now["target"].tensors[name].clone() for name in SHARED.values()}
+        for tensor in changes.values():
+            tensor[::2] *= -1
+        trainer.now["target"].tensors.update(changes)
+        save_file(changes, tmp_path / "changes")
+        server.llm.start_weight_update()
+        server.llm.update_weights({"update_info": {"path": str(tmp_path / "changes")}})
+        server.llm.finish_weight_update()
+        server.serve().assert_matches_reference(trainer.head)
+
+
+def test_an_mtp_head_as_verl_updates_it(tmp_path, packed):
+    """It gives each bucket of the actor's tensors to both models, and then runs vLLM's post-processing on both."""
+    from vllm.model_executor.model_loader.utils import process_weights_after_loading
+
+    pair = families.mimo()
+    new = nudged(pair.target, 1)
+
+    def update(worker):
+        models_and_configs = [
+            (worker.get_model(), worker.model_config),
+            (worker.get_draft_model(), worker.speculative_config.draft_model_config),
+        ]
+        for first in range(3):
+            for model, _ in models_and_configs:
+                model.load_weights(list(new.tensors.items())[first::3])
+        for model, config in models_and_configs:
+            process_weights_after_loading(model, config, worker.device)
+
+    stock = run_engine(models.save(new, tmp_path / "new"), None, "mtp")
+    with live(*pair.save(tmp_path), "graph_mtp", STRICT, enable_sleep_mode=True, load_format="dummy") as server:
+        captures = metric("captures_total")
+        server.llm.sleep(level=2)
+        server.llm.wake_up(tags=["weights"])
+        server.llm.collective_rpc(update)
+        server.llm.wake_up(tags=["kv_cache"])
+        assert run_workload(server.llm).drafts() == stock.drafts() and metric("captures_total") == captures
