@@ -72,6 +72,8 @@ def shared_run(folders):
 @pytest.fixture
 def log(caplog):
     """vLLM's logger does not propagate to the root, where pytest listens."""
+    import vllm.logger  # noqa: F401  # configures its loggers once, which would drop the handler below
+
     logger = logging.getLogger("vllm.graph_proposer")
     with patch.object(logger, "handlers", [caplog.handler]), patch.object(logger, "propagate", False):
         yield caplog

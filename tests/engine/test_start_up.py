@@ -1,16 +1,20 @@
 """Bad input gets one clear message, and a run that does not ask for us is left alone."""
 
 import os
+import re
 import subprocess
 import sys
 
 import pytest
 
+from graph_proposer.kernels.cpu import cpu_kernels
 from graph_proposer.serving import plugin
 from graph_proposer.serving.frontend import versions
 from graph_proposer.serving.frontend.options import Options
 from tests.engine import models
+from tests.engine.conftest import HEADS
 from tests.engine.harness import run_engine
+from tests.engine.live import live
 from tests.support.heads import random_head
 
 pytestmark = pytest.mark.slow
@@ -85,10 +89,15 @@ def test_a_head_of_another_hidden_size(folders, tmp_path):
         configure(folders, model=models.save(random_head(hidden_size=128), tmp_path))
 
 
-def test_no_compiler(folders, monkeypatch):
+def test_with_no_compiler_and_a_cold_cache_it_steps_down_and_says_why(folders, monkeypatch, tmp_path, log):
     monkeypatch.setenv("CXX", "no-such-compiler")
-    with pytest.raises(RuntimeError, match=r"needs a C\+\+ compiler, and 'no-such-compiler' was not found\. Install"):
-        run_engine(folders["target"], folders["none"], options={"backend": "auto"})
+    monkeypatch.setenv("GRAPH_PROPOSER_CACHE_DIR", str(tmp_path))
+    for user in ("draft.cpu_operators", "attention.cpu"):  # this process has built the kernels already
+        monkeypatch.setattr(f"graph_proposer.{user}.cpu_kernels", cpu_kernels.__wrapped__)
+    with live(folders["target"], folders["none"], options={"backend": "auto"}) as server:
+        server.serve().assert_matches_reference(HEADS["none"])
+        assert server.state() == ("eager", "graph", "stepped_down", [])
+    assert re.search("steps down to plain torch, because .*'no-such-compiler' was not found", log.text)
 
 
 def test_an_unsupported_vllm_stops_only_runs_that_ask_for_us(folders, monkeypatch):

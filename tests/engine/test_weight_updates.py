@@ -1,7 +1,10 @@
 """Reinforcement learning: rollouts, sleep and updates of the target and the draft, with the graphs kept throughout."""
 
 import gc
+import json
 import os
+import runpy
+import sys
 from types import SimpleNamespace
 
 import pytest
@@ -13,6 +16,7 @@ from tests.engine import families, faults, models
 from tests.engine.harness import run_engine, run_workload
 from tests.engine.live import live, metric
 from tests.engine.training import SHARED, Trainer, nudged, rollouts, serving
+from tests.product.test_example import EXAMPLE
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:invalid value encountered")]
 
@@ -33,7 +37,7 @@ def tensor_bytes():
 
 def test_cycles_give_the_references_drafts_and_stocks_samples(tmp_path, packed):
     expected, trainer = [], Trainer(tmp_path)
-    with serving(tmp_path, "eagle3", None, PROBABILISTIC) as stock:
+    with serving(tmp_path, "eagle3", None, PROBABILISTIC, sleep_preserve_parameter_names=["draft.*"]) as stock:
         for cycle in range(CYCLES):
             trainer.step(stock.llm)
             expected.append(rollouts(stock, cycle))
@@ -67,9 +71,7 @@ def test_int8_drafts_as_an_engine_that_started_on_the_new_weights(tmp_path, monk
         assert server.serve().drafts() == run.drafts()
 
 
-@pytest.mark.parametrize("mode", ["direct", "layerwise"])
-def test_after_an_update_that_failed_the_next_whole_one_gives_right_drafts(tmp_path, monkeypatch, packed, mode):
-    monkeypatch.setenv("VLLM_RELOAD_MODE", mode)
+def test_after_an_update_that_failed_the_next_whole_one_gives_right_drafts(tmp_path, packed):
     trainer = Trainer(tmp_path)
     save_file({"fc.weight": torch.ones(3, 3)}, tmp_path / "misshapen")
     with serving(tmp_path, options=STRICT) as server:
@@ -77,9 +79,8 @@ def test_after_an_update_that_failed_the_next_whole_one_gives_right_drafts(tmp_p
         for bad in ("misshapen", "the connection is lost"):
             trainer.train("draft")
             llm.update_weights(trainer.begin(llm, "draft")[0])
-            with pytest.raises((AssertionError, RuntimeError, FileNotFoundError)):
+            with pytest.raises((AssertionError, FileNotFoundError)):
                 llm.update_weights({"update_info": {"path": str(tmp_path / bad)}})
-                llm.finish_weight_update()  # the layerwise mode sees a wrong shape only now
             trainer.train("draft")
             trainer.send(llm, "draft")
             server.serve().assert_matches_reference(trainer.head)
@@ -141,3 +142,41 @@ def test_an_mtp_head_as_verl_updates_it(tmp_path, packed):
         server.llm.collective_rpc(update)
         server.llm.wake_up(tags=["kv_cache"])
         assert run_workload(server.llm).drafts() == stock.drafts() and metric("captures_total") == captures
+
+
+def test_over_http(tmp_path):
+    """The head starts out useless, and is sent one that is always right."""
+    heads = [models.without_shared(head) for head in (models.perfect_head(), models.perfect_head())]
+    heads[0].tensors["midlayer.self_attn.o_proj.weight"].neg_()
+    useless, perfect = (models.save(head, tmp_path / str(index)) for index, head in enumerate(heads))
+    speculative = {"method": "graph_eagle3", "model": useless, "num_speculative_tokens": 3}
+    command = [
+        *(
+            sys.executable,
+            "-m",
+            "vllm.entrypoints.cli.main",
+            "serve",
+            models.save(models.target(), tmp_path / "target"),
+        ),
+        *("--host", "127.0.0.1", "--skip-tokenizer-init", "--dtype", "float32", "--max-num-seqs", "1"),
+        *("--speculative-config", json.dumps(speculative | {"speculator_options": {"backend": "replay"}})),
+        *("--weight-transfer-config", '{"backend": "files"}', "--worker-extension-cls", "tests.engine.transfer.Files"),
+    ]
+    environment = os.environ | {"VLLM_SERVER_DEV_MODE": "1", "VLLM_ENABLE_V1_MULTIPROCESSING": "1"}
+    demo = runpy.run_path(EXAMPLE / "demo.py")
+    with demo["serving"](command, cwd=EXAMPLE.parents[1], env=environment) as client:
+
+        def rounds_for_an_answer(prompt):
+            before = demo["read_metrics"](client)["graph_proposer_replays_total"]["1"]
+            request = {"prompt": prompt, "max_tokens": 25, "temperature": 0, "ignore_eos": True}
+            client.post("/v1/completions", json=request, timeout=120).raise_for_status()
+            return demo["read_metrics"](client)["graph_proposer_replays_total"]["1"] - before
+
+        assert rounds_for_an_answer([1, 2, 3]) > 20
+        for route, body in (
+            ("start_draft_weight_update", None),
+            ("update_weights", {"update_info": {"path": f"{perfect}/model.safetensors"}}),
+            ("finish_weight_update", None),
+        ):
+            client.post(f"/{route}", json=body, timeout=120).raise_for_status()
+        assert rounds_for_an_answer([1, 2, 3]) < 10

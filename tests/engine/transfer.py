@@ -56,3 +56,7 @@ class SparseFileTransfer(FileTransfer):
 
 WeightTransferEngineFactory.register_engine("files", FileTransfer)
 WeightTransferEngineFactory.register_engine("sparse_files", SparseFileTransfer)
+
+
+class Files:
+    """As a worker extension, it makes a server's worker import this module."""
