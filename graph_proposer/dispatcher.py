@@ -51,7 +51,7 @@ class Dispatcher:
             batch = batch.last_tokens(self.round.k + 1)  # now shaped like any decode batch, so the round still replays
 
         with profiler_range("graph_proposer: fill"):
-            host_lengths = self.round.fill(batch, plan.bucket or num_reqs)
+            host_lengths = self.round.fill(batch, plan.rows)
         if plan.bucket is None:
             outputs = self.run_eagerly(host_lengths, plan.steps)
         else:
@@ -68,14 +68,16 @@ class Dispatcher:
             self._overflow.look_at(outputs.states[:num_reqs])
         return outputs.drafts[:num_reqs]
 
-    def plan(self, progress: Progress, num_drafts: int | None = None) -> Plan:
+    def plan(self, progress: Progress, num_drafts: int | None = None, min_rows: int = 0) -> Plan:
+        """`min_rows` makes ranks whose batches differ run rounds of one size."""
         state, steps = classify(progress), self.round.k if num_drafts is None else num_drafts
         prefill = prefill_reason(state, progress)
         if not steps:
-            return Plan(state, ingest=True, steps=0, bucket=None, fallback=prefill or Fallback.NO_DRAFTS)
-        bucket = select_bucket(self._serving[steps], len(progress.query_lens))
+            return Plan(state, ingest=True, steps=0, rows=0, bucket=None, fallback=prefill or Fallback.NO_DRAFTS)
+        rows = max(len(progress.query_lens), min_rows)
+        bucket = select_bucket(self._serving[steps], rows)
         no_graph = Fallback.OVERSIZE_BATCH if self.buckets else Fallback.NO_GRAPHS
-        return Plan(state, prefill is not None, steps, bucket, no_graph if bucket is None else prefill)
+        return Plan(state, prefill is not None, steps, bucket or rows, bucket, no_graph if bucket is None else prefill)
 
     def replay(self, host_lengths: HostLengths) -> RoundOutputs:
         """The round on what its buffers hold, by the graph of that size. It writes no cache."""

@@ -22,6 +22,7 @@ class Plan(NamedTuple):
     state: AttentionState
     ingest: bool  # write the step's keys and values eagerly, at their real size
     steps: int  # how many drafts are wanted, which may be none. A graph may make more
+    rows: int  # that the round runs on, padding included
     bucket: int | None  # the graph that runs the round, if one does
     fallback: Fallback | None
 

@@ -45,7 +45,7 @@ class SdpaImpl(backend.AttentionImpl):
         if alibi_slopes is not None or logits_soft_cap or kv_cache_dtype != "auto":
             raise NotImplementedError("The host platform has no ALiBi, soft cap or quantized KV cache.")
         self.num_heads, self.head_size, self.scale, self.kv_cache_dtype = num_heads, head_size, scale, kv_cache_dtype
-        self._window = sliding_window
+        self.num_kv_heads, self._window = num_kv_heads, sliding_window  # vLLM prints the first
 
     def forward(
         self,

@@ -26,8 +26,8 @@ class PackedTarget:
             if isinstance(layer, LinearBase | ParallelLMHead) and isinstance(
                 method, UnquantizedLinearMethod | UnquantizedEmbeddingMethod
             ):
-                method.apply = self._apply
                 self._layer(layer)
+                method.apply = self._apply
 
     def _apply(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
         product = self._layer(layer)(x)

@@ -3,7 +3,7 @@
 import vllm.v1.worker.cpu.shm  # noqa: F401  # isort: skip  # stubs streams and events, so it must come first
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import partial
 from types import SimpleNamespace
 from typing import Any
@@ -21,7 +21,6 @@ from vllm.v1.worker.worker_base import CompilationTimes
 
 from graph_proposer.host import experts, kernels, step, stores
 from graph_proposer.host.linear import PackedTarget
-from graph_proposer.kernels.cpu import cpu_kernels
 
 KV_CACHE_BYTES = 1 << 30  # unless --kv-cache-memory-bytes is given
 
@@ -101,11 +100,8 @@ class HostWorker(gpu_worker.Worker):
 
     def _pack_linears(self) -> None:
         if not self.model_config.enforce_eager:
-            try:
-                cpu_kernels()
-            except (OSError, RuntimeError):  # the platform itself must run where the kernels cannot be built
-                return
-            PackedTarget(self.model_runner.model, self.get_draft_model())
+            with suppress(OSError, RuntimeError):  # the platform itself must run where the kernels cannot be built
+                PackedTarget(self.model_runner.model, self.get_draft_model())
 
     def _maybe_get_memory_pool_context(self, tag: str) -> AbstractContextManager[None]:
         return nullcontext()

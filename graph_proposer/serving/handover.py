@@ -10,6 +10,7 @@ from typing import Any
 from vllm import envs
 from vllm.platforms import current_platform
 
+from graph_proposer.serving.drafters.in_step import drafts_in_step
 from graph_proposer.serving.frontend.stock_class import other_stock_class
 from graph_proposer.serving.models.description import Description
 
@@ -27,16 +28,17 @@ IN_SETTINGS: dict[str, Callable[[Any], object]] = {
     "micro-batching": lambda c: c.parallel_config.use_ubatching,
     # Its all-reduce switches to the memory pool of vLLM's graphs, and ours have their own.
     "NCCL symmetric memory": lambda c: envs.VLLM_USE_NCCL_SYMM_MEM,
+    # The ranks take the round's size from the target's step. A consumer may not agree on that, and the others may lose
+    # or gain a rank between two votes.
+    "an MoE or stand-alone draft on data-parallel ranks that are elastic, fault-tolerant or KV consumers": lambda c: (
+        drafts_in_step(c) and _may_not_agree(c)
+    ),
     "LoRA": lambda c: c.lora_config is not None,
     "latent attention (MLA)": lambda c: c.speculative_config.draft_model_config.use_mla,
 }
 
 # Each row takes the loaded draft's description, and the VllmConfig.
 IN_DRAFT: dict[str, Callable[[Description, Any], object]] = {
-    # An idle rank runs no round of ours. Experts may be spread over ranks, and stock's stand-alone prefill syncs.
-    "data parallelism with an MoE or stand-alone draft": lambda d, c: (
-        c.parallel_config.data_parallel_size > 1 and (d.has_experts or c.speculative_config.method == "draft_model")
-    ),
     "experts that are sequence-parallel or rebalanced": lambda d, c: (
         d.has_experts and (c.parallel_config.use_sequence_parallel_moe or c.parallel_config.enable_eplb)
     ),
@@ -54,6 +56,11 @@ IN_DRAFT: dict[str, Callable[[Description, Any], object]] = {
     "a logit scale that is not positive": lambda d, c: d.logit_scale <= 0,
     "a quantized KV cache": lambda d, c: d.cache_dtypes != {c.model_config.dtype},
 }
+
+
+def _may_not_agree(vllm_config: Any) -> bool:
+    parallel, transfer = vllm_config.parallel_config, vllm_config.kv_transfer_config
+    return bool(parallel.enable_elastic_ep or parallel.enable_fault_tolerance or (transfer and transfer.is_kv_consumer))
 
 
 def reason_in_settings(vllm_config: Any) -> str | None:

@@ -49,7 +49,6 @@ class Drafting:
     heads: Heads
     drafter: GraphDrafter
     backend: str
-    stock_needs_graphs: bool  # for the prompts that it ingests for us
 
 
 @dataclass(frozen=True)
@@ -99,7 +98,7 @@ class Lifecycle:
             self._unbind()
         self._wants_graphs = True
         self._catch_up()
-        return not isinstance(self.state, Drafting) or self.state.stock_needs_graphs
+        return not isinstance(self.state, Drafting) or self.state.drafter.stock_needs_graphs
 
     def drafter(self, step: Step) -> Drafter:
         """Who answers this step. vLLM allocates the cache after its last set-up call, so binding may happen here."""

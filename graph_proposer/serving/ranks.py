@@ -1,13 +1,14 @@
-"""vLLM's tensor-parallel group as a RankGroup."""
+"""vLLM's process groups as RankGroups."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import torch
 from torch.utils._python_dispatch import _disable_current_modes
-from vllm.distributed import get_tp_group
+from vllm.distributed import get_dp_group, get_tp_group
 
 from graph_proposer.ranks import ALONE, FailedElsewhere, RankGroup
 from graph_proposer.swap import swapped
@@ -20,8 +21,29 @@ def tensor_parallel_ranks() -> RankGroup:
     group = get_tp_group()
     if group.world_size == 1:
         return ALONE
-    vote, lockstep = partial(_on_any_rank, group), partial(_in_lockstep, group)
-    return RankGroup(group.rank_in_group, group.world_size, group.all_reduce, vote, lockstep)
+    vote = partial(_on_any_rank, group)
+    return RankGroup(
+        group.rank_in_group, group.world_size, group.all_reduce, vote, partial(_in_lockstep, vote, _collectives)
+    )
+
+
+def with_data_parallel_ranks(ranks: RankGroup, speculator: Any) -> RankGroup:
+    """Its votes take in the other data-parallel ranks too. Its sums stay those of `ranks`."""
+
+    def vote(condition: bool) -> bool:
+        return _on_any_rank(get_dp_group(), ranks.any(condition))
+
+    def collectives() -> list[tuple[object, str]]:
+        # Each platform exchanges tokens in its own way, but always inside a layer of experts.
+        layers = (module for module in speculator.model.modules() if hasattr(module, "experts"))
+        return [*_collectives(), *((layer, "forward") for layer in layers)]
+
+    return replace(ranks, any=vote, in_lockstep=partial(_in_lockstep, vote, collectives))
+
+
+def _collectives() -> list[tuple[object, str]]:
+    group = get_tp_group()
+    return [(group, name) for name in _COLLECTIVES] if group.world_size > 1 else []
 
 
 def _on_any_rank(group: Any, condition: bool) -> bool:
@@ -31,11 +53,13 @@ def _on_any_rank(group: Any, condition: bool) -> bool:
 
 
 @contextmanager
-def _in_lockstep(group: Any) -> Iterator[None]:
+def _in_lockstep(
+    vote: Callable[[bool], bool], collectives: Callable[[], Iterable[tuple[object, str]]]
+) -> Iterator[None]:
     """Lets a check fail on one rank without leaving the others inside a collective.
 
     The rank that fails goes on to its next vote. So the others vote before each collective, and hear of it there.
-    vLLM's own layers call these collectives too, which is why they are swapped on the group.
+    vLLM's own layers call these collectives too, which is why they are swapped where they are defined.
     """
     heard = False
 
@@ -43,15 +67,15 @@ def _in_lockstep(group: Any) -> Iterator[None]:
         nonlocal heard
         if not torch.compiler.is_compiling():
             with _disable_current_modes(), torch._C.DisableTorchFunction():
-                heard = heard or _on_any_rank(group, False)
+                heard = heard or vote(False)
             if heard:
                 raise FailedElsewhere
         return collective(*args, **kwargs)
 
     try:
         with ExitStack() as stack:
-            for name in _COLLECTIVES:
-                stack.enter_context(swapped(group, name, partial(after_a_vote, getattr(group, name))))
+            for owner, name in collectives():
+                stack.enter_context(swapped(owner, name, partial(after_a_vote, getattr(owner, name))))
             yield
     except Exception:
         if heard:  # on the way out, a compiler or a broken capture may have raised something else

@@ -1,12 +1,14 @@
 """The work behind each move of the life cycle: borrow the weights, bind to the cache, capture."""
 
 from contextlib import suppress
+from dataclasses import replace
 
 import torch
 
 from graph_proposer.serving.buckets import setting_without_graphs
 from graph_proposer.serving.cache import DraftCache
 from graph_proposer.serving.drafters.graph import GraphDrafter
+from graph_proposer.serving.drafters.in_step import InStepDrafter, drafts_in_step
 from graph_proposer.serving.drafters.stock import Stock, StockDrafter
 from graph_proposer.serving.frontend.options import Options
 from graph_proposer.serving.handover import reason_in_draft, reason_in_settings
@@ -15,7 +17,7 @@ from graph_proposer.serving.lifecycle import Bound, Builder, Drafting, HandedOve
 from graph_proposer.serving.models import recognize
 from graph_proposer.serving.models.description import describe
 from graph_proposer.serving.platforms import platform_class
-from graph_proposer.serving.ranks import tensor_parallel_ranks
+from graph_proposer.serving.ranks import tensor_parallel_ranks, with_data_parallel_ranks
 from graph_proposer.serving.sampling import Sampling
 from graph_proposer.serving.status import Status
 from graph_proposer.serving.trials import Trials
@@ -26,7 +28,11 @@ class StartUp(Builder):
         self._stock, self._speculator, self._config = stock, stock.speculator, stock.speculator.vllm_config
         self.options = Options.parse(self._config.speculative_config.speculator_options)
         self._ranks = tensor_parallel_ranks()
-        self.platform = platform_class()(self._speculator, self.options, self._ranks)
+        # Those that set up together and take the same steps down.
+        is_in_step = drafts_in_step(self._config)
+        self._peers = with_data_parallel_ranks(self._ranks, self._speculator) if is_in_step else self._ranks
+        self._drafter_class = InStepDrafter if is_in_step else GraphDrafter
+        self.platform = platform_class()(self._speculator, self.options, self._peers)
         self._without_graphs = setting_without_graphs(self._config, self.platform.backend)
         self.status = Status(self._speculator, self._ranks.rank, strict=self.options.strict)
         self.stock_drafter = StockDrafter(stock, self.options, self.platform, self._ranks, self.status)
@@ -67,13 +73,13 @@ class StartUp(Builder):
         # A connector may be writing any block of a live request.
         in_transfer = has_served and self._config.kv_transfer_config is not None
         may_borrow_blocks = self.platform.maps_cache_before_capture and not in_transfer
-        trials = Trials(self._speculator, self.options, self.platform, self._ranks, self.status, heads, cache)
+        trials = Trials(self._speculator, self.options, self.platform, self._peers, self.status, heads, cache)
         with self.status.timing():
             dispatcher = trials.check_eagerly(may_borrow_blocks=may_borrow_blocks)
         if dispatcher is None:
             return self.status.failed_self_check()
         self.status.drafting("eager", [], trials.steps, self._without_graphs or "not_captured")
-        return Bound(heads, GraphDrafter(dispatcher, cache, self._stock, self.platform, heads.sampling), trials)
+        return Bound(heads, self._drafter_class(dispatcher, cache, self._stock, self.platform, heads.sampling), trials)
 
     @torch.inference_mode()
     def capture(self, state: Bound) -> Drafting:
@@ -81,8 +87,7 @@ class StartUp(Builder):
         if not self._without_graphs:
             with self.status.timing():
                 backend, dispatcher = state.trials.capture()
-            drafter = GraphDrafter(dispatcher, drafter.cache, self._stock, self.platform, heads.sampling)
+            drafter = replace(drafter, dispatcher=dispatcher)
             as_asked = "" if backend == self.platform.backend else "unsupported_draft"
             self.status.captured(backend, dispatcher.buckets, state.trials.steps, as_asked)
-        stock_ingests = drafter.dispatcher.round.needs_prefill
-        return Drafting(heads, drafter, backend, stock_ingests and self.platform.captures_stock_prefill)
+        return Drafting(heads, drafter, backend)

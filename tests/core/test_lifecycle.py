@@ -38,11 +38,12 @@ class World:
 
     def bind(self, state, *, has_served):
         self.had_served = has_served
-        drafter = SimpleNamespace(cache=SimpleNamespace(has_moved=lambda: self.has("moved cache")))
+        cache = SimpleNamespace(has_moved=lambda: self.has("moved cache"))
+        drafter = SimpleNamespace(cache=cache, stock_needs_graphs=self.has("deep draft"))
         return self.move("bind", Bound(state.heads, drafter, None))
 
     def capture(self, state):
-        return self.move("capture", Drafting(state.heads, state.drafter, "graphs", self.has("deep draft")))
+        return self.move("capture", Drafting(state.heads, state.drafter, "graphs"))
 
     def calls_for(self, step):
         self.calls.clear()

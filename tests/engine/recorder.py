@@ -1,6 +1,7 @@
 """A worker extension that records what any speculator is given and returns."""
 
 from contextlib import nullcontext
+from pkgutil import resolve_name
 from typing import NamedTuple
 
 import torch
@@ -29,7 +30,8 @@ class Recorder:
             # A deep draft, or one given images, ingests through vLLM's attention, which here reads lengths.
             steady = not batch.has_prefill and kwargs["num_speculative_tokens"] > 0
             is_ours = dispatcher and (steady or not (dispatcher.round.needs_prefill or speculator.supports_mm_inputs))
-            with forbid_host_sync() if is_ours else nullcontext():
+            # Beside other data-parallel ranks, a steady step may go to stock or be audited on their account.
+            with forbid_host_sync() if is_ours and kwargs["dp_sync_state"] is None else nullcontext():
                 drafts = propose(batch, metadata, slots, last, aux, num_sampled, num_rejected, *args, **kwargs)
             wanted = kwargs["num_speculative_tokens"]
             if dispatcher:
@@ -72,6 +74,6 @@ class Recorder:
             "stock_graphs": len(getattr(getattr(speculator, "prefill_cudagraph_manager", None), "graphs", ())),
         }
 
-    def save_recording(self, folder):
-        """A call to data-parallel ranks returns only the first one's result."""
-        torch.save(self.recording(), f"{folder}/{self.parallel_config.data_parallel_rank}.recording")
+    def call(self, name, *args):
+        """An engine in another process takes only the name of what to call."""
+        return resolve_name(name)(self, *args)

@@ -53,7 +53,7 @@ def test_cycles_give_the_references_drafts_and_stocks_samples(tmp_path, packed):
             server.record()  # lets go of what it has recorded
             held.append(tensor_bytes())
         assert metric("captures_total") == captures and server.state() == ("replay", "", "passed", [1, 4])
-    assert max(held[1:]) <= 1.01 * held[0]
+    assert max(held[2:]) <= 1.01 * held[1], "by the second cycle the trainer holds both of its models"
 
 
 @pytest.mark.parametrize("ranks", [1, 2])

@@ -1,0 +1,162 @@
+"""Two data-parallel ranks with expert parallelism. A rank that takes another path than its peer hangs both."""
+
+import asyncio
+import os
+import random
+
+import pytest
+import torch
+
+from graph_proposer.attention.gather import GatherReader
+from tests.engine import families, faults, models
+from tests.engine.harness import MAX_MODEL_LEN, K, Run, engine, run_workload
+from tests.engine.live import text
+from tests.engine.wiring import save_random
+from tests.support.inside import set_up_again
+
+pytestmark = pytest.mark.slow
+
+ROUNDS = int(os.environ.get("SOAK_ROUNDS", 40))
+REQUESTS = [(text(length, length), count) for length, count in ((K + 1, 14), (14, 12), (70, 8), (31, 9), (1, 10))]
+ON_RANK_1 = {
+    "a frozen length": lambda monkeypatch: faults.frozen_length(monkeypatch, 1),
+    "an exception in a capture": lambda monkeypatch: faults.exception(monkeypatch, 3),
+    "an exception in the round": lambda monkeypatch: monkeypatch.setattr(GatherReader, "open", None),
+}
+
+
+def plant_on_rank_1(worker, name):
+    with pytest.MonkeyPatch.context() as monkeypatch:
+        if worker.parallel_config.data_parallel_rank == 1:
+            ON_RANK_1[name](monkeypatch)
+        set_up_again(worker)
+
+
+def save_recording(worker, folder):
+    """A call to data-parallel ranks returns only the first one's result."""
+    recording = worker.recording() | {"counts": worker.model_runner.speculator.counts.values}
+    torch.save(recording, f"{folder}/{worker.parallel_config.data_parallel_rank}.recording")
+
+
+class Pair:
+    """A server of two ranks, and a single rank of stock's to hold it to."""
+
+    def __init__(self, folder, target, draft, method, options):
+        from vllm import AsyncEngineArgs
+
+        self.folder, self.loop, self.served = folder, asyncio.new_event_loop(), 0
+        with engine(target, draft, method) as llm:
+            self.stock = run_workload(llm, [REQUESTS])
+        speculative = {"method": f"graph_{method}", "model": draft, "num_speculative_tokens": K}
+        self.arguments = AsyncEngineArgs(
+            target,
+            data_parallel_size=2,
+            enable_expert_parallel=True,
+            speculative_config=speculative | {"speculator_options": {"backend": "replay", "buckets": [1, 3]} | options},
+            worker_extension_cls="tests.engine.recorder.Recorder",
+            skip_tokenizer_init=True,
+            dtype="float32",
+            max_model_len=MAX_MODEL_LEN,
+            max_num_seqs=5,
+            max_num_batched_tokens=40,
+            enable_prefix_caching=False,
+            kv_cache_memory_bytes=8 << 20,
+        )
+
+    def __enter__(self):
+        from vllm import AsyncLLMEngine
+
+        async def start():
+            return AsyncLLMEngine.from_engine_args(self.arguments)
+
+        self.llm = self.run(start(), 300)
+        return self
+
+    def __exit__(self, *error):
+        self.llm.shutdown()
+
+    def run(self, work, seconds=120):
+        return self.loop.run_until_complete(asyncio.wait_for(work, seconds))
+
+    def on_workers(self, function, *args):
+        self.run(self.llm.collective_rpc("call", args=(f"{__name__}:{function.__name__}", *args)))
+
+    def serve(self, *waves):
+        """A wave lists each request's index and rank. Holds every draft to stock's, and returns each rank's record."""
+        from vllm import SamplingParams
+
+        texts = {}
+
+        async def answer(index, rank):
+            (prompt, count), self.served = REQUESTS[index], self.served + 1
+            name, sampling = str(self.served), SamplingParams(temperature=0, max_tokens=count, ignore_eos=True)
+            outputs = self.llm.generate({"prompt_token_ids": prompt}, sampling, name, data_parallel_rank=rank)
+            texts[name] = [*prompt, *[output async for output in outputs][-1].outputs[0].token_ids]
+            assert texts[name] == self.stock.texts[str(index)]
+
+        async def together(wave):
+            await asyncio.gather(*(answer(*request) for request in wave))
+
+        self.run(self.llm.collective_rpc("start_recording"))
+        for wave in waves:
+            self.run(together(wave))
+        self.on_workers(save_recording, str(self.folder))
+        ranks = [torch.load(self.folder / f"{rank}.recording", weights_only=False) for rank in range(2)]
+        expected = self.stock.drafts()
+        found = Run(texts, ranks, 0).drafts(0) | Run(texts, ranks, 0).drafts(1)
+        shared = found.keys() & expected.keys()
+        assert len(shared) >= 0.8 * len(found) > 0 and all(found[text] == expected[text] for text in shared)
+        return ranks
+
+
+# One rank idle, then the other; a chunked prompt beside decodes; unequal batches, one above the largest bucket.
+EVERY_KIND = [(0, 0)], [(1, 1)], [(0, 0), (1, 0), (2, 1)], [*((index, 0) for index in (0, 1, 3, 4)), (1, 1)]
+
+
+def assert_replayed(ranks):
+    assert all(rank["handed_over"] is None and rank["idle_steps"] for rank in ranks)
+    assert all(sum(step["replays"] for step in rank["steps"]) > 3 for rank in ranks)
+
+
+class TestAHeadWithExperts:
+    @pytest.fixture(scope="class")
+    @staticmethod
+    def pair(tmp_path_factory):
+        folder = tmp_path_factory.mktemp("experts")
+        with Pair(folder, *families.glm4_moe().save(folder), "mtp", {"audit": 3}) as pair:
+            yield pair
+
+    def test_it_drafts_as_a_single_rank_does(self, pair):
+        ranks = pair.serve(*EVERY_KIND)
+        assert_replayed(ranks)
+        assert [rank["buckets"] for rank in ranks] == [[1, 3]] * 2
+        assert all("oversize_batch" in rank["fallbacks"] for rank in ranks), "a rank took its bucket from its own batch"
+        assert all(x["counts"]["audits", "passed"] and not x["counts"]["audits", "mismatch"] for x in ranks)
+
+    def test_nothing_hangs_in_mixed_rounds(self, pair):
+        rng, rounds = random.Random(0), 0
+        while rounds < ROUNDS:
+            wave = [(rng.randrange(len(REQUESTS)), rng.randrange(2)) for _ in range(rng.randint(1, 7))]
+            rounds += max(len(rank["steps"]) for rank in pair.serve(wave))
+
+    @pytest.mark.parametrize(("fault", "buckets"), list(zip(ON_RANK_1, [[3], [1], None], strict=True)))
+    def test_a_fault_on_one_rank_takes_both_down_alike(self, pair, fault, buckets):
+        pair.on_workers(plant_on_rank_1, fault)
+        assert [rank["buckets"] for rank in pair.serve(*EVERY_KIND[1:3])] == [buckets] * 2
+
+
+def test_a_stand_alone_draft(tmp_path):
+    target, draft = families.glm4_moe().target, families.FAMILIES["draft model, Qwen3"]().draft
+    folders = models.save(target, tmp_path / "target"), models.save(draft, tmp_path / "draft")
+    with Pair(tmp_path, *folders, "draft_model", {"strict": True}) as pair:
+        assert_replayed(pair.serve(*EVERY_KIND))
+
+
+def test_a_dense_head_needs_no_other_rank(tmp_path):
+    """The target's experts tie the ranks together. A head of two layers also runs stock's prefill, on one rank."""
+    save_random("qwen3_moe", tmp_path / "target", num_experts=4, num_experts_per_tok=2, moe_intermediate_size=32)
+    head = models.save(families.eagle3().draft, tmp_path / "head")
+    with Pair(tmp_path, str(tmp_path / "target"), head, "eagle3", {"strict": True, "buckets": [5]}) as pair:
+        ranks = pair.serve(*EVERY_KIND)
+    assert_replayed(ranks)
+    assert all((step["replays"], step["fallbacks"]) == (1, 0) for x in ranks for step in x["steps"] if step["steady"])
