@@ -25,6 +25,7 @@ COUNTERS = {
     "audits": Metric(["result"], "Rounds that were also run eagerly and compared.", get_args(AuditResult)),
     "captures": Metric([], "Attempts to capture a draft graph."),
     "stock_rounds": Metric(["mode"], "Rounds that vLLM's stock speculator drafted.", get_args(StockMode)),
+    "lookup_rows": Metric([], "Drafts that lookup replaced, one for each request and round."),
 }
 GAUGES = {
     "backend": Metric(["backend", "reason"], "1 for the backend that drafts, and why if it is not the one asked for."),
@@ -73,6 +74,9 @@ class Counts:
 
     def stock_round(self, mode: StockMode) -> None:
         self._add("stock_rounds", mode)
+
+    def lookup_rows(self, rows: int) -> None:
+        self._add("lookup_rows", amount=rows)
 
     def serving_with(self, buckets: Sequence[int]) -> None:
         """The buckets that have a graph now."""

@@ -13,6 +13,7 @@ from vllm.utils.gpu_sync_debug import gpu_sync_allowed
 from vllm.v1.worker.gpu.spec_decode.speculator import BaseSpeculator
 
 from graph_proposer.derived import WeightWatch
+from graph_proposer.serving.drafters.lookup import Lookup
 from graph_proposer.serving.drafters.stock import Stock
 from graph_proposer.serving.frontend.stock_class import stock_config_class
 from graph_proposer.serving.lifecycle import Lifecycle
@@ -23,18 +24,20 @@ from graph_proposer.serving.step import Step
 
 
 class GraphSpeculator(BaseSpeculator):
-    def __new__(cls, vllm_config: Any, device: torch.device) -> "GraphSpeculator":
+    def __new__(cls, vllm_config: Any, device: torch.device, req_states: Any) -> "GraphSpeculator":
         """vLLM takes one class name from us, while the class to extend depends on the draft and the platform."""
         name = stock_config_class(vllm_config.speculative_config).speculator_class
         return object.__new__(_extending(platform_class().stock_speculator(name)))
 
-    def __init__(self, vllm_config: Any, device: torch.device) -> None:
+    def __init__(self, vllm_config: Any, device: torch.device, req_states: Any) -> None:
         super().__init__(vllm_config, device)
         self.stock = Stock(self, super().propose, super().capture)
         self.start_up = StartUp(self.stock)
         self.platform, self.status = self.start_up.platform, self.start_up.status
         self.counts = self.status.counts
         self.lifecycle = Lifecycle(self.start_up, self.start_up.stock_drafter, gpu_sync_allowed)
+        shortest = self.start_up.options.lookup
+        self.lookup = Lookup(self, req_states, shortest, self.status) if shortest else None
 
     def load_draft_model(self, target_model: nn.Module, target_attn_layer_names: set[str]) -> Any:
         load = partial(super().load_draft_model, target_attn_layer_names=target_attn_layer_names)
@@ -45,6 +48,13 @@ class GraphSpeculator(BaseSpeculator):
         watch = WeightWatch(self.model, target_model)  # the draft may read the target's layers too
         watch.wrap(self.model, "refresh_derived_weights")  # vLLM calls it once it has replaced the target's weights
         self.lifecycle.load(watch.take_change)
+        if self.lookup:
+            self.lookup.load()
+
+    def add_request(self, req_index: int, new_req_data: Any) -> None:
+        super().add_request(req_index, new_req_data)
+        if self.lookup:
+            self.lookup.add_request(req_index, new_req_data)
 
     def set_attn(self, *args: Any, **kwargs: Any) -> None:
         super().set_attn(*args, **kwargs)
@@ -60,7 +70,8 @@ class GraphSpeculator(BaseSpeculator):
         step = Step(*args, **kwargs)
         self.status.log_if_due()
         with self.platform.drafting():
-            return self.lifecycle.drafter(step).propose(step)
+            drafts = self.lifecycle.drafter(step).propose(step)
+        return self.lookup.improve(step, drafts) if self.lookup else drafts
 
     def shutdown(self) -> None:
         self.lifecycle.shut_down()

@@ -9,12 +9,17 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
 MAX_WINDOW = 2**31 - 1  # lengths are int32
+DEFAULT_MATCH, MAX_MATCH = 2, 64  # tokens, for lookup
 
 
 def _no_bool(value: object) -> object:
     if isinstance(value, bool):  # pydantic would count true as 1
         raise ValueError
     return value
+
+
+def _as_match(value: object) -> object:
+    return {"true": DEFAULT_MATCH, "false": None}.get(str(value).strip().lower(), value)
 
 
 def _as_list(value: object) -> object:
@@ -45,6 +50,9 @@ class Options(BaseModel):
     # Every how many rounds of a bucket.
     audit: _Count | None = Field(default=None, description="be a positive number of rounds")
     check_checkpoint: bool = Field(default=True, description="be true or false")
+    lookup: Annotated[Annotated[int, Field(gt=0, le=MAX_MATCH)] | None, BeforeValidator(_as_match)] = Field(
+        default=None, description="be true, false or the shortest match that counts, in tokens"
+    )
 
     @staticmethod
     def parse(given: Mapping[str, Any] | None) -> "Options":
