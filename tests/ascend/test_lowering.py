@@ -12,13 +12,15 @@ import torch
 from graph_proposer.attention import fused_tail
 from graph_proposer.attention.ascend import TndReader
 from graph_proposer.draft.fused import FusedOperators
+from graph_proposer.kernels import triton_lookup
+from graph_proposer.kernels.lookup import Rows, Search
 from tests.ascend.support.rigs import needs_stand_in
 from tests.ascend.support.setups import SETUPS, family_dispatcher, full_size_dispatcher
 
 pytestmark = needs_stand_in  # on a device the other tests compile them for real
 
 LOWER = Path(sys.prefix, "triton-ascend/bin/python"), "-I", Path(__file__).parent / "support/lower.py"
-POINTERS = {torch.bfloat16: "*bf16", torch.float32: "*fp32", torch.int32: "*i32", torch.int64: "*i64"}
+POINTERS = {torch.bfloat16: "*bf16", torch.float32: "*fp32", torch.int32: "*i32", torch.int64: "*i64", torch.int8: "*i8"}
 RANKS = {"Qwen3-32B": 4, "Qwen3-30B-A3B": 4, "Llama-3.1-8B": 1}
 
 
@@ -63,3 +65,15 @@ def test_a_kernel_that_overflows_the_buffer_is_refused(launches, monkeypatch):
     full_size_dispatcher(SETUPS["Qwen3-30B-A3B"], 1, **parts())[0].run_eagerly([100])
     ((_, refusal),) = refusals([launch for launch in launches if launch["name"] == "attend"])
     assert refusal.startswith("ub overflow")
+
+
+def test_lookups_kernels_are_lowered(launches):
+    def empty(*shape, dtype=torch.int32):
+        return torch.empty(shape, dtype=dtype, device="meta")
+
+    plain = Search(empty(8, 131_072), empty(8), None, 2, 151_936, True, None, None)
+    logits, barred = empty(8, 3, 151_936, dtype=torch.bfloat16), empty(8, 131_072, dtype=torch.int8)
+    slots, drafts = empty(8, dtype=torch.int64), empty(8, 3, dtype=torch.int64)
+    for search in (plain, plain._replace(barred=barred, greedy_only=False, logits=logits, logit_rows=empty(8))):
+        triton_lookup.look_up(search, Rows(slots, empty(8), empty(8, dtype=torch.float32), 131_072, drafts, empty(8)))
+    assert refusals(launches) == {("scan", None), ("replace", None)}

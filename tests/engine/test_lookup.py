@@ -1,0 +1,209 @@
+"""Lookup in a running engine. Every row's drafts are the plain rule's, or else the head's own."""
+
+import random
+from types import SimpleNamespace
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from graph_proposer.capture.host_sync import forbid_host_sync
+from graph_proposer.serving.frontend.options import Options
+from tests.engine.conftest import HEADS
+from tests.engine.deepseek import deepseek_v3, plain_attention
+from tests.engine.families import FAMILIES
+from tests.engine.harness import K, engine, run_workload
+from tests.engine.live import greedy, live, metric, text
+from tests.engine.models import save
+from tests.engine.test_images import IMAGE, SETTINGS, START, target, waves  # noqa: F401
+from tests.engine.test_sampling import CHI_SQUARE_LIMIT, PROBABILISTIC, TEMPERATURE, chi_square
+from tests.engine.test_scheduler import SMALL_CACHE, was_preempted
+from tests.engine.wiring import strict_engine
+from tests.support.lookup import looked_up
+
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:invalid value encountered")]
+
+
+def quoting(generate, seeds, answer=12):
+    """Prompts whose answers come in them already, in pieces, so that some lookups are right and some are wrong."""
+    starts = [text(3 + seed % 5, seed) for seed in seeds]
+    outputs = generate([(start, greedy(answer)) for start in starts])
+    answers = [list(output.outputs[0].token_ids) for output in outputs]
+    return [start + each[:7] + text(2) + each[9:] + start for start, each in zip(starts, answers, strict=True)]
+
+
+def split_by_the_rule(run, shortest=2):
+    """Checks the rows that lookup answers. Returns how many they are, and the run with the others' drafts alone."""
+    count, proposals = 0, []
+    for proposal in run.report["proposals"]:
+        whole, length = run._text(proposal), proposal.start + len(proposal.states) + 1
+        if length > len(whole):  # async scheduling runs a step past a request's end
+            proposal = proposal._replace(drafts=[])
+        elif proposal.drafts and (expected := looked_up(whole[:length], K, shortest)):
+            assert proposal.drafts == expected
+            count, proposal = count + 1, proposal._replace(drafts=[])
+        proposals.append(proposal)
+    return count, run._replace(ranks=[run.report | {"proposals": proposals}])
+
+
+def assert_follows_the_rule(run):
+    count, others = split_by_the_rule(run)
+    assert count >= 5
+    others.assert_matches_reference(HEADS["some"])
+
+
+class TestUnderTheScheduler:
+    @pytest.fixture(scope="class")
+    @staticmethod
+    def server(folders):
+        settings = {"async_scheduling": True, "max_num_seqs": 4, "max_num_batched_tokens": 24} | SMALL_CACHE
+        with live(folders["target"], folders["some"], options={"lookup": True, "strict": True}, **settings) as server:
+            yield server
+
+    def test_chunked_prefill_and_preemption(self, server):
+        prompts = [text(9, seed) + each for seed, each in enumerate(quoting(server.generate, range(5)))]
+        run = server.serve([(prompt, greedy(30)) for prompt in prompts])
+        assert was_preempted(run) and min(map(len, prompts)) > 24
+        assert_follows_the_rule(run)
+
+    def test_prefix_hits(self, server):
+        """What matches lies in the blocks that are not computed again."""
+        (prompt,) = quoting(server.generate, [0])
+        run = server.serve(*[[(prompt + text(32, 7) + text(n, n) + prompt[:3], greedy(24))] for n in (1, 2, 3)])
+        assert run.cached_tokens >= 64
+        assert_follows_the_rule(run)
+
+    def test_nothing_passes_between_requests(self, server):
+        """Each slot first holds the very text that the next request in it will write, and so do its neighbours."""
+        starts = [text(3, 50)] * 4
+        (whole, *_) = server.serve([(start, greedy(24)) for start in starts]).texts.values()
+        server.serve([(text(30, seed) + whole, greedy(1)) for seed in range(4)])
+        before = metric("lookup_rows_total")
+        run = server.serve([(start, greedy(18)) for start in starts])
+        assert split_by_the_rule(run)[0] == 0 and metric("lookup_rows_total") == before
+        run.assert_matches_reference(HEADS["some"])
+
+    def test_the_counter(self, server):
+        prompts = quoting(server.generate, range(3))
+        whole = server.serve([(prompt, greedy(24)) for prompt in prompts]).texts.values()
+        before = metric("lookup_rows_total").total()
+        run = server.serve([(prompt, greedy(10)) for prompt in prompts])
+        count, _ = split_by_the_rule(run._replace(texts=dict(zip(run.texts, whole, strict=True))))
+        assert metric("lookup_rows_total").total() - before == count > 0
+
+    def test_kernels_that_fail_step_down(self, server, monkeypatch, log):
+        from graph_proposer.kernels import lookup, triton_lookup
+
+        ours = server.speculator.lookup
+        monkeypatch.setattr(ours, "look_up", lookup.look_up)
+        monkeypatch.setattr(server.speculator.status, "is_strict", False)
+        with monkeypatch.context() as meanwhile:
+            meanwhile.setattr(triton_lookup, "look_up", lambda search, rows: None)
+            ours._try_triton()
+        assert ours.look_up is lookup.look_up and "steps down to plain torch for lookup" in log.text
+        ours._try_triton()
+        assert ours.look_up is triton_lookup.look_up
+        assert_follows_the_rule(server.serve([(prompt, greedy(30)) for prompt in quoting(server.generate, range(4))]))
+
+    def test_on_a_device_it_is_two_kernels_and_a_copy(self, server, monkeypatch):
+        from graph_proposer.kernels import triton_lookup
+
+        ours, launches = server.speculator.lookup, []
+
+        class Noting(TorchDispatchMode):
+            def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+                if not func.is_view and "empty" not in func.__name__:
+                    launches[-1].append(func.__name__)
+                return func(*args, **kwargs or {})
+
+        def improve(step, drafts, improve=ours.improve):
+            launches.append([])
+            with forbid_host_sync(), Noting():
+                return improve(step, drafts)
+
+        for name in ("scan", "replace"):
+            monkeypatch.setattr(getattr(triton_lookup, name), "run", lambda *_, n=name, **__: launches[-1].append(n))
+        monkeypatch.setattr(ours, "look_up", triton_lookup.look_up)
+        monkeypatch.setattr(ours, "improve", improve)
+        server.serve()
+        assert set(map(tuple, filter(None, launches))) == {("scan", "replace", "copy_.default")}
+
+
+def test_under_a_hand_over(tmp_path):
+    folder, _ = deepseek_v3().save(tmp_path)
+    with plain_attention(), live(folder, None, "graph_mtp", {"lookup": 3}) as server:
+        requests = [(prompt, greedy(32)) for prompt in quoting(server.generate, range(6))]
+        assert server.state()[0] == "stock"
+        run = server.serve(requests)
+        server.speculator.lookup = None
+        plain = server.serve(requests)
+    count, others = split_by_the_rule(run, shortest=3)
+    ours, theirs = others.drafts(), plain.drafts()
+    shared = ours.keys() & theirs.keys() - set(map(tuple, run.texts.values()))  # a round may run past the end
+    assert count >= 4 and len(shared) >= 10 and list(run.texts.values()) == list(plain.texts.values())
+    assert [ours[each] for each in shared] == [theirs[each] for each in shared]
+
+
+def test_an_images_placeholders_are_never_proposed(target):  # noqa: F811
+    """The prompt ends as the text before its image does. Then a request with the same tokens as text takes the slot."""
+    prompt = waves()[1][0][0]
+    prompt["prompt_token_ids"] += [30, 31]
+    with strict_engine(target, None, "graph_mtp", options={"lookup": 1}, max_num_seqs=1, **SETTINGS) as llm:
+        (first,) = run_workload(llm, [[(prompt, 1)]]).texts.values()
+        prompt["prompt_token_ids"][8] = first[-1]
+        with_image = run_workload(llm, [[(prompt, 5)]])
+        (tokens,) = (each[:-4] for each in with_image.texts.values())
+        as_text = run_workload(llm, [[(tokens[:-1], 5)]])
+    assert looked_up(tokens, K, 1) == [START, IMAGE, IMAGE] == as_text.drafts()[tuple(tokens)]
+    assert IMAGE not in with_image.drafts()[tuple(tokens)]
+
+
+@pytest.mark.parametrize(
+    ("is_token", "ends"), [(None, [1, 1, 1, 1, 1, 0]), ([True, True, True, False, True], [0, 0, 1, 1, 0, 0])]
+)
+def test_where_a_prompt_of_embeddings_bars_a_match(is_token, ends):
+    from graph_proposer.serving.drafters.lookup import barred_ends
+
+    fields = {"prefill_token_ids": [0] * 6, "prompt_embeds": torch.zeros(5, 4), "mm_features": []}
+    assert barred_ends(SimpleNamespace(prompt_is_token_ids=is_token, **fields), k=2).tolist() == ends
+
+
+def test_sampled_text_follows_the_targets_distribution(tmp_path):
+    """A prompt holds each token that the target likes, so most rounds find a match."""
+    from transformers import AutoModelForCausalLM
+
+    pair = FAMILIES["EAGLE"]()
+    folders = [
+        save(each._replace(config=each.config | {"max_position_embeddings": 208}), tmp_path / name)
+        for name, each in zip(("target", "head"), pair[1:], strict=True)
+    ]
+    model = AutoModelForCausalLM.from_pretrained(folders[0])
+    prompt = [7]
+    while len(prompt) < 180:
+        ranked = model(torch.tensor([prompt[-4:]])).logits[0, -1].argsort(descending=True).tolist()
+        prompt.append(next(token for token in ranked if token not in prompt))
+
+    def score(llm, count):
+        prompts = [{"prompt_token_ids": [*prompt, random.Random(seed).choice(prompt)]} for seed in range(count)]
+        settings = [greedy(17, temperature=TEMPERATURE, seed=seed) for seed in range(count)]
+        outputs = llm.generate(prompts, settings, use_tqdm=False)
+        texts = [[*output.prompt_token_ids, *output.outputs[0].token_ids] for output in outputs]
+        return chi_square(lambda _: model(torch.tensor(texts), logits_to_keep=20), [each[-20:] for each in texts])
+
+    options, before = {"lookup": 1, "strict": True, "buckets": [6]}, metric("lookup_rows_total").total()
+    with engine(*folders, "graph_eagle", options, PROBABILISTIC, max_model_len=208) as llm:
+        assert score(llm, 12) < CHI_SQUARE_LIMIT and metric("lookup_rows_total").total() - before > 60
+        (lookup,) = llm.collective_rpc(lambda worker: worker.model_runner.speculator.lookup)
+        lookup.search = lookup.search._replace(logits=None)  # replaces the drafts, and leaves the head's logits
+        assert score(llm, 4) > CHI_SQUARE_LIMIT
+
+
+@pytest.mark.parametrize(("given", "shortest"), [(True, 2), ("True", 2), (1, 1), ("5", 5), (False, None), (None, None)])
+def test_the_option(given, shortest):
+    assert Options.parse({"lookup": given}).lookup == shortest
+
+
+@pytest.mark.parametrize(("given", "message"), [(0, "must be true, false or"), ("on", "not 'on'"), (65, "limit is 64")])
+def test_a_bad_option(given, message):
+    with pytest.raises(ValueError, match=message):
+        Options.parse({"lookup": given})
