@@ -104,8 +104,9 @@ class Pair:
         ranks = [torch.load(self.folder / f"{rank}.recording", weights_only=False) for rank in range(2)]
         expected = self.stock.drafts()
         found = Run(texts, ranks, 0).drafts(0) | Run(texts, ranks, 0).drafts(1)
-        shared = found.keys() & expected.keys()
-        assert len(shared) >= 0.8 * len(found) > 0 and all(found[text] == expected[text] for text in shared)
+        # Async scheduling may run a step past the end of a text, whose drafts would stand under the same key.
+        shared = found.keys() & expected.keys() - set(map(tuple, texts.values()))
+        assert len(shared) >= 0.8 * (len(found) - len(texts)) > 0 and all(found[text] == expected[text] for text in shared)
         return ranks
 
 
