@@ -22,7 +22,8 @@ test-fast: setup
 
 soak: setup
 	.venv/bin/python -m tests.soak
-	SOAK_CYCLES=20 SOAK_ROUNDS=1000 .venv/bin/pytest tests/engine/test_weight_updates.py tests/engine/test_data_parallel.py
+	SOAK_CYCLES=20 SOAK_ROUNDS=1000 .venv/bin/pytest tests/engine/test_weight_updates.py tests/engine/test_data_parallel.py \
+		tests/core/test_parity.py
 
 lint: setup
 	.venv/bin/ruff check .

@@ -20,7 +20,13 @@ from tests.ascend.support.setups import SETUPS, family_dispatcher, full_size_dis
 pytestmark = needs_stand_in  # on a device the other tests compile them for real
 
 LOWER = Path(sys.prefix, "triton-ascend/bin/python"), "-I", Path(__file__).parent / "support/lower.py"
-POINTERS = {torch.bfloat16: "*bf16", torch.float32: "*fp32", torch.int32: "*i32", torch.int64: "*i64", torch.int8: "*i8"}
+POINTERS = {
+    torch.bfloat16: "*bf16",
+    torch.float32: "*fp32",
+    torch.int32: "*i32",
+    torch.int64: "*i64",
+    torch.int8: "*i8",
+}
 RANKS = {"Qwen3-32B": 4, "Qwen3-30B-A3B": 4, "Llama-3.1-8B": 1}
 
 

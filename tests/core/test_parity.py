@@ -1,6 +1,8 @@
 """Graph against eager against the cache-free reference, in drafts and in cache contents."""
 
+import os
 from functools import cache, partial
+from itertools import product
 
 import pytest
 import torch
@@ -19,6 +21,7 @@ from tests.support.rig import Rig
 from tests.support.simulation import Simulation
 
 BACKENDS = ["eager", "replay", pytest.param("inductor", marks=pytest.mark.slow)]
+COMPILED_K = range(1, 6) if "SOAK_CYCLES" in os.environ else (1, 3)
 
 
 def buckets(backend, k):
@@ -36,8 +39,13 @@ def rigs(backend, k):
 
 
 @pytest.mark.parametrize("scenario", matrix.SCENARIOS)
-@pytest.mark.parametrize("k", [1, 2, 3, 4, 5])
-@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize(
+    ("backend", "k"),
+    [
+        *product(["eager", "replay"], range(1, 6)),
+        *(pytest.param("inductor", k, marks=pytest.mark.slow) for k in COMPILED_K),
+    ],
+)
 def test_graph_matches_eager_and_the_reference(backend, k, scenario):
     graph, eager = rigs(backend, k)
     graph.dispatcher.counts.replays.clear()

@@ -106,7 +106,9 @@ class Pair:
         found = Run(texts, ranks, 0).drafts(0) | Run(texts, ranks, 0).drafts(1)
         # Async scheduling may run a step past the end of a text, whose drafts would stand under the same key.
         shared = found.keys() & expected.keys() - set(map(tuple, texts.values()))
-        assert len(shared) >= 0.8 * (len(found) - len(texts)) > 0 and all(found[text] == expected[text] for text in shared)
+        assert len(shared) >= 0.8 * (len(found) - len(texts)) > 0 and all(
+            found[text] == expected[text] for text in shared
+        )
         return ranks
 
 

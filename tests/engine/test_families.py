@@ -46,8 +46,11 @@ def test_drafts_equal_stocks(run, family):
     assert_replayed(ours)
 
 
-@pytest.mark.parametrize("draft_ranks", [1, 2])
-@pytest.mark.parametrize("family", [*ONE_OF_EACH, "draft model, Llama"])
+# The setting is read by the method's config, so the families of a method share its values between them.
+@pytest.mark.parametrize(
+    ("family", "draft_ranks"),
+    [*zip(ONE_OF_EACH, [2, 1, 1, 2, 2], strict=True), ("EAGLE-3, Qwen3", 1), ("draft model, Llama", 1)],
+)
 def test_two_ranks_draft_as_one_does(run, family, draft_ranks):
     ours = run(family, tensor_parallel_size=2, speculative={"draft_tensor_parallel_size": draft_ranks})
     assert ours.drafts(0) == ours.drafts(1)
