@@ -4,7 +4,7 @@ import argparse
 from collections.abc import Sequence
 from importlib.metadata import version
 
-from graph_proposer.cli import bench, check
+from graph_proposer.cli import bench, check, shortlist
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -13,6 +13,9 @@ def main(argv: Sequence[str] | None = None) -> None:
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     check.add_arguments(commands.add_parser("check", help="check a head against its target", description=check.__doc__))
     bench.add_arguments(commands.add_parser("bench", help="time a draft round", description=bench.__doc__))
+    shortlist.add_arguments(
+        commands.add_parser("shortlist", help="list a draft's tokens", description=shortlist.__doc__)
+    )
     args = parser.parse_args(argv)
     try:
         args.run(args)

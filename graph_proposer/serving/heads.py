@@ -31,7 +31,10 @@ class Heads:
             self._built.clear()
             operators, draft = list(self.kernels.values())[kernels](), self.draft
             lender = Lender(draft.like, self._platform, operators.derived, self._ranks)
-            head = draft.family.head(draft.family.borrow(draft, lender), operators, self._ranks)
+            weights, shortlist = draft.family.borrow(draft, lender), self._platform.speculator.shortlist
+            head = draft.family.head(
+                shortlist.shorten(weights, lender) if shortlist else weights, operators, self._ranks
+            )
             head.sampler = self.sampling.sample if self.sampling else None
             self._built[kernels] = head
         return self._built[kernels]

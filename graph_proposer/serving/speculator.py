@@ -19,6 +19,8 @@ from graph_proposer.serving.frontend.stock_class import stock_config_class
 from graph_proposer.serving.lifecycle import Lifecycle
 from graph_proposer.serving.models import load_draft
 from graph_proposer.serving.platforms import platform_class
+from graph_proposer.serving.ranks import tensor_parallel_ranks
+from graph_proposer.serving.shortlist import Shortlist, listed_ids
 from graph_proposer.serving.start_up import StartUp
 from graph_proposer.serving.step import Step
 
@@ -38,6 +40,8 @@ class GraphSpeculator(BaseSpeculator):
         self.lifecycle = Lifecycle(self.start_up, self.start_up.stock_drafter, gpu_sync_allowed)
         shortest = self.start_up.options.lookup
         self.lookup = Lookup(self, req_states, shortest, self.status) if shortest else None
+        self.shortlist: Shortlist | None = None
+        self._listed = listed_ids(self.start_up.options.shortlist, vllm_config)  # before any weights load
 
     def load_draft_model(self, target_model: nn.Module, target_attn_layer_names: set[str]) -> Any:
         load = partial(super().load_draft_model, target_attn_layer_names=target_attn_layer_names)
@@ -47,7 +51,9 @@ class GraphSpeculator(BaseSpeculator):
         super().load_model(target_model)
         watch = WeightWatch(self.model, target_model)  # the draft may read the target's layers too
         watch.wrap(self.model, "refresh_derived_weights")  # vLLM calls it once it has replaced the target's weights
-        self.lifecycle.load(watch.take_change)
+        if self._listed:
+            self.shortlist = Shortlist(self, target_model, self._listed, tensor_parallel_ranks())
+        self.lifecycle.load(self.shortlist.following(watch.take_change) if self.shortlist else watch.take_change)
         if self.lookup:
             self.lookup.load()
 

@@ -4,6 +4,7 @@ vLLM passes them on as they were typed, so from a dotted flag or YAML a number, 
 """
 
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
@@ -53,6 +54,7 @@ class Options(BaseModel):
     lookup: Annotated[Annotated[int, Field(gt=0, le=MAX_MATCH)] | None, BeforeValidator(_as_match)] = Field(
         default=None, description="be true, false or the shortest match that counts, in tokens"
     )
+    shortlist: Path | None = Field(default=None, description="be the path of a file of token ids")
 
     @staticmethod
     def parse(given: Mapping[str, Any] | None) -> "Options":
