@@ -9,7 +9,7 @@ from graph_proposer.batch import Batch
 from graph_proposer.dispatcher import Dispatcher
 from graph_proposer.draft.round import RoundOutputs
 from graph_proposer.ranks import Scope
-from graph_proposer.selfcheck.judge import Judge
+from graph_proposer.selfcheck.judge import MAX_DOUBTS, Judge
 
 logger = logging.getLogger("vllm.graph_proposer")
 
@@ -24,23 +24,28 @@ class Audit:
         self._syncing = syncing  # tells a watchdog that waiting for the device is meant
         self._rounds: Counter[int] = Counter()
         self._judged: Counter[int] = Counter()
+        self._doubts: Counter[int] = Counter()  # in a row. Each has the bucket's next round audited too
 
     def __call__(
         self, bucket: int, batch: Batch, found: RoundOutputs, run_eagerly: Callable[[], RoundOutputs]
     ) -> RoundOutputs:
         self._rounds[bucket] += 1
-        if self._judged[bucket] >= self._first and not (self._every and self._rounds[bucket] % self._every == 0):
+        is_due = self._every and self._rounds[bucket] % self._every == 0
+        if not (is_due or self._doubts[bucket] or self._judged[bucket] < self._first):
             return found
         dispatcher = self._dispatcher
         with self._syncing():
             verdict = self._judge.compare(batch, found, run_eagerly)
         self._judged[bucket] += verdict.is_judged
-        dispatcher.counts.audit("mismatch" if verdict.fault else "passed" if verdict.is_judged else "skipped")
-        if verdict.fault:
+        self._doubts[bucket] = self._doubts[bucket] + 1 if verdict.doubt else 0
+        fault = verdict.fault or (verdict.doubt if self._doubts[bucket] == MAX_DOUBTS else None)
+        has_passed = verdict.is_judged and not verdict.doubt
+        dispatcher.counts.audit("mismatch" if fault else "passed" if has_passed else "skipped")
+        if fault:
             dispatcher.drop(bucket)
             dispatcher.counts.retired(dispatcher.buckets)
             logger.warning(
                 "graph-proposer retired the graph of bucket %d, which differs from eager: %s. Buckets %s remain.",
-                *(bucket, verdict.fault, dispatcher.buckets),
+                *(bucket, fault, dispatcher.buckets),
             )
         return verdict.expected  # even after a pass: a sampler has stored the logits of the last run

@@ -15,7 +15,7 @@ from graph_proposer.capture.backend import Backend, OutOfResources
 from graph_proposer.dispatcher import Dispatcher
 from graph_proposer.draft.round import RoundOutputs
 from graph_proposer.ranks import FailedElsewhere, Scope
-from graph_proposer.selfcheck.judge import Judge
+from graph_proposer.selfcheck.judge import MAX_DOUBTS, Judge
 from graph_proposer.selfcheck.probe import Probes
 
 logger = logging.getLogger("vllm.graph_proposer")
@@ -114,7 +114,7 @@ class GraphCheck:
         return Failure(fault) if fault else None
 
     def _fault(self, bucket: int, steps: int) -> str | None:
-        dispatcher, width, limit = self._dispatcher, self._round.k + 1, self._probes.max_context
+        width, limit = self._round.k + 1, self._probes.max_context
         long, edge = min(LONG_CONTEXT, limit), self._round.readers[0].block_size
         # Long contexts; then fewer rows, where the first batch's are stale; then a full bucket around a block's edge.
         for contexts, first_survivors in (
@@ -123,16 +123,23 @@ class GraphCheck:
             ([min(edge + 1 - index % 3, limit) for index in range(bucket)], 2),
         ):
             survivors = [(first_survivors - 1 + index) % width + 1 for index in range(len(contexts))]
+            if fault := self._fault_on(contexts, survivors, bucket, steps):
+                return fault
+        return None
+
+    def _fault_on(self, contexts: list[int], survivors: list[int], bucket: int, steps: int) -> str | None:
+        for _ in range(MAX_DOUBTS):  # with other tokens each time
             batch = self._probes.batch(contexts, survivors)
             lengths = self._round.fill(batch, bucket)
             if fault := self._ranks.agreed(None):  # a replay's collectives would wait for a rank that has failed
                 return fault
-            again = partial(dispatcher.run_eagerly, lengths, steps)
-            verdict = self._judge.compare(batch, dispatcher.replay(lengths), again)
+            again = partial(self._dispatcher.run_eagerly, lengths, steps)
+            verdict = self._judge.compare(batch, self._dispatcher.replay(lengths), again)
             self.judged_every_probe &= verdict.is_judged
-            if verdict.fault:
-                return f"differs from eager: {verdict.fault}"
-        return None
+            if verdict.fault or not verdict.doubt:
+                break
+        fault = verdict.fault or verdict.doubt
+        return fault and f"differs from eager: {fault}"
 
     def _speedup(self, bucket: int, steps: int) -> float:
         context = min(self._round.readers[0].block_size + 1, self._probes.max_context)  # as the last probe's: warm

@@ -13,22 +13,39 @@ from torch import Tensor
 
 from graph_proposer.attention.reader import Attended
 from graph_proposer.batch import Batch
+from graph_proposer.draft.head import Head
 from graph_proposer.draft.round import RoundOutputs
+from graph_proposer.draft.weights import HeadWeights
 from graph_proposer.ranks import ALONE, RankGroup
-from graph_proposer.selfcheck.picks import Error, Picks
+from graph_proposer.selfcheck.picks import Picks
+from graph_proposer.selfcheck.rounding import (
+    HEADROOM,
+    MAX_TOLERANCE,
+    Error,
+    first_fault,
+    least_tolerance,
+    needs_measuring,
+    relative_error,
+    row_errors,
+    widened,
+)
+from graph_proposer.selfcheck.taps import shaken_runs
 
-# Relative errors. Rounding stays well under them, and a fault is of the order of 1.
+# Relative errors, where rounding is not measured.
 TOLERANCES = {torch.float32: 5e-3, torch.float16: 0.03, torch.bfloat16: 0.15, torch.int8: 0.3}
-# In 16 bits a router's tie can swap an expert, and all that follows it moves.
-AFTER_ROUTING = 0.8
+# In standard deviations of the logits. Both sides compute them from the same state.
+PICK_TOLERANCES = TOLERANCES | {torch.bfloat16: 0.05}
+# A tie can explain one round that differs, but not so many in a row.
+MAX_DOUBTS = 8
 
 
 class Verdict(NamedTuple):
-    """The same on every rank in having a fault or not, and in being judged."""
+    """The same on every rank in having a fault or a doubt or neither, and in being judged."""
 
     expected: RoundOutputs
     fault: str | None = None
     is_judged: bool = True  # not if the expected states overflow, which says nothing about the run on trial
+    doubt: str | None = None  # a difference that a router's tie could explain
 
 
 @dataclass(frozen=True)
@@ -37,17 +54,26 @@ class Judge:
     picks: Picks
     routed: bool = False  # the last block has experts
     ranks: RankGroup = ALONE
+    head: Head[HeadWeights] | None = None  # if `expect` runs this head eagerly, which lets rounding be measured
 
     def compare(self, batch: Batch, found: RoundOutputs, expect: Callable[[], RoundOutputs]) -> Verdict:
         """Holds a run that has just ended to the one that `expect` makes. It waits for the device."""
-        num_reqs = len(batch.seq_lens)
-        of_picks = list(self.picks.errors(batch, found, TOLERANCES[self.dtype]))
+        num_reqs, of_picks = len(batch.seq_lens), self.pick_errors(batch, found)
         expected = expect()
         if self.ranks.any(not expected.states[:num_reqs].isfinite().all()):
             return Verdict(expected, is_judged=False)
-        errors = [*self.errors(found, expected, num_reqs), *of_picks]
-        faults = (f"{name} off by {size:.2g}" for name, size, tolerance in errors if size > tolerance)
-        return Verdict(expected, self.ranks.agreed(next(faults, None)))
+        errors, typical = list(self.errors(found, expected, num_reqs)), self._typical([found], expected, num_reqs)
+        if self.head and self.ranks.any(needs_measuring([*errors, typical])):
+            shaken = shaken_runs(self.head, expect)
+            errors = widened(errors, (self.errors(each, expected, num_reqs) for each in shaken))
+            rounding = self._typical(shaken, expected, num_reqs).size
+            typical = typical._replace(tolerance=max(typical.tolerance, HEADROOM * rounding))
+            expected = expect()  # a sampler keeps the logits of the last run
+        fault = self.ranks.agreed(first_fault([*errors, *of_picks]))
+        return Verdict(expected, fault, doubt=self.ranks.agreed(first_fault([typical])) if self.routed else None)
+
+    def pick_errors(self, batch: Batch, found: RoundOutputs) -> list[Error]:
+        return list(self.picks.errors(batch, found, PICK_TOLERANCES[self.dtype]))
 
     def reading_fault(self, found: Attended, expected: Attended) -> str | None:
         """For two reads of a context, whose first row is not empty."""
@@ -57,8 +83,9 @@ class Judge:
         return self.ranks.agreed(f"a long context's attention off by {error:.2g}" if is_fault else None)
 
     def errors(self, found: RoundOutputs, expected: RoundOutputs, num_reqs: int) -> Iterator[Error]:
-        tolerance, steps = TOLERANCES[self.dtype], found.states.shape[1]
-        loose = AFTER_ROUTING if self.routed and self.dtype != torch.float32 else tolerance
+        tolerance, steps = self._tolerance, found.states.shape[1]
+        # In 16 bits a router's tie can swap an expert, and all that follows it moves.
+        loose = MAX_TOLERANCE if self.routed and self.dtype != torch.float32 else tolerance
         drafts, other_drafts = (outputs.drafts[:num_reqs, :steps].cpu() for outputs in (found, expected))
         # Once two drafts differ, the later steps had different inputs.
         comparable = torch.ones_like(drafts, dtype=torch.bool)
@@ -75,10 +102,11 @@ class Judge:
         yield Error("attention", error("attended", comparable), loose)
         yield Error("states", error("states", comparable), loose)
 
+    def _typical(self, runs: list[RoundOutputs], expected: RoundOutputs, num_reqs: int) -> Error:
+        """Of the median request's first state. Most requests meet no tie in a router."""
+        errors = torch.cat([row_errors(run.states[:num_reqs, 0], expected.states[:num_reqs, 0]) for run in runs])
+        return Error("states after the experts", float(errors.median()), self._tolerance)
 
-def relative_error(found: Tensor, expected: Tensor) -> float:
-    """Of the worst row. A row that is small beside the others is held to their scale."""
-    found, expected = found.flatten(1).float(), expected.flatten(1).float()
-    norms = expected.norm(dim=1)
-    errors: Tensor = (found - expected).norm(dim=1) / norms.clamp(min=max(norms.mean().item(), 1e-30))
-    return errors.nan_to_num(torch.inf, torch.inf).max().item()
+    @property
+    def _tolerance(self) -> float:
+        return least_tolerance(self.head.weights.cos_sin.dtype) if self.head else TOLERANCES[self.dtype]

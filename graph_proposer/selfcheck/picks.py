@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, nullcontext
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
 import torch
 from torch import Tensor
@@ -10,14 +10,9 @@ from torch import Tensor
 from graph_proposer.batch import Batch
 from graph_proposer.draft.operators import Layer
 from graph_proposer.draft.round import RoundOutputs
+from graph_proposer.selfcheck.rounding import Error
 
 LOGITS_ROWS = 16  # at a time: an audit runs when the cache has taken the device's memory
-
-
-class Error(NamedTuple):
-    name: str
-    size: float
-    tolerance: float
 
 
 class Picks(Protocol):

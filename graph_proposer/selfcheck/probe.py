@@ -1,7 +1,8 @@
 """Made-up batches over a few borrowed cache blocks, for rounds that no request asked for."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from copy import copy
 from itertools import cycle
 
 import numpy as np
@@ -10,6 +11,8 @@ from torch import Tensor
 
 from graph_proposer.attention.state import Progress
 from graph_proposer.batch import Batch
+from graph_proposer.draft.head import Head
+from graph_proposer.draft.weights import HeadWeights
 from graph_proposer.rounds.base import Round
 from graph_proposer.selfcheck.picks import Picks
 
@@ -26,6 +29,13 @@ class Probes:
         self.max_context = max(0, min(max_context, round.max_blocks * self._block_size) - 2 * round.k - 2)
         self._generator = torch.Generator().manual_seed(0)  # so that every rank draws the same
         self._scales = cycle((1, 8))  # at a scale of 1 a norm changes little, and 16 bits would hide a missing one
+
+    def on(self, head: Head[HeadWeights], window: int | None) -> "Probes":
+        """Over the same blocks, with a round of the same kind for one request."""
+        other, round = copy(self), self.round
+        create: Callable[..., Round] = type(round)
+        other.round = create(head, round.readers, k=round.k, max_num_reqs=1, max_blocks=round.max_blocks, window=window)
+        return other
 
     @contextmanager
     def borrowing(self) -> Iterator[None]:

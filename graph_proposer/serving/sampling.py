@@ -15,8 +15,8 @@ from vllm.v1.worker.gpu.spec_decode import speculator as stock  # a platform may
 
 from graph_proposer.batch import Batch
 from graph_proposer.draft.round import RoundOutputs
-from graph_proposer.selfcheck.judge import relative_error
-from graph_proposer.selfcheck.picks import LOGITS_ROWS, Error, Picks, shortfall
+from graph_proposer.selfcheck.picks import LOGITS_ROWS, Picks, shortfall
+from graph_proposer.selfcheck.rounding import Error, relative_error
 from graph_proposer.serving.models.lender import forward_context
 from graph_proposer.serving.platforms.base import Platform
 from graph_proposer.serving.step import Step

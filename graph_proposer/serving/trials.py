@@ -3,6 +3,7 @@
 Every fault is put to a vote of the ranks, so they all take the same steps.
 """
 
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -47,7 +48,7 @@ class Trials:
     ) -> None:
         self._speculator, self._options, self._platform, self._ranks = speculator, options, platform, ranks
         self._status, self._heads, self._cache = status, heads, cache
-        self._module = StockModule(heads.draft.model, cache.attentions, speculator.vllm_config)
+        self._module = StockModule(heads.draft.model, heads.draft.layers, speculator.vllm_config)
         self._parts, self._probe_blocks = Parts(0, 0), 1
         self.steps: list[StepDown] = []
 
@@ -96,7 +97,9 @@ class Trials:
         probes, judge = self._probes(dispatcher), self._judge(dispatcher)
         try:
             with probes.borrowing(), self._ranks.in_lockstep():
-                verdicts = self._heads.draft.family.compare(self._module, probes, judge, self._options.window)
+                verdicts = self._heads.draft.family.compare(
+                    self._module, probes, replace(judge, head=None), self._options.window
+                )
                 if not all(verdict.is_judged for verdict in verdicts):
                     self._status.overflow.warn()
                 if not any(verdict.is_judged for verdict in verdicts):
@@ -152,7 +155,7 @@ class Trials:
         is_quantized = head.operators.is_quantized or self._speculator.draft_model_config.quantization
         picks = self._heads.sampling or GreedyPicks(self._module.logits)
         routed = any(block.experts for block in head.weights.blocks)
-        return Judge(torch.int8 if is_quantized else self._speculator.dtype, picks, routed, self._ranks)
+        return Judge(torch.int8 if is_quantized else self._speculator.dtype, picks, routed, self._ranks, head)
 
     def _step_down(self, steps: list[StepDown]) -> None:
         self._status.step_down(steps)

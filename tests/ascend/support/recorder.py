@@ -17,9 +17,9 @@ from vllm_ascend.ops.vocab_parallel_embedding import VocabParallelMode
 from graph_proposer.capture.host_sync import forbid_host_sync
 from graph_proposer.serving.models import recognize
 from graph_proposer.serving.platforms import ascend
-from graph_proposer.serving.stock_module import StockModule
 from tests.ascend.support import connector, launches
 from tests.support.inside import attentions_of, dispatcher_of, hand_over_of, head_of, set_up_again, state_of
+from tests.support.whole_text import WholeText
 
 
 @contextmanager
@@ -171,7 +171,7 @@ class Recorder:
     def shortfalls(self, texts):
         """How far each draft's score is below the best, by vllm-ascend's draft module run on the whole text."""
         speculator, histories, found = self.model_runner.speculator, {}, []
-        module = StockModule(speculator.model, attentions_of(speculator), speculator.vllm_config)
+        module = WholeText(speculator.model, attentions_of(speculator), speculator.vllm_config)
         shift, device = head_of(speculator).shift, speculator.device
         for row in (row for step in self.steps for row in step["rows"]):
             history, text = histories.setdefault(row["request"], []), texts[row["request"]]

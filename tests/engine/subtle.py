@@ -1,0 +1,149 @@
+"""Faults that move a tensor only a little, and honest differences that must pass. Each takes pytest's monkeypatch.
+
+A fault's `size` is 1 as the tests plant it, and it fades to nothing at 0.
+"""
+
+from contextlib import ExitStack
+from dataclasses import replace
+
+import torch
+import torch.nn.functional as F
+
+from graph_proposer.attention.layer import LayerAttention
+from graph_proposer.draft.operators import Operators
+from graph_proposer.swap import swapped
+from tests.engine import faults
+
+
+def in_weights(change, monkeypatch):
+    """`change` takes the borrowed weights and vLLM's loaded draft, and returns the fields to replace."""
+    from graph_proposer.serving import start_up
+
+    recognize = start_up.recognize
+
+    def faulty(*args):
+        draft = recognize(*args)
+
+        def borrow(*args):
+            weights = draft.family.borrow(*args)
+            return replace(weights, **change(weights, draft))
+
+        return draft._replace(family=draft.family._replace(borrow=borrow))
+
+    monkeypatch.setattr(start_up, "recognize", faulty)
+
+
+def in_last_block(change, monkeypatch):
+    def blocks(weights, draft):
+        *others, last = weights.blocks
+        return {"blocks": [*others, replace(last, **change(last, draft.layers[-1]))]}
+
+    in_weights(blocks, monkeypatch)
+
+
+def _in_angles(change, monkeypatch):
+    """`change` takes positions [length, 1] and frequencies, and returns what to add to the angles."""
+
+    def table(weights, draft):
+        cos, sin = weights.cos_sin.double().chunk(2, -1)
+        turned = torch.complex(cos, sin) * torch.exp(1j * change(torch.arange(len(cos))[:, None], sin[1].atan2(cos[1])))
+        return {"cos_sin": torch.cat([turned.real, turned.imag], -1).to(weights.cos_sin)}
+
+    in_weights(table, monkeypatch)
+
+
+def rope_base(monkeypatch, size=1):
+    """Twice the base."""
+    _in_angles(lambda p, f: p * f * ((1 + size) ** (-torch.arange(len(f)) / len(f)) - 1), monkeypatch)
+
+
+def rope_scaling(monkeypatch, size=1):
+    """Past position 2,000, the slower half of the dimensions turns a tenth slower still."""
+    _in_angles(lambda p, f: (p - 2000).clamp(min=0) * f * (f < f.median()) * -size / 10, monkeypatch)
+
+
+def attention_scale(monkeypatch, size=1):
+    attend = LayerAttention.__call__
+    monkeypatch.setattr(LayerAttention, "__call__", lambda self, q, *rest: attend(self, q * (1 + size / 10), *rest))
+
+
+def dropped_bias(monkeypatch, size=1):
+    def change(block, layer):
+        return {"qkv_proj": block.qkv_proj._replace(bias=block.qkv_proj.bias * (1 - size))}
+
+    in_last_block(change, monkeypatch)
+
+
+def ignored_norm_weight(monkeypatch, size=1):
+    def change(block, layer):
+        weight = block.post_attention_layernorm
+        return {"post_attention_layernorm": weight + (1 - weight) * size}
+
+    in_last_block(change, monkeypatch)
+
+
+def residual_after_norm(monkeypatch, size=1):
+    add_rms_norm = Operators.add_rms_norm
+
+    def faulty(*args):
+        normed, total = add_rms_norm(*args)
+        return normed, total.lerp(normed, size)
+
+    monkeypatch.setattr(Operators, "add_rms_norm", faulty)
+
+
+def ignored_expert_scale(monkeypatch, size=1):
+    def change(block, layer):
+        def experts(x):
+            with ExitStack() as stack:
+                for module in layer.mlp.modules():
+                    if factor := vars(module).get("routed_scaling_factor"):
+                        stack.enter_context(swapped(module, "routed_scaling_factor", factor + (1 - factor) * size))
+                return block.experts(x)
+
+        return {"experts": experts}
+
+    in_last_block(change, monkeypatch)
+
+
+FAULTS = {
+    "another RoPE base": rope_base,
+    "a RoPE scaling past position 2,000": rope_scaling,
+    "an attention scale off by 10%": attention_scale,
+    "a dropped bias": dropped_bias,
+    "an ignored norm weight": ignored_norm_weight,
+    "the residual taken after a norm": residual_after_norm,
+    "an ignored expert scaling factor": ignored_expert_scale,
+}
+
+
+def in_graphs(plant, monkeypatch):
+    """For the faults that change code, not weights. Eager stays as it was."""
+    faults.in_capture(lambda buffers, meanwhile: plant(meanwhile), monkeypatch)
+
+
+def fused_rounding(monkeypatch):
+    """As kernels that keep float32 inside, and one that scales its queries before their product."""
+
+    def add_rms_norm(self, x, residual, weight, eps):
+        total = x.float() + residual
+        return (F.rms_norm(total, weight.shape, eps=eps) * weight).to(x.dtype), total.to(x.dtype)
+
+    swiglu = Operators.swiglu
+    monkeypatch.setattr(Operators, "add_rms_norm", add_rms_norm)
+    monkeypatch.setattr(Operators, "swiglu", lambda self, x: swiglu(self, x.float()).to(x.dtype))
+    attend = LayerAttention.__call__
+    monkeypatch.setattr(LayerAttention, "__call__", lambda self, q, *rest: attend(self, q * 0.3 / 0.3, *rest))
+
+
+def split_sums(monkeypatch):
+    """As a matmul that sums four parts of its input in 16 bits, like four ranks."""
+
+    def linear(self, dense):
+        def multiply(x):
+            parts = zip(x.chunk(4, -1), dense.weight.chunk(4, -1), strict=True)
+            return sum(F.linear(*part) for part in parts) + (0 if dense.bias is None else dense.bias)
+
+        return multiply
+
+    monkeypatch.setattr(Operators, "linear", linear)

@@ -1,0 +1,111 @@
+"""The self-check in 16 and 8 bits: small faults are caught, and rounding is not. `make soak` runs many more seeds."""
+
+import pytest
+
+from graph_proposer.draft.cpu_operators import CpuOperators
+from tests.engine import margins, subtle
+from tests.engine.live import metric
+from tests.engine.test_self_check import with_options
+
+pytestmark = pytest.mark.slow
+
+SET_UPS = {
+    "bfloat16": (margins.dense_head, {}),
+    "int8": (margins.dense_head, margins.INT8),
+    "experts": (margins.head_with_experts, {}),
+    "experts with int8": (margins.head_with_experts, margins.INT8),
+}
+
+
+@pytest.fixture(scope="module")
+def server(request, tmp_path_factory):
+    create, settings = SET_UPS[request.param]
+    with margins.serving(create(), tmp_path_factory.mktemp("subtle"), **settings) as server:
+        server.name = request.param
+        yield server
+
+
+def on(*names):
+    return pytest.mark.parametrize("server", names or SET_UPS, indirect=True)
+
+
+@on()
+def test_each_fault_sends_the_draft_to_stock(server, log):
+    for name, plant in subtle.FAULTS.items():
+        if "expert" not in name or "expert" in server.name:
+            with pytest.MonkeyPatch.context() as monkeypatch:
+                plant(monkeypatch)
+                server.set_up_again()
+            assert server.state() == ("stock", "self_check", "failed", []), name
+    assert log.text.count("steps down to stock") == log.text.count(" off by "), "an exception is no catch"
+
+
+@on()
+@pytest.mark.parametrize("outliers", [False, True])
+def test_other_rounding_passes(server, outliers):
+    for seed in range(2):
+        worst = margins.honest(server, seed, outliers)
+        assert server.state()[2] == "passed", worst
+
+
+@on()
+def test_outliers_hide_no_fault(server, monkeypatch):
+    subtle.ignored_norm_weight(monkeypatch)
+    with margins.redrawn(server, 0, outliers=True):
+        server.set_up_again()
+    assert server.state()[0] == "stock"
+
+
+@on("int8")
+@pytest.mark.parametrize(
+    "change",
+    [lambda dense: dense._replace(bias=None), lambda dense: dense._replace(weight=dense.weight * 1.04)],
+    ids=["no bias", "scales off by 4%"],
+)
+def test_faulty_int8_kernels_give_way_to_plain_torch(server, log, monkeypatch, change):
+    linear = CpuOperators.linear
+    monkeypatch.setattr(CpuOperators, "linear", lambda self, dense: linear(self, change(dense)))
+    server.set_up_again()
+    assert server.state()[1:3] == ("kernels", "stepped_down") and "an int8 product" in log.text
+
+
+@on("bfloat16", "experts")
+@pytest.mark.parametrize("plant", [subtle.attention_scale, subtle.residual_after_norm])
+def test_a_small_fault_in_a_graph_is_caught_at_start_up_and_by_the_audit(server, monkeypatch, plant):
+    subtle.in_graphs(plant, monkeypatch)
+    server.set_up_again()
+    assert server.state() == ("eager", "graph", "stepped_down", [])
+
+    with_options(server, monkeypatch, audit=1, buckets=[4])
+    monkeypatch.setattr("graph_proposer.selfcheck.graphs.GraphCheck._fault", lambda *_: None)
+    server.set_up_again()
+    server.serve(), server.serve()
+    assert server.state() == ("eager", "audit", "passed", [])
+
+
+@on("experts")
+def test_a_fault_that_a_routers_tie_could_explain_counts_once_it_persists(server, log, monkeypatch):
+    def louder_experts(meanwhile):
+        leave = subtle.faults.Head.leave
+        meanwhile.setattr(subtle.faults.Head, "leave", lambda head, x, residual: leave(head, x * 1.3, residual))
+
+    subtle.in_graphs(louder_experts, monkeypatch)
+    server.set_up_again()
+    assert server.state()[0] == "eager" and "states after the experts off by" in log.text
+
+    with_options(server, monkeypatch, audit=2, buckets=[4])
+    monkeypatch.setattr("graph_proposer.selfcheck.graphs.GraphCheck._fault", lambda *_: None)
+    server.set_up_again()
+    audits = metric("audits_total")
+    server.serve(), server.serve()
+    assert metric("audits_total") - audits == {("skipped",): 7, ("mismatch",): 1}
+
+
+@on("bfloat16", "experts")
+def test_the_audit_lets_other_rounding_pass(server, monkeypatch):
+    subtle.in_graphs(subtle.fused_rounding, monkeypatch)
+    with_options(server, monkeypatch, audit=1, buckets=[4])
+    server.set_up_again()
+    audits = metric("audits_total")
+    server.serve()
+    assert (metric("audits_total") - audits)[("passed",)] > 4 and server.state() == ("replay", "", "passed", [4])

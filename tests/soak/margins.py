@@ -1,0 +1,144 @@
+"""`python -m tests.soak.margins [families] [models] [example]`: the self-check's margins, for docs/monitoring.md.
+
+Every figure is an error over its tolerance. It fails on a false alarm, a missed fault, or a costly fault that passes.
+"""
+
+import os
+import runpy
+import sys
+import tempfile
+import time
+from functools import partial
+from pathlib import Path
+from unittest.mock import patch
+
+import pytest
+
+from tests.engine import conftest, margins, subtle  # conftest selects the host platform
+from tests.engine.families import FAMILIES
+from tests.engine.live import greedy, live
+from tests.engine.test_qwen3_next import qwen3_next
+
+SEEDS, OUTLIER_SEEDS, MAX_COST = 20, 5, 0.03
+EXAMPLE = Path(__file__).parents[2] / "examples" / "smollm2-135m-eagle3"
+failures = []
+
+
+def report(name, results):
+    nearness, stage = max(results)
+    print(f"margin: {name}: {nearness:.2f} ({stage})", flush=True)
+
+
+def sound(server, name, measure, seeds=SEEDS):
+    results = []
+    for seed in range(seeds):
+        results.append(measure(server, seed))
+        if server.state()[2] != "passed":
+            failures.append(f"a false alarm for {name}, seed {seed}: {results[-1]}")
+    report(name, results)
+
+
+def faulty(server, name, faults):
+    for fault in faults:
+        with pytest.MonkeyPatch.context() as monkeypatch:
+            subtle.FAULTS[fault](monkeypatch)
+            report(f"{name}, {fault}", [margins.nearness(server)])
+        if server.state()[0] != "stock":
+            failures.append(f"{fault} passed for {name}")
+
+
+def families():
+    planted = {"dense": margins.dense_head, "experts": margins.head_with_experts}
+    every = planted | FAMILIES | {"MTP, Qwen3-Next": qwen3_next}
+    set_ups = [(name, dtype, {"dtype": dtype}) for name in every for dtype in ("float32", "float16", "bfloat16")]
+    for name, dtype, settings in set_ups + [(name, "int8", margins.INT8) for name in every]:
+        with (
+            tempfile.TemporaryDirectory() as folder,
+            margins.serving(every[name](), Path(folder), **settings) as server,
+        ):
+            sound(server, f"{name}, {dtype}", margins.honest)
+            if dtype != "float32":
+                sound(server, f"{name}, {dtype}, outliers", partial(margins.honest, outliers=True), OUTLIER_SEEDS)
+            if name in planted and dtype in ("bfloat16", "int8"):
+                faulty(server, f"{name}, {dtype}", [x for x in subtle.FAULTS if "expert" not in x or name == "experts"])
+
+
+def _example():
+    """The example's own script, and the folder of its target."""
+    from huggingface_hub import snapshot_download
+
+    with patch.object(sys, "path", [str(EXAMPLE), *sys.path]):
+        script = runpy.run_path(str(EXAMPLE / "acceptance.py"))
+    files = ["*.json", "model.safetensors", "merges.txt"]
+    return script, {
+        name: snapshot_download(name, revision=x, allow_patterns=files) for name, x in script["REVISIONS"].items()
+    }
+
+
+def _real(target, draft, method, dtype, **settings):
+    sizes = {"max_model_len": 8192, "max_num_batched_tokens": 512, "kv_cache_memory_bytes": 1 << 30}
+    return live(target, draft, method, dtype=dtype, **sizes | margins.NO_GRAPHS | settings)
+
+
+def models():
+    """Their own weights, on other probes for each seed."""
+
+    def other_rounding(server, seed):
+        with pytest.MonkeyPatch.context() as monkeypatch:
+            if seed % 2:
+                subtle.split_sums(monkeypatch)
+                subtle.fused_rounding(monkeypatch)
+            return margins.nearness(server, seed)
+
+    script, folders = _example()
+    for name, dtype in ((name, dtype) for name in folders for dtype in ("bfloat16", "float16")):
+        with _real(folders[script["TARGET"]], folders[name], "graph_draft_model", dtype) as server:
+            start = time.perf_counter()
+            server.set_up_again()
+            print(f"margin: {name}, {dtype}: the check takes {time.perf_counter() - start:.1f} s")
+            sound(server, f"{name}, {dtype}", other_rounding)
+            faulty(server, f"{name}, {dtype}", [x for x in subtle.FAULTS if "expert" not in x and "bias" not in x])
+
+
+def example():
+    """Shrinks each fault until it passes, and measures what it then costs the example head."""
+    script, folders = _example()
+    settings = {"skip_tokenizer_init": False, "max_num_seqs": len(script["PROMPTS"])}
+    with _real(folders[script["TARGET"]], str(EXAMPLE), "graph_eagle3", "bfloat16", **settings) as server:
+        chats = [[{"role": "user", "content": prompt}] for prompt in script["PROMPTS"]]
+        prompts = server.llm.get_tokenizer().apply_chat_template(chats, add_generation_prompt=True, return_dict=False)
+
+        def acceptance():
+            counts = server.serve([(prompt, greedy(64)) for prompt in prompts]).accepted_counts()
+            return 1 + sum(counts) / len(counts)
+
+        sound(server, "the example head", margins.nearness)
+        baseline = acceptance()
+        for name, plant in subtle.FAULTS.items():
+            for size in (0.7**n for n in range(30) if "expert" not in name and "bias" not in name):
+                with pytest.MonkeyPatch.context() as monkeypatch:
+                    plant(monkeypatch, size)
+                    server.set_up_again()
+                    if server.state()[0] != "stock":
+                        length = acceptance()
+                        print(f"margin: {name} passes at {size:.3f} of its size: {length:.3f} for {baseline:.3f}")
+                        if length < baseline * (1 - MAX_COST):
+                            failures.append(f"{name} passes at a size that costs {1 - length / baseline:.1%}")
+                        break
+
+
+def main():
+    os.environ.update(VLLM_NO_USAGE_STATS="1", VLLM_LOGGING_LEVEL="ERROR")
+    parts = {part.__name__: part for part in (families, models, example)}
+    next(setting_up := conftest.models_import_here.__wrapped__())
+    with patch("gc.collect", lambda generation=2: 0):
+        for name in sys.argv[1:] or parts:
+            parts[name]()
+    setting_up.close()
+    if failures:
+        sys.exit("\n".join(["The self-check's soak failed:", *failures]))
+    print("The self-check's soak passed.")
+
+
+if __name__ == "__main__":
+    main()
