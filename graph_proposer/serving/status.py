@@ -30,6 +30,12 @@ class Status:
         self._publish("stock", [], reason, "not_run")
         return HandedOver(reason)
 
+    def watching_stock(self, obstacle: str | None) -> None:
+        if obstacle:
+            logger.info("graph-proposer counts stock's rounds, but does not compare its graphs under %s.", obstacle)
+        else:
+            logger.info("graph-proposer compares each of stock's graphs with eager on its first rounds.")
+
     def step_down(self, steps: Sequence[StepDown]) -> None:
         for step in steps:
             if self.is_strict:

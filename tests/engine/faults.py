@@ -1,5 +1,6 @@
 """Faults to plant in a live engine. Each takes pytest's monkeypatch, and one in a graph may take a bucket."""
 
+from copy import copy
 from dataclasses import replace
 from functools import partial
 
@@ -11,6 +12,7 @@ from graph_proposer.capture.replay import ReplayBackend
 from graph_proposer.draft.eagle3 import Eagle3
 from graph_proposer.draft.head import Head
 from graph_proposer.draft.operators import Operators
+from graph_proposer.swap import swapped
 
 PLATFORM = "graph_proposer.serving.platforms.default"  # by name, since it imports vLLM
 
@@ -110,3 +112,28 @@ class KernelsWithoutRotation(Operators):
 
 def faulty_kernels(monkeypatch):
     monkeypatch.setattr(f"{PLATFORM}.operators_for", lambda *args: KernelsWithoutRotation())
+
+
+def freeze_stocks_length(worker, manager, on_rank=None):
+    """In that manager's graphs, attention keeps the lengths of the capture. A new capture mends them."""
+    from graph_proposer.host.attention import SdpaImpl
+
+    attend = SdpaImpl.forward
+
+    def forward(impl, layer, query, key, value, cache, metadata, *args, **kwargs):
+        metadata = copy(metadata)
+        metadata.seq_lens = metadata.seq_lens.clamp(max=metadata.max_query_len)
+        return attend(impl, layer, query, key, value, cache, metadata, *args, **kwargs)
+
+    def frozen(replay):
+        with swapped(SdpaImpl, "forward", forward):
+            replay()
+
+    if on_rank in (None, worker.rank):
+        for graph in getattr(worker.model_runner.speculator, manager).graphs.values():
+            graph.replay = partial(frozen, graph.replay)
+
+
+def capture_stock_again(worker):
+    with worker.model_runner.draft_context(), torch.inference_mode():
+        worker.model_runner.speculator.capture()

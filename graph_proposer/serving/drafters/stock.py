@@ -11,6 +11,9 @@ from graph_proposer.serving.frontend.options import Options
 from graph_proposer.serving.platforms.base import Platform
 from graph_proposer.serving.status import Status
 from graph_proposer.serving.step import Step
+from graph_proposer.serving.watch.audit import StockAudit
+from graph_proposer.serving.watch.graphs import Passes, StockGraphs
+from graph_proposer.serving.watch.rewind import obstacle_in_cache, obstacle_in_settings
 
 
 class Stock(NamedTuple):
@@ -29,15 +32,43 @@ class Stock(NamedTuple):
 
 
 class StockDrafter(Drafter):
+    """Counts each round, and audits the graphs. A round that is not audited gets no launch and no wait from that."""
+
     def __init__(self, stock: Stock, options: Options, platform: Platform, ranks: RankGroup, status: Status) -> None:
-        self.stock, self._overflow = stock, status.overflow
+        self.stock, self._options, self._ranks, self._status = stock, options, ranks, status
+        self._audit: StockAudit | None = None
+        self._graphs, self._is_new = StockGraphs(stock.speculator), True
 
     def capture(self) -> None:
         self.stock.capture()
+        self._graphs, self._is_new = StockGraphs(self.stock.speculator), True
 
     def propose(self, step: Step) -> Tensor:
-        drafts, inputs = self.stock.run(step), step.input_batch
-        states = getattr(self.stock.speculator, "hidden_states", None)  # its first rows are what the last step took
-        if states is not None and inputs.has_prefill and step.num_speculative_tokens:
-            self._overflow.look_at(states[: inputs.num_reqs])
+        if step.dummy_run:
+            return self.stock.run(step)
+        speculator, inputs, wanted = self.stock.speculator, step.input_batch, step.num_speculative_tokens
+        passes = Passes(speculator.num_speculative_steps if wanted is None else wanted)
+        if self._is_new:  # not at the capture, since stock also has graphs when it only ingests prompts for us
+            self._is_new, self._audit = False, self._create_audit()
+        if self._audit:
+            drafts = self._audit.propose(step, passes)
+        else:
+            with self._graphs.noting(passes):
+                drafts = self.stock.run(step)
+        self._status.counts.stock_round(self._graphs.mode(passes))
+        states = getattr(speculator, "hidden_states", None)  # its first rows are what the last step took
+        if states is not None and inputs.has_prefill and wanted:
+            self._status.overflow.look_at(states[: inputs.num_reqs])
         return drafts
+
+    def _create_audit(self) -> StockAudit | None:
+        speculator = self.stock.speculator
+        if not self._graphs.exist:
+            return None
+        obstacle = obstacle_in_settings(speculator.vllm_config) or obstacle_in_cache(speculator)
+        self._status.watching_stock(obstacle)
+        if obstacle:
+            return None
+        return StockAudit(
+            speculator, self.stock.run, self._graphs, self._options.audit, self._ranks, self._status.counts
+        )

@@ -1,0 +1,48 @@
+"""A worker extension for an engine whose drafts are stock's. It freezes the lengths in a graph part of the way."""
+
+import pickle
+from dataclasses import replace
+from functools import partial
+
+from tests.ascend.support import latent_kernels, stand_in
+from tests.ascend.support.no_device import HAS_NPU
+
+if not HAS_NPU:
+    latent_kernels.register()
+    # Stock reads host tensors while it captures, and here those look like the device's.
+    type(stand_in.state).refuses_host_reads = property(lambda _: False, lambda *_: None)
+
+SOUND_ROUNDS = 10
+
+
+def _with_frozen_lengths(resolve_tasks, source):
+    def frozen(name, value):
+        return [min(length, 1) for length in value] if name in ("actual_seq_lengths_kv", "actual_seq_kvlen") else value
+
+    tasks = resolve_tasks(source)
+    return tuple(replace(task, kwargs={name: frozen(name, x) for name, x in task.kwargs.items()}) for task in tasks)
+
+
+class Watched:
+    def start_recording(self):
+        speculator, self.report = self.model_runner.speculator, {"drafts": []}
+        propose, is_ours = speculator.propose, hasattr(speculator, "counts")
+        layers = self.vllm_config.compilation_config.static_forward_context
+
+        def recording(*args, **kwargs):
+            drafts = propose(*args, **kwargs)
+            self.report["drafts"].append(drafts.tolist())
+            if len(self.report["drafts"]) == SOUND_ROUNDS:
+                caches = [part for name in sorted(speculator.draft_attn_layer_names) for part in layers[name].kv_cache]
+                self.report["cache"] = [part[1:].cpu().clone() for part in caches]
+                if is_ours:
+                    self.report["counts while sound"] = dict(speculator.counts.values)
+                    for graph in speculator.decode_cudagraph_manager.graphs.values():
+                        graph.resolve_tasks = partial(_with_frozen_lengths, graph.resolve_tasks)
+            return drafts
+
+        speculator.propose = recording
+
+    def recording(self):
+        counts = getattr(self.model_runner.speculator, "counts", None)
+        return pickle.dumps(self.report | {"counts": counts and counts.values})
