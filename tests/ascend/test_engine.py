@@ -191,6 +191,7 @@ def test_the_self_check_steps_down_from_a_wrong_kernel_and_from_a_wrong_split(en
     run = engine("faults")
     (report,) = run["ranks"]
     assert (report["operators"], report["reader"], report["buckets"]) == ("AscendOperators", "BsndReader", [1, 4])
+    assert worst(run, "launches") > best(engine("stock"), "launches")  # as the docs warn
     assert run["self_check"] == "stepped_down" and "steps down to torch_npu's operators" in run["log"]
     assert_drafts_match_the_reference(run)
 

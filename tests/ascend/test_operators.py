@@ -1,5 +1,7 @@
 """Ascend's operators against the portable ones, the readers' limits, and that the CPU kernels enforce theirs."""
 
+from functools import partial
+
 import pytest
 import torch
 import torch_npu
@@ -89,6 +91,24 @@ def test_fused_attention_reads_for_several_queries_as_gathering_does(query_len, 
     found, expected = (reader(*cache).open(context)(query) for reader in (fused, AscendGatherReader))
     torch.testing.assert_close(found.out[::2].float(), expected.out[::2], atol=1e-2, rtol=1e-2)
     torch.testing.assert_close(found.lse[::2], expected.lse[::2], atol=1e-2, rtol=1e-3)
+
+
+def test_a_graph_on_fa3_follows_the_lengths_in_every_layer_and_for_every_query_length():
+    fa3, caches = fa3_readers(), [randn(4, 2, 128, 2, 64 + 16 * layer)[..., :64].contiguous() for layer in range(2)]
+    readers, queries = [fa3(*cache.unbind(1)) for cache in caches], (randn(3, 4, 4, 64), randn(3, 1, 4, 64))
+    table, lengths = (torch.tensor(x, dtype=torch.int32, device=DEVICE) for x in ([[3, 1], [2, 0], [0, 0]], [0] * 3))
+
+    def read(readers, buffers, host_lengths):
+        context = Context(*buffers, host_lengths)
+        return tuple(reader.open(context)(query).out[:2].float() for reader in readers for query in queries)
+
+    replay = AclBackend().capture(partial(read, readers), (table, lengths), [0] * 3)
+    (before_replay,) = {reader.before_replay for reader in readers}
+    for real_rows in ([200, 7], [1, 128]):
+        lengths[:2] = torch.tensor(real_rows)
+        before_replay(lengths[:2], 3)
+        expected = read([reader.portable() for reader in readers], (table, lengths), [0] * 3)
+        torch.testing.assert_close(replay([0] * 3), expected, atol=1e-2, rtol=1e-2)
 
 
 def test_tnd_reads_the_last_block_of_a_cache_past_4_gib_in_place():

@@ -56,6 +56,7 @@ def _on_cpu(factory):
 
 
 def prepare():
+    gc.disable()  # imports make many objects and little garbage
     for name in ("acl", "acl.rt", "fla_npu", "fla_npu.ops", "fla_npu.ops.ascendc"):
         sys.modules[name] = _AbsentModule(name)
     sys.modules["vllm.cumem_allocator"] = None  # needs CUDA, and vLLM on Ascend is built without it
@@ -111,4 +112,7 @@ def prepare():
     kernels.install()
     # Seconds an engine, since it sets the level of every logger in turn.
     import_module("vllm_ascend.logger").apply_ascend_log_level = lambda *args, **kwargs: None
-    gc.freeze()  # vLLM collects garbage many times as it starts
+    # vLLM collects garbage many times as it starts, and would thaw all this first.
+    gc.freeze()
+    gc.unfreeze = lambda: None
+    gc.enable()
