@@ -6,8 +6,6 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-import torch
-
 TOKEN_MAP_SUFFIXES = ".pt", ".pth", ".bin"
 MAX_BYTES = 64 << 20  # a list of 250,000 tokens takes 5 MiB
 _LINE = re.compile(r'(-?[0-9]{1,18})(?:\s+(".*"))?')
@@ -57,6 +55,8 @@ def _read_plain(path: Path) -> dict[int, str | None]:
 
 
 def _read_token_map(path: Path) -> list[int]:
+    import torch
+
     try:
         ids = torch.load(path, map_location="cpu", weights_only=True)
     except Exception:  # torch's own message advises a way of loading that runs the file's code

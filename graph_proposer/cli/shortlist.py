@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from graph_proposer.cli.texts import Message, read_texts
+from graph_proposer.shortlist import TOKEN_MAP_SUFFIXES, write_shortlist
 
 HELD_OUT = 10  # one record in so many
 
@@ -39,8 +40,6 @@ class Usage:
 
 
 def run(args: argparse.Namespace) -> None:
-    from graph_proposer.shortlist import write_shortlist
-
     _check_paths(args.texts, args.output)
     tokenizer = _load_tokenizer(args)
     vocabulary = tokenizer.get_vocab()
@@ -61,8 +60,6 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _check_paths(texts: list[Path], output: Path) -> None:
-    from graph_proposer.shortlist import TOKEN_MAP_SUFFIXES
-
     if missing := [path for path in texts if not path.exists() or path.is_dir()]:
         raise ValueError(f"There is no file {str(missing[0])!r}.")
     if not output.parent.is_dir() or output.is_dir():

@@ -49,8 +49,10 @@ def read_texts(path: Path, *, by_line: bool) -> Iterator[list[Message]]:
 
 def _lines(file: TextIO) -> Iterator[str]:
     for number, line in enumerate(file, 1):
-        if "\0" in line or not _is_unicode(line):
+        if not _is_unicode(line):
             raise ValueError(f"line {number} is not text in UTF-8")
+        if "\0" in line:
+            raise ValueError(f"line {number} has a zero byte, as UTF-16 and binary files do. Save it as UTF-8")
         yield line
 
 

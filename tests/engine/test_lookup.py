@@ -57,7 +57,7 @@ class TestUnderTheScheduler:
     @staticmethod
     def server(folders):
         settings = {"async_scheduling": True, "max_num_seqs": 4, "max_num_batched_tokens": 24} | SMALL_CACHE
-        with live(folders["target"], folders["some"], options={"lookup": True, "strict": True}, **settings) as server:
+        with live(folders["target"], folders["some"], options={"lookup": 2, "strict": True}, **settings) as server:
             yield server
 
     def test_chunked_prefill_and_preemption(self, server):
@@ -198,7 +198,7 @@ def test_sampled_text_follows_the_targets_distribution(tmp_path):
         assert score(llm, 4) > CHI_SQUARE_LIMIT
 
 
-@pytest.mark.parametrize(("given", "shortest"), [(True, 2), ("True", 2), (1, 1), ("5", 5), (False, None), (None, None)])
+@pytest.mark.parametrize(("given", "shortest"), [(True, 4), ("True", 4), (1, 1), ("5", 5), (False, None), (None, None)])
 def test_the_option(given, shortest):
     assert Options.parse({"lookup": given}).lookup == shortest
 

@@ -47,7 +47,7 @@ def test_the_command_lists_what_answers_use(tokenizer, capsys):
     listed = ["<s>", "</s>", "<unk>", "<0x41>", "你好", "世界", 'a"b']
     assert read_shortlist(Path("list.txt"), 128, tokenizer) == [*map(ID.get, listed), len(WORDS)]
     assert re.search(r" 4 +0.0%\n +8 +80.0%  <- --size\n +16 +80.0%\n", capsys.readouterr().out)
-    with pytest.raises(ValueError, match="made for another tokenizer. It has token 0 as '<s>'"):
+    with pytest.raises(ValueError, match=r"made for another tokenizer\. It has token 0 as '<s>'"):
         read_shortlist(Path("list.txt"), 128, save_tokenizer(WORDS[::-1], "other"))
 
 
@@ -105,12 +105,13 @@ def test_a_bad_list(tmp_path, name, content, message):
         read_shortlist(tmp_path / name, 4)
 
 
+PARTS = [{"type": "text", "text": "问"}, {"type": "image_url"}]
 CHATS = [
-    {"messages": [{"role": "user", "content": [{"text": "问"}, {"image_url": ""}]}, {"role": "assistant", "content": "答"}]},
+    {"messages": [{"role": "user", "content": PARTS}, {"role": "assistant", "content": "答"}]},
     {"id": 1, "conversations": [{"from": "human", "value": "问"}, {"from": "gpt", "value": "答"}]},
     {"instruction": "问", "input": "", "output": "答"},
     {"prompt": "问", "completion": "答"},
-]  # fmt: skip
+]
 
 
 @pytest.mark.parametrize(
@@ -136,7 +137,7 @@ def test_plain_text_by_line_or_in_passages(tmp_path):
     [
         ("a.txt", " \n", "it holds no text"),
         ("a.txt", "ok\n你好".encode("gbk"), "line 2 is not text in UTF-8"),
-        ("a.txt", "ok".encode("utf-16-le"), "line 1 is not text in UTF-8"),
+        ("a.txt", "ok".encode("utf-16-le"), "line 1 has a zero byte"),
         ("a.jsonl", '"ok"\n\n{"text": \n', "line 3 is not JSON"),
         ("a.jsonl", '{"body": "ok"}', "line 1 has no list under messages"),
         ("a.jsonl", '{"text": 5}', "line 1 has 5 where text belongs"),

@@ -10,7 +10,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
 MAX_WINDOW = 2**31 - 1  # lengths are int32
-DEFAULT_MATCH, MAX_MATCH = 2, 64  # tokens, for lookup
+DEFAULT_MATCH, MAX_MATCH = 4, 64  # tokens, for lookup
 
 
 def _no_bool(value: object) -> object:
