@@ -2,27 +2,28 @@
 
 from typing import Any
 
-from graph_proposer.checkpoint.config import Config
 from graph_proposer.checkpoint.pair import Pair
 
 _KEY = "eagle_aux_hidden_state_layer_ids"
 
 
-def _ids(config: Config, key: str, value: Any) -> list[int]:
-    if value and not (isinstance(value, list | tuple) and all(type(item) is int for item in value)):
-        raise ValueError(f"The config of {config.name!r} needs a list of layer numbers for {key!r}, not {value!r}.")
-    return list(value or ())
+def _ids(pair: Pair, key: str, value: Any) -> list[int]:
+    if not value or (isinstance(value, list | tuple) and all(type(item) is int for item in value)):
+        return list(value or ())
+    pair.report.fault("aux_layers", f"{key!r} is {value!r}.", "Write it as a list of layer numbers, such as [2, 4, 5].")
+    return []
 
 
-def _chosen(head: Config) -> tuple[list[int], str | None]:
+def _chosen(pair: Pair) -> tuple[list[int], str | None]:
     """The ids that vLLM takes from the config, and the key that it finds them under."""
+    head = pair.head
     for key, value, offset in (
         (_KEY, head.get(_KEY), 0),
         ("target_layer_ids", head.get("target_layer_ids"), 1),
         ("eagle_config.layer_ids", head.section("eagle_config").get("layer_ids"), 0),
     ):
         if value:
-            return [layer + offset for layer in _ids(head, key, value)], key
+            return [layer + offset for layer in _ids(pair, key, value)], key
     return [], None
 
 
@@ -30,13 +31,13 @@ def check_aux_layers(pair: Pair, *, counts_top_level: bool) -> int:
     """Returns the number of states that vLLM builds `fc` for."""
     report, head, depth = pair.report, pair.head, pair.target.num_layers
     default = [2, depth // 2, depth - 3]
-    chosen, key = _chosen(head)
+    chosen, key = _chosen(pair)
     layers = chosen or default
     is_default = sorted(layers) == sorted(default)
     summary = f"{layers} of the target's {depth}: " + ("the default" if is_default else f"not the default {default}")
     report.fact("aux_layers", summary + (f", set by {key}" if key else ""), ids=layers, is_default=is_default, key=key)
 
-    nested = _ids(head, f"eagle_config.{_KEY}", head.section("eagle_config").get(_KEY))
+    nested = _ids(pair, f"eagle_config.{_KEY}", head.section("eagle_config").get(_KEY))
     listed = (head.get(_KEY) if counts_top_level else None) or nested
     expected = head.number("num_aux_hidden_states", len(listed) or 3)
     if counts_top_level:

@@ -6,6 +6,7 @@ import sys
 
 import huggingface_hub
 import pytest
+import torch
 
 from tests.engine import families, models
 from tests.engine.harness import assert_same_drafts, run_engine
@@ -50,6 +51,20 @@ def test_an_eagle_head_with_unannounced_biases(folders, tmp_path):
     ours = run_strictly(folders["target"], models.save(head, tmp_path / "as published"), "graph_eagle")
     cured = models.save(changed(head, qkv_bias=True), tmp_path / "cured")
     assert_same_drafts(ours, run_engine(folders["target"], cured, "eagle"))
+
+
+@pytest.mark.parametrize(
+    ("speculative", "flags"),
+    [({}, {}), ({"draft_sample_method": "probabilistic"}, {}), ({}, {"enable_lora": True})],
+    ids=["greedy", "sampled", "stock"],
+)
+def test_no_draft_comes_from_the_padding(folders, shared_run, tmp_path, speculative, flags):
+    """One of the two extra rows would win every pick."""
+    head, loud = models.partial_head(), 1e3 * torch.tensor([[1.0], [-1.0]]).expand(2, 64)
+    rows = {name: torch.cat([head.tensors[name], loud]) for name in ("embed_tokens.weight", "lm_head.weight")}
+    padded = models.save(changed(head, rows, vocab_size=258, draft_vocab_size=258), tmp_path)
+    run = run_engine(folders["target"], padded, options={"strict": not flags}, speculative=speculative, **flags)
+    assert_same_drafts(run, shared_run("some", "graph_eagle3"))
 
 
 def test_a_refusal_names_the_way_through(folders, tmp_path, log):

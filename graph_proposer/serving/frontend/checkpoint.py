@@ -10,6 +10,7 @@ from vllm.logger import init_logger
 
 from graph_proposer.checkpoint.check import check, inspect
 from graph_proposer.checkpoint.config import Config
+from graph_proposer.checkpoint.limits import check_counts
 from graph_proposer.checkpoint.pair import Pair
 from graph_proposer.checkpoint.report import Problem, Report, cause
 from graph_proposer.checkpoint.source import Source
@@ -39,6 +40,15 @@ def check_at_start_up(spec: Any, *, refuse: bool) -> None:
     topics = [topic for topic in ("aux_layers", "sharing", "vocabulary") if topic in report.facts]
     summaries = [f"{topic.replace('_', ' ').capitalize()}: {report.facts[topic]['summary']}." for topic in topics]
     logger.info("Draft %r (%s). %s", spec.model, spec.method, " ".join(summaries))
+
+
+def check_limits(spec: Any) -> None:
+    """Before vLLM reads the draft's config: transformers would build a list as long as any count in it."""
+    try:
+        raw = Source(spec.model, spec.revision, only_if_cached=True).config()
+    except (ValueError, OSError):  # vLLM may have another way to it
+        return
+    check_counts(spec.model, raw)
 
 
 def explain_wrong_method(spec: Any) -> str | None:

@@ -15,7 +15,11 @@ from vllm.utils.import_utils import resolve_obj_by_qualname  # noqa: E402
 from graph_proposer.capture.backend import resolve_backend  # noqa: E402
 from graph_proposer.devices import check_quantization  # noqa: E402
 from graph_proposer.methods import METHODS  # noqa: E402
-from graph_proposer.serving.frontend.checkpoint import check_at_start_up, explain_wrong_method  # noqa: E402
+from graph_proposer.serving.frontend.checkpoint import (  # noqa: E402
+    check_at_start_up,
+    check_limits,
+    explain_wrong_method,
+)
 from graph_proposer.serving.frontend.options import Options  # noqa: E402
 from graph_proposer.serving.frontend.stock_class import FollowsStock  # noqa: E402
 from graph_proposer.serving.metrics import publish_metrics  # noqa: E402
@@ -71,6 +75,7 @@ class GraphConfig(FollowsStock):
         if spec.model is None:
             raise ValueError(f"{spec.custom_method} was given no head. {cls._name_a_head()}")
         _follow_the_targets_revision(spec)
+        check_limits(spec)
         try:
             super().configure(spec)
         except (OSError, ValueError) as error:

@@ -8,6 +8,7 @@ from torch import nn
 from graph_proposer.serving.frontend.stock_class import other_stock_class
 from graph_proposer.serving.models import draft_model, eagle, eagle3, mtp
 from graph_proposer.serving.models.family import LoadedDraft
+from graph_proposer.serving.models.padding import hide_padding
 from graph_proposer.serving.models.sharing import load_beside
 
 # By the exact class's name. A subclass may have other maths, and each platform has Qwen3.5 classes of its own.
@@ -36,7 +37,9 @@ def load_draft(target: nn.Module, load: Callable[[nn.Module], nn.Module], vllm_c
     if not spec.uses_target_hidden_states or other_stock_class(spec):
         return load(target)
     with eagle.keeping_fc_bias():
-        return load_beside(target, load, vllm_config)
+        draft = load_beside(target, load, vllm_config)
+    hide_padding(draft, vllm_config.model_config.get_vocab_size())
+    return draft
 
 
 def recognize(model: Any) -> LoadedDraft | None:
