@@ -31,6 +31,7 @@ GAUGES = {
     "backend": Metric(["backend", "reason"], "1 for the backend that drafts, and why if it is not the one asked for."),
     "self_check": Metric(["result"], "1 for the way that the start-up check ended."),
     "graphs": Metric(["bucket"], "1 for each bucket that has a graph."),
+    "info": Metric(["version", "method", "k", "options"], "1, with graph-proposer's version and settings."),
 }
 
 
@@ -96,6 +97,9 @@ class Counts:
         self.backend = backend
         self._raise_only("backend", [(backend, reason)] if backend else [])
         self._raise_only("self_check", [(self_check,)] if backend else [])
+
+    def configured(self, version: str, method: str, k: int, options: str) -> None:
+        self._raise_only("info", [(version, method, str(k), options)])
 
     def log_if_due(self) -> None:
         if self._log:

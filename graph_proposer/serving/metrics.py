@@ -16,6 +16,7 @@ import traceback
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from functools import cache
+from importlib.metadata import version
 from typing import IO, Any
 
 from prometheus_client import REGISTRY, Metric
@@ -26,6 +27,8 @@ from vllm import envs
 from vllm.logger import init_logger
 
 from graph_proposer.counts import COUNTERS, GAUGES, Counts, Series
+from graph_proposer.methods import PREFIX
+from graph_proposer.serving.frontend.options import Options
 
 logger = init_logger("vllm.graph_proposer")
 
@@ -50,7 +53,8 @@ def create_counts(vllm_config: Any, rank: int) -> Counts:
     WorkerBase.graph_proposer_metrics = _metrics_of
     if rank != 0:
         return Counts()
-    model_name = str(vllm_config.speculative_config.target_model_config.served_model_name)
+    spec = vllm_config.speculative_config
+    model_name = str(spec.target_model_config.served_model_name)
     engine = str(vllm_config.parallel_config.data_parallel_index)
     file = _open_inherited()
     if file is None:
@@ -59,7 +63,10 @@ def create_counts(vllm_config: Any, rank: int) -> Counts:
             "node). Its counts are in this log only.",
             engine,
         )
-    return Counts(_Writer(file, model_name, engine) if file else None, _PeriodicLog())
+    counts = Counts(_Writer(file, model_name, engine) if file else None, _PeriodicLog())
+    options = Options.parse(spec.speculator_options).model_dump_json(exclude_defaults=True)
+    counts.configured(version("graph-proposer"), PREFIX + spec.method, spec.num_speculative_tokens, options)
+    return counts
 
 
 def _metrics_of(worker: Any) -> dict[str, dict[str, int]]:

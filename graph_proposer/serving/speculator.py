@@ -13,6 +13,7 @@ from vllm.utils.gpu_sync_debug import gpu_sync_allowed
 from vllm.v1.worker.gpu.spec_decode.speculator import BaseSpeculator
 
 from graph_proposer.derived import WeightWatch
+from graph_proposer.serving.advice import AcceptanceWatch
 from graph_proposer.serving.drafters.lookup import Lookup
 from graph_proposer.serving.drafters.stock import Stock
 from graph_proposer.serving.frontend.stock_class import stock_config_class
@@ -37,6 +38,7 @@ class GraphSpeculator(BaseSpeculator):
         self.start_up = StartUp(self.stock)
         self.platform, self.status = self.start_up.platform, self.start_up.status
         self.counts = self.status.counts
+        self.acceptance = AcceptanceWatch(self.max_num_reqs, device)
         self.lifecycle = Lifecycle(self.start_up, self.start_up.stock_drafter, gpu_sync_allowed)
         shortest = self.start_up.options.lookup
         self.lookup = Lookup(self, req_states, shortest, self.status) if shortest else None
@@ -70,6 +72,10 @@ class GraphSpeculator(BaseSpeculator):
         with self.platform.drafting():
             if self.lifecycle.capture():
                 self.start_up.stock_drafter.capture()
+
+    def prepare_propose(self, input_batch: Any, num_sampled: Tensor, *args: Any, **kwargs: Any) -> None:
+        super().prepare_propose(input_batch, num_sampled, *args, **kwargs)
+        self.acceptance.look_at(input_batch.num_draft_tokens_per_req, num_sampled)
 
     @torch.inference_mode()
     def propose(self, *args: Any, **kwargs: Any) -> Tensor:

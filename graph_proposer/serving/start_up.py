@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import torch
 
+from graph_proposer.serving.advice import advise_on_buckets
 from graph_proposer.serving.buckets import setting_without_graphs
 from graph_proposer.serving.cache import DraftCache
 from graph_proposer.serving.drafters.graph import GraphDrafter
@@ -90,4 +91,5 @@ class StartUp(Builder):
             drafter = replace(drafter, dispatcher=dispatcher)
             as_asked = "" if backend == self.platform.backend else "unsupported_draft"
             self.status.captured(backend, dispatcher.buckets, state.trials.steps, as_asked)
+            advise_on_buckets(self._config, dispatcher.buckets)
         return Drafting(heads, drafter, backend)

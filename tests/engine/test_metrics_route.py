@@ -7,6 +7,7 @@ import shutil
 import signal
 import tempfile
 from functools import partial
+from importlib.metadata import version
 from types import SimpleNamespace
 
 import pytest
@@ -21,7 +22,12 @@ from graph_proposer.serving.metrics import create_counts, publish_metrics
 
 def worker(model_name, engine=0, rank=0):
     config = SimpleNamespace(
-        speculative_config=SimpleNamespace(target_model_config=SimpleNamespace(served_model_name=model_name)),
+        speculative_config=SimpleNamespace(
+            target_model_config=SimpleNamespace(served_model_name=model_name),
+            method="eagle3",
+            num_speculative_tokens=3,
+            speculator_options={"window": "64", "strict": False},
+        ),
         parallel_config=SimpleNamespace(data_parallel_index=engine),
     )
     return create_counts(config, rank)
@@ -50,7 +56,10 @@ def test_every_series_starts_at_zero(name):
         **{(counter, "0", bucket): 0 for counter in ("replays_total", "padded_rows_total") for bucket in ("1", "8")},
         **{("fallbacks_total", "0", reason.value): 0 for reason in Fallback},
         **{("audits_total", "0", result): 0 for result in ("passed", "mismatch", "skipped")},
+        **{("stock_rounds_total", "0", mode): 0 for mode in ("full", "piecewise", "eager")},
         ("captures_total", "0"): 0,
+        ("lookup_rows_total", "0"): 0,
+        ("info", "0", "3", "graph_eagle3", '{"window":64}', version("graph-proposer")): 1,
         ("graphs", "0", "1"): 1,
         ("graphs", "0", "8"): 1,
     }

@@ -1,0 +1,40 @@
+"""The server's warnings about buckets and acceptance."""
+
+import re
+
+import pytest
+
+from graph_proposer.capture.host_sync import forbid_host_sync
+from graph_proposer.serving import advice
+from tests.engine.harness import engine, run_workload
+from tests.engine.live import text
+
+pytestmark = pytest.mark.slow
+
+STOCK = {"enable_lora": True}
+
+
+@pytest.mark.parametrize(
+    ("head", "settings", "is_low", "is_oversize"),
+    [
+        ("none", {}, True, True),
+        ("none", STOCK, True, False),
+        ("some", {"speculative": {"num_speculative_tokens_per_batch_size": [[1, 4, 3], [5, 6, 0]]}}, False, False),
+    ],
+    ids=["ours", "stock", "sound"],
+)
+def test_advice(folders, log, monkeypatch, head, settings, is_low, is_oversize):
+    look_at = advice.AcceptanceWatch.look_at
+
+    def look_without_waiting(*arguments):
+        with forbid_host_sync():
+            look_at(*arguments)
+
+    monkeypatch.setattr(advice.AcceptanceWatch, "look_at", look_without_waiting)
+    monkeypatch.setattr(advice, "EVERY", 2)
+    monkeypatch.setattr(advice, "SAMPLES", 5)
+    with engine(folders["target"], folders[head], **settings) as llm:
+        run_workload(llm, [[(text(5, seed), 30 + 20 * seed) for seed in range(3)]])
+    lengths = re.findall(r"cannot pay at this acceptance: the last 10 rounds gave a request (\S+) tokens", log.text)
+    assert [1 <= float(length) < 1.1 for length in lengths] == [True] * is_low
+    assert ("largest bucket is 4, and --max-num-seqs is 6" in log.text) == is_oversize
