@@ -136,7 +136,7 @@ def _cure_for_extras(extras: list[str], layout: Layout) -> str:
         return f"Save the tensors without the prefix {extras[0].partition('.')[0] + '.'!r}."
     for part, cure in (
         ("fc_norm.", 'Set "fc_norm" to true in the config.'),
-        ("q_norm.", "Name a Qwen3 architecture in the config: only that has q and k norms."),
+        ("q_norm.", 'Set "architectures" to ["Qwen3ForCausalLM"] and "model_type" to "qwen3", for its q and k norms.'),
         ("scale", 'If the head is quantized, give its config a "quantization_config".'),
     ):
         if any(part in name for name in extras):

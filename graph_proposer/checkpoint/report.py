@@ -45,7 +45,8 @@ class Report:
 
     def json(self) -> str:
         header = {"ok": self.ok, "target": self.target, "head": self.head, "family": self.family}
-        findings = {"overrides": self.overrides, "problems": list(map(asdict, self.problems))}
+        findings: dict[str, object] = {"served": self.facts.get("served"), "overrides": self.overrides}
+        findings |= {"problems": list(map(asdict, self.problems))}
         return json.dumps(header | self.facts | findings, indent=2)
 
     def text(self) -> str:

@@ -10,6 +10,7 @@ import torch
 from graph_proposer.cli.bare_bench import bench_bare
 from graph_proposer.cli.report import Report
 from graph_proposer.cli.shapes import SHAPES
+from graph_proposer.methods import METHODS, PREFIX
 
 
 def _count(text: str) -> int:
@@ -25,7 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     what.add_argument("--model", help="your own target; needs --head")
     parser.add_argument("--head", help="your own draft")
     parser.add_argument(
-        "--method", choices=["eagle3", "eagle", "mtp", "draft_model"], default="eagle3", help="the --head's"
+        "--method", type=lambda name: name.removeprefix(PREFIX), choices=METHODS, default="eagle3", help="the --head's"
     )
     parser.add_argument("--stored", choices=["bfloat16", "float32"], default="bfloat16", help="a --shape's checkpoint")
     parser.add_argument("--dtype", choices=["bfloat16", "float16", "float32"], help="default: bfloat16 where native")

@@ -1,26 +1,39 @@
-"""Say whether a draft checkpoint fits its target, and how to cure what does not. Exits with 1 on a fault."""
+"""Say whether a draft fits its target, who will run it, and how to cure what is wrong. Exits with 1 on a fault."""
 
 import argparse
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib.util import find_spec
+from typing import Any
 
-from graph_proposer.methods import METHODS, PREFIX
+from graph_proposer.checkpoint.report import Report, cause
+from graph_proposer.cli.vllm_flags import ServeLine, add_pair_arguments, choose_platform, keeping_stdout_clean
+from graph_proposer.methods import PREFIX
+
+USUAL_K = 3
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.set_defaults(run=run)
-    parser.add_argument("target", metavar="TARGET", help="a folder or a Hugging Face name")
-    parser.add_argument("head", metavar="HEAD", nargs="?", help="likewise; leave it out for the target's MTP head")
-    parser.add_argument(
-        "--method",
-        type=lambda name: name.removeprefix(PREFIX),
-        choices=METHODS,
-        help="the method that you will serve it with; default: told from the checkpoint",
-    )
-    parser.add_argument("--revision", help="the target's branch, tag or commit, and that of a head inside it")
-    parser.add_argument("--head-revision", help="the same for HEAD")
+    add_pair_arguments(parser)
+    parser.add_argument("--files-only", action="store_true", help="do not ask vLLM, even if it is installed")
     parser.add_argument("--json", action="store_true", help="print the report as JSON")
 
 
 def run(args: argparse.Namespace) -> None:
+    if args.files_only or find_spec("vllm") is None:
+        if args.vllm_flags:
+            raise ValueError(f"{args.vllm_flags[0]} is no flag of check's, and vLLM is left out or not installed.")
+        report = check_files(args)
+    else:
+        report = _check_with_vllm(args)
+    print(report.json() if args.json else report.text())
+    if not report.ok:
+        raise SystemExit(1)
+
+
+def check_files(args: argparse.Namespace) -> Report:
     # The other commands need none of these imports.
     from graph_proposer.checkpoint.check import check
     from graph_proposer.checkpoint.source import Source
@@ -28,7 +41,61 @@ def run(args: argparse.Namespace) -> None:
     name = args.head or args.target
     is_inside = name == args.target and args.head_revision is None
     head = None if is_inside else Source(name, args.head_revision)
-    report = check(Source(args.target, args.revision), head, args.method)
-    print(report.json() if args.json else report.text())
-    if not report.ok:
-        raise SystemExit(1)
+    return check(Source(args.target, args.revision), head, args.method)
+
+
+def _check_with_vllm(args: argparse.Namespace) -> Report:
+    with quietly():
+        try:
+            load_vllm()
+        except Exception as error:  # such as another version, or a device's plugin with no driver
+            if args.vllm_flags:
+                raise ValueError(f"vLLM cannot read its flags here: {cause(error)}") from None
+            report = check_files(args)
+            message = f"vLLM was not asked whether it serves the pair: {cause(error)}"
+            report.warn("not_inspected", message, "Run this where the server will run.")
+            return report
+        line = ServeLine.of(args)
+        report = check_files(args)
+        ask_vllm(line, report)
+    return report
+
+
+@contextmanager
+def quietly() -> Iterator[None]:
+    """The report says what vLLM would log."""
+    before = logging.root.manager.disable
+    logging.disable()
+    try:
+        with keeping_stdout_clean():
+            yield
+    finally:
+        logging.disable(before)
+
+
+def load_vllm() -> None:
+    from graph_proposer.serving.frontend.versions import check_versions
+
+    check_versions()
+    choose_platform()
+    import vllm.entrypoints.common.cli_args  # noqa: F401
+
+
+def ask_vllm(line: ServeLine, report: Report) -> Any:
+    """Adds the engine's verdict to the report. Returns the server's VllmConfig, if it would start."""
+    from graph_proposer.serving.forecast import forecast
+
+    if any(problem.stops_start_up for problem in report.problems):
+        return None
+    modules = report.facts["format"]["layers"] if report.family == "mtp" else 1
+    k = {"num_speculative_tokens": modules if modules > 1 else USUAL_K}  # vLLM wants a multiple of the modules
+    try:
+        config = line.engine_config(k | line.speculative | {"method": f"{PREFIX}{report.family}"})
+        forecast(config, report)
+    except Exception as error:  # vLLM refuses with many classes
+        reasons = [each["msg"].removeprefix("Value error, ") for each in getattr(error, "errors", list)()]
+        message = f"vLLM refuses this pair with these flags: {cause(ValueError(*reasons) if reasons else error)}"
+        cure = "Change the setting that it names, and give check the flags that you will give `vllm serve`."
+        report.fault("refused_by_vllm", message, cure)
+        return None
+    return config if "served" in report.facts else None

@@ -14,6 +14,7 @@ from graph_proposer.checkpoint import check as checking
 from graph_proposer.cli import main
 from tests.engine import models
 from tests.product.checkpoints import (
+    AUX,
     EAGLE1,
     GLM,
     HEAD,
@@ -47,7 +48,7 @@ def check(capsys):
     def run(*arguments):
         status = 0
         try:
-            main(["check", "--json", *map(str, arguments)])
+            main(["check", "--files-only", "--json", *map(str, arguments)])
         except SystemExit as stop:
             status = stop.code
         report = json.loads(capsys.readouterr().out)
@@ -90,7 +91,7 @@ def test_the_example_under_a_multimodal_target_with_tied_embeddings(check, tmp_p
     assert (sharing["embed_tokens"], sharing["lm_head"], sharing["target_ties_embeddings"]) == ("target", "own", True)
     assert report["memory"]["kv_bytes_per_token"] == 2 * 3 * 64 * 2
     assert report["memory"]["weight_bytes"] == pytest.approx((EXAMPLE / "model.safetensors").stat().st_size, rel=0.01)
-    main(["check", str(tmp_path), str(EXAMPLE)])
+    main(["check", "--files-only", str(tmp_path), str(EXAMPLE)])
     assert "[2, 15, 27] of the target's 30: the default" in capsys.readouterr().out
 
 
@@ -100,6 +101,31 @@ def test_an_override_is_told_and_writing_it_down_cures(check, target, tmp_path, 
     outcome, _, text = only_problem(report)
     assert (outcome, report["overrides"]) == ("warning", overrides) and json.dumps(*overrides) in text
     assert check(target, models.save(changed(head, **overrides), tmp_path))["problems"] == []
+
+
+@pytest.mark.parametrize(
+    ("words", "cure"),
+    [
+        ('"vocab_size" to 256', {"vocab_size": 256}),
+        ('"bias"', {"bias": False}),
+        ('"fc_norm"', {"fc_norm": True}),
+        ("head_dim", {"head_dim": 32}),
+        ("Qwen3", {"architectures": ["Qwen3ForCausalLM"], "model_type": "qwen3"}),
+        ("layer numbers", {AUX: [2, 4, 5]}),
+        ('"norm_before_fc"', {"norm_before_fc": True}),
+        ("'fc.weight'", {"eagle_config": {}}),
+        ("to [2, 3, 7]", {AUX: [2, 3, 7]}),
+        ("one value", {"norm_output": True}),
+        ("remove any fc", {"use_aux_hidden_state": None}),
+        ("'EagleQwen2ForCausalLM'", {"architectures": ["LlamaForCausalLM"], "model_type": "llama"}),
+        ("norm_before_residual", {"norm_before_residual": True}),
+    ],
+)
+def test_a_cure_in_the_config_gives_a_clean_check(check, target, tmp_path, words, cure):
+    (head,) = (row[3] for row in PROBLEMS if row[2] == words)
+    text = only_problem(check(target, models.save(head, tmp_path)))[2]
+    assert any(key.removesuffix("s") in text for key in cure)
+    assert check(target, models.save(changed(head, **cure), tmp_path))["problems"] == []
 
 
 def test_the_cure_for_biases_on_q_k_and_v_only(check, target, tmp_path):
@@ -255,6 +281,7 @@ def test_what_is_not_a_checkpoint(check, target, tmp_path):
     assert "There is no config.json" in only_problem(check(target, tmp_path))[2]
     models.save(HEAD, tmp_path / "eagle3")
     assert "in the subfolder 'eagle3'" in only_problem(check(target, tmp_path))[2]
+    assert check(target, tmp_path / "eagle3")["problems"] == []
     (tmp_path / "config.json").write_text(json.dumps(HEAD.config), encoding="utf-8-sig")
     assert "byte order mark" in only_problem(check(target, tmp_path))[2]
     assert "is a file" in only_problem(check(target, tmp_path / "config.json"))[2]

@@ -1,0 +1,66 @@
+"""Measure on your prompts whether speculation pays, and print the --speculative-config with the best k."""
+
+import argparse
+import os
+from importlib.util import find_spec
+from pathlib import Path
+
+from graph_proposer.cli.check import ask_vllm, check_files, load_vllm, quietly
+from graph_proposer.cli.vllm_flags import ServeLine, add_pair_arguments, keeping_stdout_clean
+
+USUAL_K = 6  # which suits an MTP head of two or three modules too
+
+
+def _count(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a positive whole number")
+    return int(text)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.set_defaults(run=run)
+    add_pair_arguments(parser)
+    parser.add_argument("--prompts", type=Path, required=True, metavar="FILE", help="text, JSONL or ShareGPT")
+    parser.add_argument("--num-prompts", type=_count, default=64, help="how many to take, spread over the file")
+    parser.add_argument("--max-tokens", type=_count, default=256, help="the longest answer")
+    parser.add_argument("--temperature", type=float, help="default: the server's, for a request that sets none")
+    parser.add_argument("--raw", action="store_true", help="do not apply the chat template")
+    parser.add_argument("-k", type=_count, help=f"the largest to try; default: num_speculative_tokens, or {USUAL_K}")
+    parser.add_argument("--batch", type=_count, nargs="+", help="batch sizes; default: 1, 4, 16 ... --max-num-seqs")
+    parser.add_argument("--turns", type=_count, default=5, help="timings of each k at each batch size")
+    parser.add_argument("--json", action="store_true", help="print the report as JSON")
+    parser.add_argument("--chart", type=Path, help="also draw it here, as .svg or .png; needs matplotlib")
+
+
+def run(args: argparse.Namespace) -> None:
+    if find_spec("vllm") is None:
+        raise ValueError("tune runs the model, and so needs vLLM.")
+    if args.chart and (args.chart.suffix.lower() not in (".svg", ".png") or find_spec("matplotlib") is None):
+        raise ValueError("--chart needs a name that ends in .svg or .png, and matplotlib installed.")
+    if args.chart and not args.chart.parent.is_dir():
+        raise ValueError(f"Cannot write {str(args.chart)!r}: name a file in a folder that exists.")
+    from graph_proposer.cli.tune.prompts import read_prompts
+
+    prompts = read_prompts(args.prompts, args.num_prompts)
+
+    os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"  # the scheduler has to be in this process
+    os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
+    with quietly():
+        load_vllm()
+        line = ServeLine.of(args)
+        checked = check_files(args)
+        k = args.k or line.speculative.get("num_speculative_tokens") or USUAL_K
+        line.speculative |= {"num_speculative_tokens": k}
+        line.speculative.pop("num_speculative_tokens_per_batch_size", None)  # which is what we are to find
+        server = ask_vllm(line, checked)
+    if server is None:
+        raise ValueError("\n".join(str(problem) for problem in checked.problems if problem.severity == "fault"))
+
+    from graph_proposer.cli.tune.measure import measure
+    from graph_proposer.cli.tune.output import as_json, as_text, draw
+
+    with keeping_stdout_clean():
+        result = measure(args, line, server, prompts)
+    print(as_json(result) if args.json else as_text(result))
+    if args.chart:
+        draw(result, args.chart)

@@ -1,0 +1,100 @@
+"""What `tune` measures, and in which order."""
+
+import argparse
+import sys
+from collections.abc import Iterator, Sequence
+from itertools import cycle, islice
+from statistics import fmean, median
+from typing import Any
+
+import numpy as np
+from tqdm import tqdm
+from vllm.platforms import current_platform
+
+from graph_proposer.cli.tune.engine import DoesNotFit, Engine, rounds_room
+from graph_proposer.cli.tune.prompts import Prompt, tokenize
+from graph_proposer.cli.tune.result import Batch, Cost, Result
+from graph_proposer.cli.vllm_flags import ServeLine
+from graph_proposer.methods import PREFIX
+
+PROMPTS_A_STEP = 16  # in the timing of prompts. More would cost each about the same
+FEW_ROUNDS = 500  # the acceptance of that many is good to about 4 points in 100
+
+
+def measure(args: argparse.Namespace, line: ServeLine, server: Any, texts: Sequence[Prompt]) -> Result:
+    sizes, k = _batch_sizes(args.batch, server), server.num_speculative_tokens
+    sampling = {"temperature": 1.0} | server.model_config.get_diff_sampling_param()
+    sampling |= {} if args.temperature is None else {"temperature": args.temperature}
+    longest = server.model_config.max_model_len - rounds_room(k)
+    prompts, notes = tokenize(texts, server, line.flags, longest, raw=args.raw)
+    speculative = {"method": None} | line.speculative | {"method": PREFIX + server.speculative_config.method}
+
+    print("Starting the engine.", file=sys.stderr)
+    engine = Engine(line, server, speculative, sizes, sampling)
+    try:
+        answers = engine.answers(prompts, args.max_tokens, sizes[-1])
+        outputs = list(tqdm(answers, "Acceptance", len(prompts), unit="prompt"))
+        rounds = np.sum([output.spec_decode_metrics.histogram for output in outputs], 0)  # by accepted drafts
+        if not rounds.sum():
+            raise ValueError("Every answer ended at its first token, so nothing was drafted.")
+        if rounds.sum() < FEW_ROUNDS:
+            notes.append(f"The acceptance rests on only {rounds.sum()} rounds. More prompts would make it surer.")
+        answer_tokens = fmean(len(output.token_ids) for output in outputs)
+        batches = list(_time_batches(engine, sizes, prompts, answer_tokens, args.turns))
+    finally:
+        engine.shut_down()
+    if len(batches) < len(sizes):
+        message = f"The KV cache cannot hold {sizes[len(batches)]} of these requests"
+        if not batches:
+            raise ValueError(f"{message}. Try a smaller --batch.")
+        notes.append(f"{message}, so no batch above {batches[-1].size} was timed.")
+    setup = {
+        "target": args.target,
+        "device": current_platform.get_device_name(),
+        "drafter": engine.drafter,
+        "max_num_seqs": server.scheduler_config.max_num_seqs,
+        "temperature": sampling["temperature"],
+        "prompts": len(prompts),
+        "prompt_tokens": fmean(map(len, prompts)),
+        "rounds": int(rounds.sum()),
+    }
+    acceptance = [float(rounds[position:].sum() / rounds.sum()) for position in range(1, k + 1)]
+    modules = getattr(server.speculative_config.draft_model_config.hf_config, "n_predict", None) or 1
+    return Result(setup, speculative, acceptance, answer_tokens, batches, notes, modules)
+
+
+def _batch_sizes(asked: Sequence[int] | None, server: Any) -> list[int]:
+    most = server.scheduler_config.max_num_seqs
+    if server.parallel_config.data_parallel_size > 1:
+        raise ValueError("tune measures one engine, and each has a batch of its own. Leave out --data-parallel-size.")
+    if asked and max(asked) > most:
+        raise ValueError(f"--batch has {max(asked)}, and --max-num-seqs is {most}.")
+    return sorted(set(asked or (min(4**power, most) for power in range(most.bit_length() + 1))))
+
+
+def _time_batches(
+    engine: Engine, sizes: Sequence[int], prompts: Sequence[list[int]], answer_tokens: float, turns: int
+) -> Iterator[Batch]:
+    modes, source = [None, *range(engine.k + 1)], cycle(prompts)
+    for size in sizes:
+        few, tokens = min(size, PROMPTS_A_STEP, len(prompts)), fmean(map(len, prompts))
+        token = _median([engine.time_prompts(list(islice(source, few))) for _ in range(turns)])
+        costs: dict[int | None, list[Cost]] = {mode: [] for mode in modes}
+        limit = None
+        try:
+            # They take turns, there and back, since a machine's speed drifts and the contexts grow.
+            order = [mode for turn in range(turns) for mode in modes[:: -1 if turn % 2 else 1]]
+            for mode in tqdm(order, f"Batch of {size}", unit="timing"):
+                if limit is None or engine.longest_answer > limit:
+                    batch = list(islice(source, size))
+                    engine.begin_batch(batch)
+                    limit = min(answer_tokens, engine.max_model_len - max(map(len, batch)) - rounds_room(engine.k))
+                costs[mode].append(engine.time_round(mode))
+        except DoesNotFit:
+            return
+        plain, *rounds = map(_median, costs.values())
+        yield Batch(size, Cost(token.target_ms * tokens, token.draft_ms * tokens), plain.ms, rounds)
+
+
+def _median(costs: Sequence[Cost]) -> Cost:
+    return Cost(median(cost.target_ms for cost in costs), median(cost.draft_ms for cost in costs))

@@ -1,0 +1,83 @@
+"""From what was measured to tokens a second, and to the k for each batch size."""
+
+import math
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any
+
+PAYS = 1.05  # a smaller gain may be noise, and the draft also takes memory from the cache
+AS_GOOD = 0.98  # of the best k's speed. The smallest such k wins, since it suffers least when acceptance falls
+
+
+@dataclass(frozen=True)
+class Cost:
+    """In milliseconds. The target's includes the engine's own work."""
+
+    target_ms: float
+    draft_ms: float = 0.0
+
+    @property
+    def ms(self) -> float:
+        return self.target_ms + self.draft_ms
+
+
+@dataclass(frozen=True)
+class Batch:
+    size: int
+    prompt: Cost  # of one request
+    plain_ms: float  # a step with no speculation
+    rounds: list[Cost]  # by k, from 0
+
+
+@dataclass(frozen=True)
+class Result:
+    setup: dict[str, Any]
+    speculative: dict[str, Any]  # as it was given
+    acceptance: list[float]  # by position: the share of rounds in which the drafts were right up to there
+    answer_tokens: float
+    batches: list[Batch]
+    notes: list[str]
+    modules: int = 1  # of an MTP head. vLLM takes a larger k only if it is a multiple of that
+
+    def length(self, k: int) -> float:
+        """The tokens that a request gets from a round."""
+        return 1 + sum(self.acceptance[:k])
+
+    def speed(self, batch: Batch, k: int | None) -> float:
+        """Tokens a second of a server that always has that many requests. None is no speculation."""
+        if k is None:
+            prompt_ms, token_ms = batch.prompt.target_ms, batch.plain_ms
+        else:  # a round does all that a plain step does, whatever noise says
+            prompt_ms, token_ms = batch.prompt.ms, max(batch.rounds[k].ms, batch.plain_ms) / self.length(k)
+        milliseconds = batch.size * prompt_ms + (self.answer_tokens - 1) * token_ms  # the prompt's step gives one
+        return 1e3 * batch.size * self.answer_tokens / milliseconds
+
+    def gain(self, batch: Batch, k: int) -> float:
+        return self.speed(batch, k) / self.speed(batch, None)
+
+    def best_k(self, batch: Batch) -> int:
+        gains = [self.gain(batch, k) for k in range(len(batch.rounds))]
+        if max(gains) < PAYS:
+            return 0
+        return next(k for k, gain in enumerate(gains) if gain >= max(PAYS, AS_GOOD * max(gains)))
+
+    @property
+    def schedule(self) -> list[list[int]]:
+        """[first batch size, last, k]. A size takes the k of the measured one that is nearest by ratio."""
+        sizes = [batch.size for batch in self.batches]
+        ends = [*(math.isqrt(size * larger) for size, larger in pairwise(sizes)), self.setup["max_num_seqs"]]
+        ranges: list[list[int]] = []
+        for batch, last in zip(self.batches, ends, strict=True):
+            if ranges and ranges[-1][2] == self.best_k(batch):
+                ranges[-1][1] = last
+            else:
+                ranges.append([ranges[-1][1] + 1 if ranges else 1, last, self.best_k(batch)])
+        return ranges
+
+    @property
+    def speculative_config(self) -> dict[str, Any] | None:
+        """None if speculation pays at no batch size."""
+        if not (k := max(k for *_, k in self.schedule)):
+            return None
+        k += -k % self.modules if k > self.modules else 0
+        return self.speculative | {"num_speculative_tokens": k, "num_speculative_tokens_per_batch_size": self.schedule}

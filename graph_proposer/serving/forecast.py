@@ -1,0 +1,80 @@
+"""What the workers will do with a draft, told from its configuration. It touches no device and loads no weights."""
+
+from typing import Any
+
+from transformers.models.auto.modeling_auto import MODEL_MAPPING_NAMES
+from vllm.model_executor.model_loader.utils import get_model_architecture
+from vllm.model_executor.models.interfaces import supports_eagle3
+from vllm.model_executor.models.utils import get_draft_quant_config
+from vllm.platforms import current_platform
+from vllm.utils.torch_utils import kv_cache_dtype_str_to_dtype
+
+from graph_proposer.capture.backend import resolve_backend
+from graph_proposer.checkpoint.report import Report
+from graph_proposer.serving.buckets import setting_without_graphs
+from graph_proposer.serving.frontend.options import Options
+from graph_proposer.serving.handover import reason_in_draft, reason_in_settings
+from graph_proposer.serving.models import FAMILIES
+from graph_proposer.serving.models.description import Description
+from graph_proposer.serving.shortlist import listed_ids
+
+_EXPERT_COUNTS = "n_routed_experts", "num_experts"  # in the families whose head has the target's experts
+
+
+def forecast(vllm_config: Any, report: Report) -> None:
+    """Adds the fact "served", or else the fault that will stop the workers."""
+    spec = vllm_config.speculative_config
+    options = Options.parse(spec.speculator_options)
+    target = get_model_architecture(vllm_config.model_config)[0]
+    if spec.uses_aux_hidden_states and not supports_eagle3(target):
+        message = f"vLLM's {target.__name__} cannot hand out the auxiliary states that this draft reads."
+        cure = 'Use a draft that needs none, as with "method" set to "graph_eagle" or "graph_draft_model".'
+        return report.fault("unsupported_target", message, cure)
+
+    # Only the workers read these two, and each raises if it is malformed.
+    get_draft_quant_config(vllm_config)
+    listed_ids(options.shortlist, vllm_config)
+    reason = reason_in_settings(vllm_config) or _reason_in_files(vllm_config)
+    if reason and options.strict:
+        message = f"graph-proposer does not serve {reason}, and speculator_options.strict is set."
+        return report.fault("strict", message, 'Set "strict" to false, and vLLM\'s stock speculator drafts.')
+    backend = resolve_backend(options.backend, current_platform.device_type)
+    if reason:
+        summary = f"by vLLM's stock speculator, because graph-proposer does not serve {reason}"
+    elif setting := setting_without_graphs(vllm_config, backend):
+        summary = f"by graph-proposer's round, but with no graphs because of {setting}"
+    else:
+        summary = f"in graph-proposer's graph, on {backend}"
+    k = spec.num_speculative_tokens
+    report.fact("served", f"{summary} (k = {k})", by="stock" if reason else "graph", reason=reason, k=k)
+
+
+def _reason_in_files(vllm_config: Any) -> str | None:
+    draft = vllm_config.speculative_config.draft_model_config
+    name = get_model_architecture(draft)[0].__name__
+    if is_wrapped := name == "TransformersForCausalLM":
+        name = MODEL_MAPPING_NAMES.get(draft.hf_text_config.model_type)
+    if name not in FAMILIES:
+        return "this draft architecture"
+    return reason_in_draft(_describe(vllm_config, is_wrapped=is_wrapped), vllm_config)
+
+
+def _describe(vllm_config: Any, *, is_wrapped: bool) -> Description:
+    """What `describe` will find in a module of one of the FAMILIES, which may be Transformers' own in a wrapper."""
+    spec, cache = vllm_config.speculative_config, vllm_config.cache_config
+    config = spec.draft_model_config.hf_text_config.to_dict()
+    # An MTP head's layer types are the target's, and none of them applies to it.
+    kinds = (spec.method != "mtp" and config.get("layer_types")) or ["full_attention"]
+    windows = {config.get("sliding_window") if kind == "sliding_attention" else None for kind in kinds}
+    rope = config.get("rope_parameters") or {}
+    return Description(
+        shards={vllm_config.parallel_config.tensor_parallel_size},
+        cache_dtypes={kv_cache_dtype_str_to_dtype(spec.kv_cache_dtype or cache.cache_dtype, vllm_config.model_config)},
+        sliding_windows={size for window in windows if (size := window or cache.sliding_window)},
+        has_experts=any(map(config.get, _EXPERT_COUNTS)),
+        has_ordinary_attention=config.get("is_causal", True),
+        has_rotary_table=rope.get("rope_type") != ("dynamic" if is_wrapped else "longrope"),
+        has_swiglu=config.get("hidden_act", "silu") in ("silu", "swish"),
+        has_layer_scales=bool(config.get("layer_scale")),
+        logit_scale=1.0 if config.get("logit_scale") is None else config["logit_scale"],
+    )
