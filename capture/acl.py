@@ -55,23 +55,19 @@ class AclBackend(Backend):
     """`update_stream` is the one that the process already updates graphs on, if any: streams are scarce.
 
     `on_any_rank` tells whether a condition holds on any rank that captures together with this one.
-    `obstacle` tells why a graph of so many rows must not be tried, if there is a reason.
     """
 
     def __init__(
         self,
         update_stream: Any = None,
         on_any_rank: Callable[[bool], bool] = bool,
-        obstacle: Callable[[int], str | None] = lambda rows: None,
     ) -> None:
         self._update_stream = torch_npu.npu.Stream() if update_stream is None else update_stream
-        self._on_any_rank, self._obstacle = on_any_rank, obstacle
+        self._on_any_rank = on_any_rank
         self._graphs: WeakSet[Any] = WeakSet()
         self._workspace: Tensor | None = None
 
     def capture(self, function: Function[BuffersT], buffers: BuffersT, host_lengths: HostLengths) -> Replay:
-        if obstacle := self._obstacle(len(host_lengths)):
-            raise ValueError(obstacle)
         torch_npu.npu.empty_cache()
         if self._on_any_rank(torch_npu.npu.mem_get_info()[0] < RESERVE_BYTES):
             raise OutOfResources(f"less than {RESERVE_BYTES >> 20} MiB of device memory is free")

@@ -18,7 +18,7 @@ from vllm import LLM, SamplingParams
 from graph_proposer.cli.report import Case, Report
 from graph_proposer.cli.shapes import SHAPES, save_models
 from graph_proposer.cli.timing import Floor, Stopwatch, Timing
-from graph_proposer.serving.lifecycle import HandedOver, Lifecycle
+from graph_proposer.serving.lifecycle import HandedOver
 from graph_proposer.swap import swapped
 
 
@@ -107,10 +107,11 @@ def _race(
 
 
 def bench_engine(args: argparse.Namespace, report: Report) -> None:
-    capture = Lifecycle.capture
+    from graph_proposer.serving.drafters.graph import GraphDrafter  # once the platform has been chosen
+
     with ExitStack() as stack:
         # A server captures only the graphs that it will use. Here stock runs too, and must have its own.
-        stack.enter_context(swapped(Lifecycle, "capture", lambda lifecycle: capture(lifecycle) or True))
+        stack.enter_context(swapped(GraphDrafter, "stock_needs_graphs", True))
         llm = _start_engine(args, Path(stack.enter_context(tempfile.TemporaryDirectory())))
         stack.callback(llm.llm_engine.engine_core.shutdown)
         (speculator,) = llm.collective_rpc(lambda worker: worker.model_runner.speculator)

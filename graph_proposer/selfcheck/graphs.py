@@ -116,11 +116,13 @@ class GraphCheck:
     def _fault(self, bucket: int, steps: int) -> str | None:
         width, limit = self._round.k + 1, self._probes.max_context
         long, edge = min(LONG_CONTEXT, limit), self._round.readers[0].block_size
-        # Long contexts; then fewer rows, where the first batch's are stale; then a full bucket around a block's edge.
+        # Long contexts; then fewer rows, where the first batch's are stale; then a full bucket around a block's edge;
+        # then one context that a kernel splits, which a replay has to switch to.
         for contexts, first_survivors in (
             ([long // (1 + index % 5) for index in range(bucket)], 1),
             ([min(3 * index, limit) % edge for index in range((bucket + 1) // 2)], width),
             ([min(edge + 1 - index % 3, limit) for index in range(bucket)], 2),
+            *([([min(SPLIT_CONTEXT, limit)], 1)] if limit > LONG_CONTEXT else []),
         ):
             survivors = [(first_survivors - 1 + index) % width + 1 for index in range(len(contexts))]
             if fault := self._fault_on(contexts, survivors, bucket, steps):

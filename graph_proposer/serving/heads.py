@@ -44,9 +44,12 @@ class Heads:
         if self._ranks.any(self._current_addresses() != self._addresses):
             logger.info("graph-proposer sets the draft up again, because a reload has moved its weights.")
             return False
+        self.refresh()
+        return True
+
+    def refresh(self) -> None:
         for head in self._built.values():
             head.operators.derived.refresh()
-        return True
 
     def _current_addresses(self) -> list[int]:
         """Of all the module's tensors, since a graph also reads those of a layer that it calls whole."""

@@ -1,7 +1,7 @@
 """The states that a draft goes through, and what moves it between them. The work of each move is a Builder's.
 
 Unloaded -> Loaded -> Bound -> Drafting          a new cache or a moved weight goes back to Loaded
-any of them -> HandedOver                        for good
+any but the last -> HandedOver                   for good
 """
 
 from __future__ import annotations
@@ -16,6 +16,7 @@ from graph_proposer.ranks import Scope
 if TYPE_CHECKING:  # so that the transitions can be tested without vLLM
     from graph_proposer.serving.drafters.base import Drafter
     from graph_proposer.serving.drafters.graph import GraphDrafter
+    from graph_proposer.serving.drafters.stock import StockDrafter
     from graph_proposer.serving.heads import Heads
     from graph_proposer.serving.step import Step
     from graph_proposer.serving.trials import Trials
@@ -40,6 +41,7 @@ class Bound:
     heads: Heads
     drafter: GraphDrafter
     trials: Trials  # what the check chose, which a capture goes on from
+    was_released: bool = False  # it has had graphs, and has probably slept since
 
 
 @dataclass(frozen=True)
@@ -48,6 +50,7 @@ class Drafting:
 
     heads: Heads
     drafter: GraphDrafter
+    trials: Trials
     backend: str
 
 
@@ -60,9 +63,6 @@ State = Unloaded | Loaded | Bound | Drafting | HandedOver
 
 
 class Builder(Protocol):
-    def begin(self) -> Unloaded | HandedOver:
-        """Decides what the settings alone decide."""
-
     def load(self) -> Loaded | HandedOver: ...
 
     def profile(self, state: Loaded) -> None:
@@ -70,38 +70,55 @@ class Builder(Protocol):
 
     def bind(self, state: Loaded, *, has_served: bool) -> Bound | HandedOver: ...
 
-    def capture(self, state: Bound) -> Drafting: ...
+    def capture(self, state: Bound) -> Drafting | HandedOver: ...
+
+    def release(self, state: Drafting) -> Bound:
+        """Drops the graphs, and keeps what the check of the eager round has chosen."""
+
+    def audit_anew(self, state: Drafting) -> None:
+        """The weights have new values, which no check has seen."""
 
 
 class Lifecycle:
-    def __init__(self, builder: Builder, stock: Drafter, syncing: Scope = nullcontext) -> None:
+    def __init__(self, builder: Builder, stock: StockDrafter, syncing: Scope = nullcontext) -> None:
         """`syncing` tells a watchdog that waiting for the device is meant."""
         self._builder, self._stock, self._syncing = builder, stock, syncing
-        self.state: State = builder.begin()
+        self.state: State = Unloaded()
         self._weights_changed: Callable[[], bool] = bool
         self._wants_graphs = False  # vLLM asks once for each cache, and a later set-up has to remember that
         self._has_served = False
 
     def load(self, weights_changed: Callable[[], bool]) -> None:
-        self._weights_changed = weights_changed
-        if isinstance(self.state, Unloaded):
-            self.state = self._builder.load()
+        self._weights_changed, self.state = weights_changed, self._builder.load()
 
     def forget_cache(self) -> None:
         """A new one follows. The graphs point into the old one, and any view of it would keep all of it allocated."""
         self._wants_graphs = False
         self._unbind()
 
-    def capture(self) -> bool:
-        """Returns whether stock needs its own graphs too."""
-        if isinstance(self.state, Drafting):  # vLLM has dropped its graphs, as vllm-ascend does for a sleep
-            self._unbind()
+    def release_graphs(self) -> None:
+        """vllm-ascend drops all graphs for a deep sleep, and captures again as it wakes."""
+        self._wants_graphs = False
+        if isinstance(self.state, Drafting):
+            self.state = self._builder.release(self.state)
+
+    def capture(self) -> None:
+        self.release_graphs()
+        self._catch_up()
+        # Stock goes first if it needs graphs too. We can do with fewer when memory or streams run out, and it cannot.
+        stock_is_first = not isinstance(self.state, Bound) or self.state.drafter.stock_needs_graphs
+        if stock_is_first:
+            self._stock.capture()
         self._wants_graphs = True
         self._catch_up()
-        return not isinstance(self.state, Drafting) or self.state.drafter.stock_needs_graphs
+        if isinstance(self.state, HandedOver) and not stock_is_first:
+            self._stock.capture()
 
-    def drafter(self, step: Step) -> Drafter:
-        """Who answers this step. vLLM allocates the cache after its last set-up call, so binding may happen here."""
+    def prepare(self, step: Step) -> Drafter:
+        """Returns who answers this step, once it has caught up with any new weights or cache.
+
+        vLLM allocates the cache after its last set-up call, so the first binding may happen here too.
+        """
         if step.skip_attn_for_dummy_run:  # there may be no cache, and stock's pass bounds what our ingestion needs
             if step.is_profile and isinstance(self.state, Loaded):
                 self._builder.profile(self.state)
@@ -120,6 +137,8 @@ class Lifecycle:
                 if not self.state.heads.follow_weights():
                     self.state = Unloaded()  # frees the old copies and graphs first
                     self.state = self._builder.load()
+                elif isinstance(self.state, Drafting):
+                    self._builder.audit_anew(self.state)
         if isinstance(self.state, Bound | Drafting) and self.state.drafter.cache.has_moved():
             self._unbind()
         if isinstance(self.state, Loaded):

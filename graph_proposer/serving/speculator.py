@@ -27,6 +27,8 @@ from graph_proposer.serving.step import Step
 
 
 class GraphSpeculator(BaseSpeculator):
+    """In its methods, `super()` is stock's speculator, such as EagleSpeculator or AscendMTPSpeculator."""
+
     def __new__(cls, vllm_config: Any, device: torch.device, req_states: Any) -> "GraphSpeculator":
         """vLLM takes one class name from us, while the class to extend depends on the draft and the platform."""
         name = stock_config_class(vllm_config.speculative_config).speculator_class
@@ -68,10 +70,13 @@ class GraphSpeculator(BaseSpeculator):
         super().set_attn(*args, **kwargs)
         self.lifecycle.forget_cache()
 
+    def init_cudagraph_manager(self, cudagraph_mode: Any) -> None:
+        super().init_cudagraph_manager(cudagraph_mode)
+        self.platform.when_graphs_are_released(self.lifecycle.release_graphs)
+
     def capture(self) -> None:
         with self.platform.drafting():
-            if self.lifecycle.capture():
-                self.start_up.stock_drafter.capture()
+            self.lifecycle.capture()
 
     def prepare_propose(self, input_batch: Any, num_sampled: Tensor, *args: Any, **kwargs: Any) -> None:
         super().prepare_propose(input_batch, num_sampled, *args, **kwargs)
@@ -82,7 +87,7 @@ class GraphSpeculator(BaseSpeculator):
         step = Step(*args, **kwargs)
         self.status.log_if_due()
         with self.platform.drafting():
-            drafts = self.lifecycle.drafter(step).propose(step)
+            drafts = self.lifecycle.prepare(step).propose(step)
         return self.lookup.improve(step, drafts) if self.lookup else drafts
 
     def shutdown(self) -> None:

@@ -14,7 +14,7 @@ from graph_proposer.serving.drafters.stock import Stock, StockDrafter
 from graph_proposer.serving.frontend.options import Options
 from graph_proposer.serving.handover import reason_in_draft, reason_in_settings
 from graph_proposer.serving.heads import Heads
-from graph_proposer.serving.lifecycle import Bound, Builder, Drafting, HandedOver, Loaded, Unloaded
+from graph_proposer.serving.lifecycle import Bound, Builder, Drafting, HandedOver, Loaded
 from graph_proposer.serving.models import recognize
 from graph_proposer.serving.models.description import describe
 from graph_proposer.serving.platforms import platform_class
@@ -38,11 +38,14 @@ class StartUp(Builder):
         self.status = Status(self._speculator, self._ranks.rank, strict=self.options.strict)
         self.stock_drafter = StockDrafter(stock, self.options, self.platform, self._ranks, self.status)
 
-    def begin(self) -> Unloaded | HandedOver:
-        reason = reason_in_settings(self._config) or self.platform.reason_in_settings()
-        return self.status.hand_over(reason) if reason else Unloaded()
+        # Decided now, so that `strict` stops before any weights load. Announced later: vllm-ascend builds two of us.
+        self._in_settings = reason_in_settings(self._config) or self.platform.reason_in_settings()
+        if self._in_settings and self.options.strict:
+            self.status.hand_over(self._in_settings)
 
     def load(self) -> Loaded | HandedOver:
+        if self._in_settings:
+            return self.status.hand_over(self._in_settings)
         draft = recognize(self._speculator.model)
         if draft is None:
             return self.status.hand_over("this draft architecture")
@@ -69,10 +72,10 @@ class StartUp(Builder):
     def bind(self, state: Loaded, *, has_served: bool) -> Bound | HandedOver:
         heads = state.heads
         cache = DraftCache(self._speculator, heads.draft.attentions, self.platform.readers)
-        if cache.obstacle:
-            return self.status.hand_over(cache.obstacle)
+        if self._peers.any(cache.obstacle is not None):  # the ranks' caches may differ in size
+            return self.status.hand_over(cache.obstacle or "another rank's KV cache")
         # A connector may be writing any block of a live request.
-        in_transfer = has_served and self._config.kv_transfer_config is not None
+        in_transfer = self._peers.any(has_served) and self._config.kv_transfer_config is not None
         may_borrow_blocks = self.platform.maps_cache_before_capture and not in_transfer
         trials = Trials(self._speculator, self.options, self.platform, self._peers, self.status, heads, cache)
         with self.status.timing():
@@ -83,13 +86,35 @@ class StartUp(Builder):
         return Bound(heads, self._drafter_class(dispatcher, cache, self._stock, self.platform, heads.sampling), trials)
 
     @torch.inference_mode()
-    def capture(self, state: Bound) -> Drafting:
+    def capture(self, state: Bound) -> Drafting | HandedOver:
         heads, drafter, backend = state.heads, state.drafter, "eager"
         if not self._without_graphs:
             with self.status.timing():
+                if state.was_released:
+                    heads.refresh()  # a copy must match what its source holds now, or the graphs fail their check
                 backend, dispatcher = state.trials.capture()
+            # Our eager round would lose to stock's graphs. After a shortage of memory, though, they would not fit.
+            reasons = {step.reason for step in state.trials.steps}
+            if (
+                self.platform.stock_has_graphs
+                and not dispatcher.buckets
+                and reasons & {"graph", "out_of_memory"} == {"graph"}
+            ):
+                return self.status.without_any_graph()
             drafter = replace(drafter, dispatcher=dispatcher)
             as_asked = "" if backend == self.platform.backend else "unsupported_draft"
             self.status.captured(backend, dispatcher.buckets, state.trials.steps, as_asked)
             advise_on_buckets(self._config, dispatcher.buckets)
-        return Drafting(heads, drafter, backend)
+        return Drafting(heads, drafter, state.trials, backend)
+
+    @torch.inference_mode()
+    def release(self, state: Drafting) -> Bound:
+        """The check is not run again, because the next capture may come while the target's weights are discarded."""
+        for bucket in state.drafter.dispatcher.buckets:
+            state.drafter.dispatcher.drop(bucket)
+        return Bound(state.heads, state.drafter, state.trials, was_released=True)
+
+    def audit_anew(self, state: Drafting) -> None:
+        # Data-parallel ranks may hear of an update in different steps, and an audit needs all of them in the same one.
+        if self._peers is self._ranks:
+            state.trials.audit(state.drafter.dispatcher, first_rounds=True)

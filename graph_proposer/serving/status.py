@@ -46,6 +46,11 @@ class Status:
         self._publish("stock", [], "self_check", "failed")
         return HandedOver("a draft that fails the self-check")
 
+    def without_any_graph(self) -> HandedOver:
+        self.step_down([StepDown("graph", "stock", "none of its graphs has passed")])
+        self._publish("stock", [], "graph", "failed")
+        return HandedOver("a draft whose graphs all fail the self-check")
+
     def without_graphs(self, setting: str) -> None:
         logger.info("graph-proposer drafts eagerly, with no graphs, because of %s.", setting)
 

@@ -3,6 +3,7 @@
 Every fault is put to a vote of the ranks, so they all take the same steps.
 """
 
+import weakref
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -32,7 +33,7 @@ from graph_proposer.serving.stock_module import StockModule
 logger = init_logger("vllm.graph_proposer")
 
 PROBE_BLOCKS = 4
-FIRST_ROUNDS = 2  # of each bucket, audited where the probes had only the null block, or overflowed
+FIRST_ROUNDS = 2  # of each bucket, audited after a weight update, or if the probes could not prove the graphs
 
 
 class Trials:
@@ -81,10 +82,14 @@ class Trials:
         }
         self._status.log_table([(names[key], row) for key, (_, rows, _) in attempts.items() for row in rows])
         dispatcher, _, is_proven = attempts[best.backend, best.reader]
-        if self._options.audit or not is_proven:
-            first = 0 if is_proven else FIRST_ROUNDS
-            dispatcher.audit = Audit(dispatcher, self._judge(dispatcher), self._options.audit, first, gpu_sync_allowed)
+        self.audit(dispatcher, first_rounds=not is_proven)
         return best.backend, dispatcher
+
+    def audit(self, dispatcher: Dispatcher, *, first_rounds: bool) -> None:
+        if self._options.audit or first_rounds:
+            # Weakly, or the two would keep each other alive, and with them old graphs and a cache that vLLM has freed.
+            owner, first = weakref.proxy(dispatcher), FIRST_ROUNDS if first_rounds else 0
+            dispatcher.audit = Audit(owner, self._judge(dispatcher), self._options.audit, first, gpu_sync_allowed)
 
     def _eager_fault(self, parts: Parts) -> str | None:
         # Only kernels that cannot be built are a fault. A ValueError here is a limit that the settings have passed.
@@ -119,7 +124,7 @@ class Trials:
         except Exception as error:
             fault = describe(error)
         if fault := self._ranks.agreed(fault):
-            buckets = fit_buckets(self._options.buckets or default_buckets(config), dispatcher.round.max_num_reqs)
+            buckets = self._buckets(None)
             return [Captured(bucket, f"capture failed: {fault}") for bucket in buckets], False
         probes, capturing = self._probes(dispatcher), partial(self._platform.capturing, name)
         with probes.borrowing():
@@ -127,12 +132,20 @@ class Trials:
             rows = dummy_run(
                 dispatcher,
                 backend,
-                self._options.buckets or default_buckets(config, backend.max_default_buckets),
+                self._buckets(backend.max_default_buckets),
                 schedule=draft_schedule(config),
                 check=check,
                 show_progress=self._ranks.rank == 0,
             )
         return rows, self._probe_blocks > 1 and check.judged_every_probe
+
+    def _buckets(self, limit: int | None) -> list[int]:
+        wanted = self._options.buckets or default_buckets(self._speculator.vllm_config, limit)
+        sizes = fit_buckets(wanted, self._speculator.max_num_reqs)
+        obstacles = {size: obstacle for size in sizes if (obstacle := self._platform.bucket_obstacle(size))}
+        if obstacles:
+            logger.info("graph-proposer leaves out buckets %s: %s.", list(obstacles), obstacles[max(obstacles)])
+        return [size for size in sizes if size not in obstacles]
 
     def _dispatcher(self, parts: Parts) -> Dispatcher:
         round = self._heads.draft.family.round(

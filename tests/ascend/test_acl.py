@@ -148,13 +148,6 @@ def test_running_out_of_memory_inside_a_capture_drops_that_bucket(monkeypatch, c
     assert "out of memory" in caplog.text
 
 
-def test_a_size_with_an_obstacle_is_not_tried():
-    backend = AclBackend(obstacle=lambda rows: "all-to-all" if rows > 2 else None)
-    with pytest.raises(ValueError, match="all-to-all"):
-        backend.capture(lambda *_: pytest.fail("it ran"), (), [0] * 4)
-    assert draft(backend).buckets == [2]
-
-
 def test_a_bucket_that_another_rank_dropped_is_dropped_here(caplog):
     other_rank = iter([False, False, False, True])  # its memory and its capture, for each bucket
     dispatcher = draft(AclBackend(on_any_rank=lambda mine: next(other_rank) or mine), buckets=[1, 2, 4])

@@ -14,7 +14,8 @@ PROFILE = SimpleNamespace(dummy_run=True, skip_attn_for_dummy_run=True, is_profi
 class World:
     def __init__(self, hands_over_at=None):
         self.hands_over_at, self.calls, self.events = hands_over_at, [], set()
-        self.lifecycle = Lifecycle(self, "stock")
+        self.stock = SimpleNamespace(capture=lambda: self.calls.append("stock's capture"))
+        self.lifecycle = Lifecycle(self, self.stock)
         self.lifecycle.load(lambda: self.has("loaded weights"))
 
     def has(self, event):
@@ -25,9 +26,6 @@ class World:
     def move(self, call, state):
         self.calls.append(call)
         return HandedOver(call) if call == self.hands_over_at else state
-
-    def begin(self):
-        return self.move("begin", Unloaded())
 
     def load(self):
         heads = SimpleNamespace(follow_weights=lambda: self.move("refresh", not self.has("moved weights")))
@@ -43,25 +41,31 @@ class World:
         return self.move("bind", Bound(state.heads, drafter, None))
 
     def capture(self, state):
-        return self.move("capture", Drafting(state.heads, state.drafter, "graphs"))
+        return self.move("capture", Drafting(state.heads, state.drafter, None, "graphs"))
+
+    def release(self, state):
+        return self.move("release", Bound(state.heads, state.drafter, None))
+
+    def audit_anew(self, state):
+        self.calls.append("audit")
 
     def calls_for(self, step):
         self.calls.clear()
-        self.drafter = self.lifecycle.drafter(step)
+        self.drafter = self.lifecycle.prepare(step)
         return self.calls
 
 
 @pytest.fixture
 def world():
     world = World()
-    assert world.lifecycle.capture() is False
+    world.lifecycle.capture()
     return world
 
 
 def test_a_start_up():
     world = World()
-    assert world.calls == ["begin", "load"]
-    assert world.calls_for(PROFILE) == ["profile"] and world.drafter == "stock"
+    assert world.calls == ["load"]
+    assert world.calls_for(PROFILE) == ["profile"] and world.drafter is world.stock
     assert world.calls_for(DUMMY) == ["bind"] and not world.had_served
     world.lifecycle.capture()
     assert world.calls == ["bind", "capture"]
@@ -77,7 +81,7 @@ def test_with_no_call_to_capture_the_round_stays_eager():
 @pytest.mark.parametrize(
     ("events", "calls"),
     [
-        ({"loaded weights"}, ["refresh"]),
+        ({"loaded weights"}, ["refresh", "audit"]),
         ({"loaded weights", "moved weights"}, ["refresh", "load", "bind", "capture"]),
         ({"moved cache"}, ["bind", "capture"]),
     ],
@@ -95,19 +99,29 @@ def test_a_new_cache_lets_go_of_the_old_and_waits_to_be_asked_for_graphs(world):
     assert world.calls_for(DUMMY) == ["bind"]
 
 
-def test_a_second_capture_starts_from_the_weights(world):
-    world.calls.clear()
+def test_released_graphs_come_back_only_when_asked_for_and_with_no_new_check(world):
+    world.lifecycle.release_graphs()
+    assert world.calls[-1] == "release" and world.calls_for(DUMMY) == []
+    world.lifecycle.capture()
+    world.lifecycle.capture()
+    assert world.calls == ["capture", "release", "capture"]
+
+
+def test_stock_captures_first_if_it_needs_graphs_too():
+    world = World()
     world.events.add("deep draft")
-    assert world.lifecycle.capture() is True and world.calls == ["bind", "capture"]
+    world.lifecycle.capture()
+    assert world.calls == ["load", "bind", "stock's capture", "capture"]
 
 
-@pytest.mark.parametrize("move", ["begin", "load", "bind"])
+@pytest.mark.parametrize("move", ["load", "bind", "capture"])
 def test_a_hand_over_is_for_good(move):
     world = World(hands_over_at=move)
-    assert world.lifecycle.capture() is True and world.calls[-1] == move
+    world.lifecycle.capture()
+    assert world.calls[-2:] == [move, "stock's capture"]
     world.events |= {"loaded weights", "moved weights"}
     world.lifecycle.forget_cache()
-    assert world.calls_for(REAL) == [] and world.drafter == "stock" and world.lifecycle.state == HandedOver(move)
+    assert world.calls_for(REAL) == [] and world.drafter is world.stock and world.lifecycle.state == HandedOver(move)
 
 
 def test_shutdown_lets_go_of_everything(world):

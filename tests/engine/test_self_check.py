@@ -1,6 +1,7 @@
 """Faults planted in a real engine: each is caught, and the engine then drafts correctly one step down."""
 
 import re
+import weakref
 
 import pytest
 import torch
@@ -11,7 +12,7 @@ from tests.engine.conftest import HEADS
 from tests.engine.harness import run_engine
 from tests.engine.live import greedy, live, metric, text
 from tests.support.heads import random_head
-from tests.support.inside import head_of, set_up_again
+from tests.support.inside import dispatcher_of, head_of, set_up_again
 
 pytestmark = pytest.mark.slow
 
@@ -72,6 +73,37 @@ class TestFloat32:
         faults.stale_mask(monkeypatch, faulty)
         server.set_up_again()
         assert server.state() == ("replay", "graph", "stepped_down", [sound]) and replayed(server) == [sound]
+
+    def test_with_no_graph_of_ours_stocks_graphs_draft(self, server, monkeypatch):
+        """As on a device. The host only imitates stock's graphs, so there our eager round is the faster."""
+        monkeypatch.setattr(server.speculator.platform, "stock_has_graphs", True)
+        faults.frozen_length(monkeypatch)
+        server.set_up_again()
+        assert server.state() == ("stock", "graph", "failed", []) and replayed(server) == []
+
+    def test_a_size_that_the_platform_cannot_capture_is_no_step_down(self, server, monkeypatch):
+        monkeypatch.setattr(server.speculator.platform, "bucket_obstacle", {4: "all-to-all"}.get)
+        with_options(server, monkeypatch, strict=True)
+        server.set_up_again()
+        assert server.state() == ("replay", "", "passed", [1])
+
+    def test_an_audited_dispatcher_goes_with_its_cache_and_needs_no_collector(self, server, monkeypatch):
+        with_options(server, monkeypatch, audit=1)
+        server.set_up_again()
+        dispatcher = weakref.ref(dispatcher_of(server.speculator))
+        server.speculator.lifecycle.forget_cache()
+        assert dispatcher() is None
+
+    def test_a_capture_while_the_targets_weights_are_discarded(self, server):
+        """As when vllm-ascend wakes from a deep sleep."""
+        server.set_up_again()
+        server.speculator.lifecycle.release_graphs()
+        embedding = server.speculator.model.model.embed_tokens.weight.data
+        saved = embedding.clone()
+        embedding.fill_(torch.nan)
+        server.speculator.capture()
+        embedding.copy_(saved)
+        assert server.state() == ("replay", "", "passed", [1, 4]) and replayed(server) == [1, 4]
 
     def test_a_faulty_backend_gives_way_to_the_next(self, server, monkeypatch):
         faults.frozen_length(monkeypatch)

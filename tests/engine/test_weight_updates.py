@@ -47,7 +47,8 @@ def test_cycles_give_the_references_drafts_and_stocks_samples(tmp_path, packed):
         captures = metric("captures_total")
         for cycle, (tokens, logprobs) in enumerate(expected):
             trainer.step(server.llm)
-            found = rollouts(server, cycle)
+            audits, found = metric("audits_total"), rollouts(server, cycle)
+            assert (metric("audits_total") - audits)["passed",] >= 2
             assert found[0] == tokens and found[1] == pytest.approx(logprobs, abs=1e-4)
             server.serve().assert_matches_reference(trainer.head)
             server.record()  # lets go of what it has recorded
@@ -96,7 +97,7 @@ def test_a_round_between_two_chunks_captures_nothing(tmp_path, monkeypatch, pack
         trainer.train("draft")
         for chunk in trainer.begin(llm, "draft"):
             llm.update_weights(chunk)
-            server.speculator.lifecycle.drafter(SimpleNamespace(dummy_run=False, skip_attn_for_dummy_run=False))
+            server.speculator.lifecycle.prepare(SimpleNamespace(dummy_run=False, skip_attn_for_dummy_run=False))
         llm.finish_weight_update()
         server.serve().assert_matches_reference(trainer.head)
         assert metric("captures_total") == captures

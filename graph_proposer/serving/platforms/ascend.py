@@ -14,6 +14,7 @@ from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
 from vllm.model_executor.layers.linear import ColumnParallelLinear, LinearBase, RowParallelLinear
 from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
 from vllm.triton_utils import HAS_TRITON
+from vllm.v1.worker.gpu.cudagraph_utils import CudaGraphManager
 from vllm_ascend.ascend_forward_context import (
     MoECommType,
     get_mrv2_draft_routing_config,
@@ -62,6 +63,8 @@ def _loads_by_layer(transfer: Any) -> bool:
 
 
 class AscendPlatform(DefaultPlatform):
+    stock_has_graphs = True
+
     def __init__(self, speculator: Any, options: Options, ranks: RankGroup) -> None:
         if (k := speculator.num_speculative_steps) > MAX_K:
             raise ValueError(f"num_speculative_tokens is {k}, and the limit on Ascend is {MAX_K}.")
@@ -144,7 +147,18 @@ class AscendPlatform(DefaultPlatform):
     def create_backend(self, name: str) -> Backend:
         if name == "torchair":
             return self._torchair
-        return AclBackend(self.speculator.update_stream, self.ranks.any, self._routing_obstacle)
+        return AclBackend(self.speculator.update_stream, self.ranks.any)
+
+    def when_graphs_are_released(self, release: Callable[[], None]) -> None:
+        """A deep sleep releases the graph managers that it finds on the speculator, and then destroys HCCL's groups."""
+
+        def both(its_own: Callable[[], None]) -> None:
+            its_own()
+            release()
+
+        for manager in vars(self.speculator).values():
+            if isinstance(manager, CudaGraphManager):
+                manager.release_graphs = partial(both, manager.release_graphs)
 
     def drafting(self) -> AbstractContextManager[object]:
         """Without it, experts take the route that suits the target's quantization. A stand-alone draft has none."""
@@ -180,7 +194,7 @@ class AscendPlatform(DefaultPlatform):
     def _torchair(self) -> Backend:
         return TorchairBackend(self.options.torchair_mode, Path(envs.VLLM_CACHE_ROOT, "graph_proposer"))
 
-    def _routing_obstacle(self, num_reqs: int) -> str | None:
+    def bucket_obstacle(self, num_reqs: int) -> str | None:
         """Stock leaves out the same sizes. Experts get one row a request, or every fresh one in an earlier layer."""
         speculator = self.speculator
         is_deep = sum(hasattr(module, "self_attn") for module in speculator.model.modules()) > 1

@@ -28,6 +28,7 @@ class Platform(Protocol):
     speculator: Any
     backend: str  # the one that was asked for
     maps_cache_before_capture: bool  # otherwise the self-check can use the null block alone
+    stock_has_graphs: bool  # real ones, which are faster than our round is without any
     captures_stock_prefill: bool  # stock has graphs for the prompts that it ingests for a deep draft
 
     def __init__(self, speculator: Any, options: Options, ranks: RankGroup) -> None: ...
@@ -66,6 +67,12 @@ class Platform(Protocol):
         """Called at load if graphs are wanted, before vLLM compiles anything."""
 
     def backends(self) -> Sequence[str]: ...
+
+    def bucket_obstacle(self, num_reqs: int) -> str | None:
+        """Why no graph of that size can work, for stock either. Leaving it out is no step down."""
+
+    def when_graphs_are_released(self, release: Callable[[], None]) -> None:
+        """For a platform that drops all graphs at times. Called whenever stock has made its graph managers."""
 
     def create_backend(self, name: str) -> Backend: ...
 

@@ -35,7 +35,7 @@ PORTABLE_KERNELS: dict[str, Callable[[], Operators]] = {"plain torch": Operators
 
 class DefaultPlatform(Platform):
     maps_cache_before_capture = True
-    captures_stock_prefill = False
+    stock_has_graphs = captures_stock_prefill = False
 
     def __init__(self, speculator: Any, options: Options, ranks: RankGroup) -> None:
         self.speculator, self.options, self.ranks = speculator, options, ranks
@@ -82,6 +82,12 @@ class DefaultPlatform(Platform):
 
     def backends(self) -> Sequence[str]:
         return [self.backend]
+
+    def bucket_obstacle(self, num_reqs: int) -> str | None:
+        return None
+
+    def when_graphs_are_released(self, release: Callable[[], None]) -> None:
+        return None
 
     def create_backend(self, name: str) -> Backend:
         return create_backend(name)

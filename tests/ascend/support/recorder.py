@@ -75,7 +75,7 @@ def _refusals(speculator):
     found["VWN head"], model.__class__ = None if recognize(model) else "this draft architecture", loaded_class
     routes = {"select_draft_moe_comm_routes": lambda tokens, _: (MoECommType.ALLTOALL if tokens > 8 else None, {})}
     with mock.patch.multiple(ascend, **routes):
-        obstacle = speculator.platform.create_backend("acl")._obstacle
+        obstacle = speculator.platform.bucket_obstacle
         found["all-to-all from 9 tokens"] = [size for size in (2, 3, 8, 9) if obstacle(size)]
     heads_first = tuple(cache[:2].transpose(1, 2).contiguous() for cache in attention.kv_cache)
     with mock.patch.object(attention, "kv_cache", heads_first):
