@@ -44,7 +44,7 @@ class Pair:
     def __init__(self, folder, target, draft, method, options):
         from vllm import AsyncEngineArgs
 
-        self.folder, self.loop, self.served = folder, asyncio.new_event_loop(), 0
+        self.folder, self.runner, self.served = folder, asyncio.Runner(), 0
         with engine(target, draft, method) as llm:
             self.stock = run_workload(llm, [REQUESTS])
         speculative = {"method": f"graph_{method}", "model": draft, "num_speculative_tokens": K}
@@ -73,10 +73,14 @@ class Pair:
         return self
 
     def __exit__(self, *error):
-        self.llm.shutdown()
+        async def stop():  # inside the loop, which has to close its sockets
+            self.llm.shutdown()
+
+        with self.runner:
+            self.run(stop())
 
     def run(self, work, seconds=120):
-        return self.loop.run_until_complete(asyncio.wait_for(work, seconds))
+        return self.runner.run(asyncio.wait_for(work, seconds))
 
     def on_workers(self, function, *args):
         self.run(self.llm.collective_rpc("call", args=(f"{__name__}:{function.__name__}", *args)))
