@@ -22,6 +22,7 @@ test-fast: setup
 
 soak: setup
 	.venv/bin/python -m tests.soak
+	.venv/bin/python -m tests.soak.margins
 	SOAK_CYCLES=20 SOAK_ROUNDS=1000 .venv/bin/pytest tests/engine/test_weight_updates.py tests/engine/test_data_parallel.py \
 		tests/core/test_parity.py
 
