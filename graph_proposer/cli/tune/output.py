@@ -48,7 +48,7 @@ def as_text(result: Result) -> str:
     lines += [textwrap.fill(text, 110, break_on_hyphens=False) for text in (*result.notes, verdict(result))]
     if config := result.speculative_config:
         lines += [
-            "Add this to the flags of `vllm serve`:",
+            "Give `vllm serve` this, in place of any speculative flags:",
             "",
             f"--speculative-config {shlex.quote(json.dumps(config))}",
         ]
