@@ -1,7 +1,9 @@
 """Under a hand-over, stock's rounds are counted and its graphs are held to its eager pass."""
 
 import re
+import weakref
 from contextlib import contextmanager
+from copy import copy
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -137,6 +139,15 @@ class TestDeepSeek:
         with counting("stock_rounds_total") as rounds, counting("audits_total") as audits:
             server.serve([(text(20), greedy(5))])
         assert set(rounds()) == {"piecewise"} and not audits()
+
+    def test_a_manager_that_vllm_drops_is_freed(self, server):
+        """As after the memory profile, whose graphs must not outlive it."""
+        from graph_proposer.serving.watch.graphs import StockGraphs
+
+        speculator = SimpleNamespace(manager=copy(getattr(server.speculator, FIRST_STEP)))
+        graphs, manager = StockGraphs(speculator), weakref.ref(speculator.manager)
+        speculator.manager = None
+        assert graphs.exist and manager() is None
 
     def test_an_untested_set_up_is_only_counted(self, server, log, monkeypatch):
         from graph_proposer.serving.watch import rewind

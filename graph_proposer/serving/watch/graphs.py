@@ -44,13 +44,14 @@ class StockGraphs:
     def __init__(self, speculator: Any) -> None:
         """Make one after each capture. It takes the place of the last."""
         managers = {name: each for name, each in vars(speculator).items() if isinstance(each, CudaGraphManager)}
-        self._managers, self._passes = managers, Passes()
+        # Their names alone: vLLM drops the managers of its memory profile to free their graphs.
+        self._speculator, self._managers, self._passes = speculator, set(managers), Passes()
         self.exist = any(manager.graphs for manager in managers.values())
         self.retired: set[Graph] = set()
         for name, manager in managers.items():
             manager.dispatch = partial(self._dispatch, name)
-            manager.run_fullgraph = partial(self._run_fullgraph, name, manager)
-            manager.run_pw_graph = partial(self._run_pw_graph, manager)
+            manager.run_fullgraph = partial(self._run_fullgraph, name)
+            manager.run_pw_graph = partial(self._run_pw_graph, name)
 
     @contextmanager
     def noting(self, passes: Passes) -> Iterator[None]:
@@ -78,18 +79,22 @@ class StockGraphs:
         return shape
 
     def _shape(self, name: str, num_reqs: int, num_tokens: int, *args: Any, **kwargs: Any) -> Any:
-        manager, only = self._managers[name], self._passes.only
-        graph = Graph(name, type(manager).dispatch(manager, num_reqs, num_tokens, *args, **kwargs))
+        graph = Graph(name, self._stocks(name, "dispatch")(num_reqs, num_tokens, *args, **kwargs))
+        only = self._passes.only
         is_barred = graph in self.retired or (only is not None and graph not in only)
         return BatchExecutionDescriptor(CUDAGraphMode.NONE, num_tokens, num_reqs) if is_barred else graph.shape
 
     def _needed(self, num_drafts: int) -> set[str]:
         return {name for name in self._managers if name != _LATER_STEPS or num_drafts > 1}
 
-    def _run_fullgraph(self, name: str, manager: Any, shape: Any) -> Any:
+    def _run_fullgraph(self, name: str, shape: Any) -> Any:
         self._passes.replayed.add(name)
-        return type(manager).run_fullgraph(manager, shape)
+        return self._stocks(name, "run_fullgraph")(shape)
 
-    def _run_pw_graph(self, manager: Any, *args: Any) -> Any:
+    def _run_pw_graph(self, name: str, *args: Any) -> Any:
         self._passes.is_piecewise = True
-        return type(manager).run_pw_graph(manager, *args)
+        return self._stocks(name, "run_pw_graph")(*args)
+
+    def _stocks(self, name: str, method: str) -> Callable[..., Any]:
+        manager = getattr(self._speculator, name)
+        return partial(getattr(type(manager), method), manager)
