@@ -21,6 +21,7 @@ from graph_proposer.selfcheck.picks import Picks
 from graph_proposer.selfcheck.rounding import (
     HEADROOM,
     MAX_TOLERANCE,
+    SHAKEN_RUNS,
     Error,
     first_fault,
     least_tolerance,
@@ -37,6 +38,7 @@ TOLERANCES = {torch.float32: 5e-3, torch.float16: 0.03, torch.bfloat16: 0.15, to
 PICK_TOLERANCES = TOLERANCES | {torch.bfloat16: 0.05}
 # A tie can explain one round that differs, but not so many in a row.
 MAX_DOUBTS = 8
+_AFTER_ROUTING = "attention", "states"
 
 
 class Verdict(NamedTuple):
@@ -63,14 +65,20 @@ class Judge:
         if self.ranks.any(not expected.states[:num_reqs].isfinite().all()):
             return Verdict(expected, is_judged=False)
         errors, typical = list(self.errors(found, expected, num_reqs)), self._typical([found], expected, num_reqs)
-        if self.head and self.ranks.any(needs_measuring([*errors, typical])):
-            shaken = shaken_runs(self.head, expect)
+        # Over a whole round, rounding has rare large effects. So a fault has to survive a longer measurement too.
+        for count in SHAKEN_RUNS, 4 * SHAKEN_RUNS:
+            if not (self.head and self.ranks.any(needs_measuring([*errors, typical]))):
+                break
+            shaken = shaken_runs(self.head, expect, count)
             errors = widened(errors, (self.errors(each, expected, num_reqs) for each in shaken))
             rounding = self._typical(shaken, expected, num_reqs).size
             typical = typical._replace(tolerance=max(typical.tolerance, HEADROOM * rounding))
             expected = expect()  # a sampler keeps the logits of the last run
-        fault = self.ranks.agreed(first_fault([*errors, *of_picks]))
-        return Verdict(expected, fault, doubt=self.ranks.agreed(first_fault([typical])) if self.routed else None)
+        # Another expert can move a row by any amount, though not to NaN.
+        unsure = [x for x in errors if self._may_reroute and x.name in _AFTER_ROUTING and x.size < torch.inf]
+        fault = self.ranks.agreed(first_fault([*(x for x in errors if x not in unsure), *of_picks]))
+        doubt = self.ranks.agreed(first_fault([typical, *unsure])) if self.routed else None
+        return Verdict(expected, fault, doubt=doubt)
 
     def pick_errors(self, batch: Batch, found: RoundOutputs) -> list[Error]:
         return list(self.picks.errors(batch, found, PICK_TOLERANCES[self.dtype]))
@@ -84,8 +92,7 @@ class Judge:
 
     def errors(self, found: RoundOutputs, expected: RoundOutputs, num_reqs: int) -> Iterator[Error]:
         tolerance, steps = self._tolerance, found.states.shape[1]
-        # In 16 bits a router's tie can swap an expert, and all that follows it moves.
-        loose = MAX_TOLERANCE if self.routed and self.dtype != torch.float32 else tolerance
+        loose = MAX_TOLERANCE if self._may_reroute else tolerance
         drafts, other_drafts = (outputs.drafts[:num_reqs, :steps].cpu() for outputs in (found, expected))
         # Once two drafts differ, the later steps had different inputs.
         comparable = torch.ones_like(drafts, dtype=torch.bool)
@@ -106,6 +113,11 @@ class Judge:
         """Of the median request's first state. Most requests meet no tie in a router."""
         errors = torch.cat([row_errors(run.states[:num_reqs, 0], expected.states[:num_reqs, 0]) for run in runs])
         return Error("states after the experts", float(errors.median()), self._tolerance)
+
+    @property
+    def _may_reroute(self) -> bool:
+        """In 16 bits a router's tie can swap an expert, and all that follows it moves."""
+        return self.routed and self.dtype != torch.float32
 
     @property
     def _tolerance(self) -> float:

@@ -11,7 +11,7 @@ from torch import Tensor
 from graph_proposer.draft.head import Head
 from graph_proposer.draft.round import RoundOutputs
 from graph_proposer.draft.weights import HeadWeights
-from graph_proposer.selfcheck.rounding import SHAKEN_RUNS, Shake
+from graph_proposer.selfcheck.rounding import Shake
 from graph_proposer.swap import swapped
 
 Stage = tuple[str, int]  # what a tensor is, and its layer
@@ -52,7 +52,7 @@ def tapped(head: Head[HeadWeights]) -> Iterator[dict[Stage, list[Tensor]]]:
         yield seen
 
 
-def shaken_runs(head: Head[HeadWeights], run: Callable[[], RoundOutputs]) -> list[RoundOutputs]:
+def shaken_runs(head: Head[HeadWeights], run: Callable[[], RoundOutputs], count: int) -> list[RoundOutputs]:
     """Each is held to the drafts of a plain run, so that all its steps can be compared with that one's."""
     shake, picker = Shake(head.weights.cos_sin.dtype), "sampler" if head.sampler else "pick"
     drafts: list[Tensor] = []
@@ -79,4 +79,4 @@ def shaken_runs(head: Head[HeadWeights], run: Callable[[], RoundOutputs]) -> lis
     with ExitStack() as stack:
         _wrap(stack, head, picker, noting)
         run()
-    return [shaken_run() for _ in range(SHAKEN_RUNS)]
+    return [shaken_run() for _ in range(count)]

@@ -48,8 +48,8 @@ def nearness(server, seed=0):
 
     def first_fault(errors):
         errors = list(errors)
-        # Those of one's own are the experts' doubts, which count only when they persist.
-        worst.extend((size / limit, name) for name, size, limit in errors if limit and len(errors) > 1)
+        if errors[0].name != "states after the experts":  # doubts, which count only when they persist
+            worst.extend((size / limit, name) for name, size, limit in errors if limit)
         return rounding.first_fault(errors)
 
     with pytest.MonkeyPatch.context() as monkeypatch:

@@ -32,9 +32,14 @@ def report(name, results):
 def sound(server, name, measure, seeds=SEEDS):
     results = []
     for seed in range(seeds):
-        results.append(measure(server, seed))
-        if server.state()[2] != "passed":
-            failures.append(f"a false alarm for {name}, seed {seed}: {results[-1]}")
+        status = server.speculator.status
+        with patch.object(status, "step_down", wraps=status.step_down) as step_down:
+            results.append(measure(server, seed))
+        causes = [step.because for call in step_down.call_args_list for step in call.args[0]]
+        if causes and all("module's own states are not finite" in cause for cause in causes):
+            print(f"margin: {name}, seed {seed}: vLLM's module overflows, so the draft is not sound")
+        elif causes:
+            failures.append(f"a false alarm for {name}, seed {seed}: {causes}")
     report(name, results)
 
 
