@@ -19,6 +19,7 @@ from graph_proposer.devices import operators_for, reader_for
 from graph_proposer.dispatcher import Dispatcher
 from graph_proposer.draft.eagle3 import Eagle3
 from graph_proposer.dummy_run import dummy_run
+from graph_proposer.kernels import lookup
 from graph_proposer.rounds.stepwise import StepwiseRound
 
 BLOCK_SIZE = 16
@@ -56,6 +57,18 @@ def _dispatch(dispatcher: Dispatcher, batch: Batch) -> None:
     """All that a propose does before the replay."""
     plan = dispatcher.plan(batch.progress)
     dispatcher.round.fill(batch, plan.bucket or len(batch.seq_lens))
+
+
+def _lookup_alone(shape: Shape, device: torch.device, num_reqs: int, context: int, k: int) -> Callable[[], None]:
+    tokens = torch.randint(shape.vocab, (num_reqs, context), dtype=torch.int32, device=device)
+    search = lookup.Search(tokens, tokens.new_full([num_reqs], context), None, 2, shape.vocab, False, None, None)
+    slots, ones = torch.arange(num_reqs, device=device), tokens.new_ones(num_reqs)
+    rows = lookup.Rows(slots, ones, ones.float(), context, slots.new_zeros(num_reqs, k), ones.clone())
+    if device.type == "cpu":
+        return partial(lookup.look_up, search, rows)
+    from graph_proposer.kernels import triton_lookup
+
+    return partial(triton_lookup.look_up, search, rows)
 
 
 @torch.inference_mode()
@@ -97,6 +110,9 @@ def bench_bare(args: argparse.Namespace, report: Report) -> None:
             contenders[num_reqs, context, name] = partial(dispatchers[name].propose, batch)
             dispatches[num_reqs, context] = partial(_dispatch, dispatchers[name], batch)
 
+    for num_reqs, context in cases if args.lookup else ():
+        contenders[num_reqs, context, "lookup alone"] = _lookup_alone(shape, device, num_reqs, context, args.k)
+
     # All cases in one run, so that they compare with each other too.
     timings, bandwidth = stopwatch.take_turns(contenders, args.rounds)
     floor = Floor(weights, args.k, backends[-1], args.quantization)
@@ -104,7 +120,7 @@ def bench_bare(args: argparse.Namespace, report: Report) -> None:
         report.cases.append(
             Case(
                 f"batch {num_reqs}, context {context}",
-                {name: timings[num_reqs, context, name] for name in dispatchers},
+                {name: timing for (*case, name), timing in timings.items() if case == [num_reqs, context]},
                 floor.bytes(num_reqs * min(context, args.window or context), shape.kv_heads) / bandwidth,
                 1e3 * Timing.of([stopwatch.seconds(dispatches[num_reqs, context]) for _ in range(200)]).median,
             )

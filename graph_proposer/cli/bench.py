@@ -38,6 +38,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--backend", nargs="+", default=["auto"], help="several only with --bare, which adds eager")
     parser.add_argument("--quantization", choices=["int8"])
     parser.add_argument("--window", type=_count)
+    parser.add_argument("--shortlist", type=Path, help="also time an engine with this list; both are loaded at once")
+    parser.add_argument("--lookup", action="store_true", help="also time lookup's search; only with --bare")
     parser.add_argument("--rounds", type=_count, default=21, help="turns for each contender")
     parser.add_argument("--bare", action="store_true", help="leave vLLM out even if it is installed")
     parser.add_argument("--json", type=Path, help="write the report here too")
@@ -50,8 +52,12 @@ def _check(args: argparse.Namespace) -> None:
         raise ValueError("--model and --head go together.")
     if args.method != "eagle3" and not args.model:
         raise ValueError("A --shape is an EAGLE-3 head. Another --method needs --model and --head.")
-    if args.bare and (args.model or args.prefill):
-        raise ValueError("--model and --prefill need vLLM, and do not go with --bare.")
+    if args.bare and (args.model or args.prefill or args.shortlist):
+        raise ValueError("--model, --prefill and --shortlist need vLLM, and do not go with --bare.")
+    if args.lookup and not args.bare:
+        raise ValueError("--lookup goes with --bare.")
+    if args.shortlist and not args.shortlist.is_file():
+        raise ValueError(f"There is no file {str(args.shortlist)!r}.")
     if not args.bare and (len(args.max_model_len) > 1 or len(args.backend) > 1):
         raise ValueError("An engine has one --backend and one --max-model-len. Add --bare to compare several.")
     if min(args.max_model_len) < _length_needed(args):

@@ -10,7 +10,7 @@ from contextlib import ExitStack
 from functools import partial
 from itertools import product
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from vllm import LLM, SamplingParams
@@ -22,7 +22,7 @@ from graph_proposer.serving.lifecycle import HandedOver
 from graph_proposer.swap import swapped
 
 
-def _clock_without_interpreter(stack: ExitStack) -> Callable[[], float]:
+def clock_without_interpreter(stack: ExitStack) -> Callable[[], float]:
     """Stands still while the host platform emulates a Triton kernel. Stock launches kernels that cost microseconds on
     a device, and counting their emulated time would flatter us."""
     if os.environ.get("TRITON_INTERPRET") != "1":
@@ -48,19 +48,19 @@ def _clock_without_interpreter(stack: ExitStack) -> Callable[[], float]:
     return lambda: time.perf_counter() - lost
 
 
-def _start_engine(args: argparse.Namespace, folder: Path) -> Any:
+def _start_engine(args: argparse.Namespace, model: str, head: str, shortlist: Path | None) -> Any:
     options = {
         "backend": args.backend[0],
         "buckets": args.batch,
         "quantization": args.quantization,
         "window": args.window,
+        "shortlist": shortlist and str(shortlist),
     }
     speculative = {"method": f"graph_{args.method}", "num_speculative_tokens": args.k, "speculator_options": options}
     if args.prefill:
         options["buckets"] = [1, *args.batch]
-    model, head, random_target = args.model, args.head, {}
-    if model is None:
-        model, head = save_models(SHAPES[args.shape], getattr(torch, args.stored), folder, args.max_model_len[0])
+    random_target = {}
+    if args.model is None:
         random_target = {"load_format": "dummy"}
         speculative["draft_load_config"] = {"load_format": "safetensors"}
     return LLM(
@@ -78,50 +78,78 @@ def _start_engine(args: argparse.Namespace, folder: Path) -> Any:
     )
 
 
+class _Engine(NamedTuple):
+    llm: Any
+    speculator: Any
+    proposes: dict[str, Callable[..., Any]]  # by contender
+
+
 def _race(
-    llm: Any, speculator: Any, stopwatch: Stopwatch, rounds: int, num_reqs: int, length: int, prefill: bool
+    engines: list[_Engine], stopwatch: Stopwatch, rounds: int, num_reqs: int, length: int, prefill: bool
 ) -> tuple[dict[str, Timing], float]:
-    """Runs requests until the wanted step comes, and there repeats `propose` on both speculators."""
-    ours = speculator.propose
-    results: list[tuple[dict[str, Timing], float]] = []
+    """Runs each engine until the wanted step comes, and holds it there. Then all repeat `propose`, in turns."""
+    contenders: dict[str, Callable[[], object]] = {}
+    saved: list[tuple[torch.Tensor, torch.Tensor]] = []  # stock's later steps overwrite the slots
+    vocab = range(engines[0].speculator.vocab_size)
+    prompts = [{"prompt_token_ids": random.Random(row).choices(vocab, k=length)} for row in range(num_reqs)]
+    max_tokens = 2 * engines[0].speculator.num_speculative_steps + 3
 
-    def intercept(batch: Any, metadata: Any, slots: dict[str, torch.Tensor], *args: Any, **kwargs: Any) -> Any:
-        arguments = batch, metadata, slots, *args
-        if not results and batch.num_reqs == num_reqs and batch.has_prefill == prefill:
-            saved = [(tensor, tensor.clone()) for tensor in slots.values()]  # stock's later steps overwrite them
-            proposes = {f"stock {speculator.method}": speculator.stock.propose, f"graph_{speculator.method}": ours}
-            contenders = {name: partial(propose, *arguments, **kwargs) for name, propose in proposes.items()}
-            results.append(stopwatch.take_turns(contenders, rounds, lambda: [a.copy_(b) for a, b in saved]))
-        return ours(*arguments, **kwargs)
+    def hold(waiting: list[_Engine]) -> tuple[dict[str, Timing], float]:
+        if not waiting:
+            return stopwatch.take_turns(contenders, rounds, lambda: [a.copy_(b) for a, b in saved])
+        llm, speculator, proposes = waiting[0]
+        ours, results = speculator.propose, list[tuple[dict[str, Timing], float]]()
 
-    prompts = [
-        {"prompt_token_ids": random.Random(row).choices(range(speculator.vocab_size), k=length)}
-        for row in range(num_reqs)
-    ]
-    settings = SamplingParams(temperature=0, ignore_eos=True, max_tokens=2 * speculator.num_speculative_steps + 3)
-    with swapped(speculator, "propose", intercept):
-        llm.generate(prompts, settings, use_tqdm=False)
-    if not results:
-        raise ValueError(f"The engine never ran {num_reqs} requests of {length} tokens at once. Try fewer or shorter.")
-    return results[0]
+        def intercept(batch: Any, metadata: Any, slots: dict[str, torch.Tensor], *args: Any, **kwargs: Any) -> Any:
+            arguments = batch, metadata, slots, *args
+            if not results and batch.num_reqs == num_reqs and batch.has_prefill == prefill:
+                saved.extend((tensor, tensor.clone()) for tensor in slots.values())
+                contenders.update({name: partial(each, *arguments, **kwargs) for name, each in proposes.items()})
+                results.append(hold(waiting[1:]))
+            return ours(*arguments, **kwargs)
+
+        with swapped(speculator, "propose", intercept):
+            llm.generate(prompts, SamplingParams(temperature=0, ignore_eos=True, max_tokens=max_tokens), use_tqdm=False)
+        if not results:
+            raise ValueError(
+                f"The engine never ran {num_reqs} requests of {length} tokens at once. Try fewer or shorter."
+            )
+        return results[0]
+
+    return hold(engines)
 
 
-def bench_engine(args: argparse.Namespace, report: Report) -> None:
+def _start_engines(args: argparse.Namespace, stack: ExitStack) -> list[_Engine]:
+    """A shortlist changes the draft that stock shares with us, so it gets an engine of its own."""
     from graph_proposer.serving.drafters.graph import GraphDrafter  # once the platform has been chosen
 
-    with ExitStack() as stack:
-        # A server captures only the graphs that it will use. Here stock runs too, and must have its own.
-        stack.enter_context(swapped(GraphDrafter, "stock_needs_graphs", True))
-        llm = _start_engine(args, Path(stack.enter_context(tempfile.TemporaryDirectory())))
+    models, engines = (args.model, args.head), []
+    # A server captures only the graphs that it will use. Here stock runs too, and must have its own.
+    stack.enter_context(swapped(GraphDrafter, "stock_needs_graphs", True))
+    if args.model is None:
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        models = save_models(SHAPES[args.shape], getattr(torch, args.stored), folder, args.max_model_len[0])
+    for shortlist in dict.fromkeys([None, args.shortlist]):
+        llm = _start_engine(args, *models, shortlist)
         stack.callback(llm.llm_engine.engine_core.shutdown)
         (speculator,) = llm.collective_rpc(lambda worker: worker.model_runner.speculator)
         if isinstance(state := speculator.lifecycle.state, HandedOver):
             raise ValueError(f"There is nothing to compare: the round does not serve {state.reason}.")
+        plain = {f"stock {args.method}": speculator.stock.propose, f"graph_{args.method}": speculator.propose}
+        engines.append(_Engine(llm, speculator, {"with the shortlist": speculator.propose} if shortlist else plain))
+    return engines
+
+
+def bench_engine(args: argparse.Namespace, report: Report) -> None:
+    with ExitStack() as stack:
+        engines = _start_engines(args, stack)
+        speculator = engines[0].speculator
+        state = speculator.lifecycle.state
         backend, round = state.backend, state.drafter.dispatcher.round
         report.setup |= {"backend": backend, "threads": torch.get_num_threads()}
         report.start_up_s[backend] = speculator.status.start_up_seconds
-        stopwatch = Stopwatch(speculator.device, backend, _clock_without_interpreter(stack))
-        race = partial(_race, llm, speculator, stopwatch, args.rounds)
+        stopwatch = Stopwatch(speculator.device, backend, clock_without_interpreter(stack))
+        race = partial(_race, engines, stopwatch, args.rounds)
 
         floor = Floor(round.head.weights, args.k, backend, args.quantization)
         kv_heads = round.readers[0].keys.shape[2]

@@ -27,6 +27,7 @@ SHAPES = {
     "tiny": Shape(64, 4, 2, 32, 96, 128, 256),
     "small": Shape(576, 9, 3, 64, 1536, 8192, 49152),  # for SmolLM2-135M
     "large": Shape(2048, 32, 4, 128, 6144, 32000, 151936),  # Qwen3-30B-A3B's
+    "large-full": Shape(2048, 32, 4, 128, 6144, 151936, 151936),  # with the whole vocabulary, as an MTP head has
     "llama-8b": Shape(4096, 32, 8, 128, 14336, 32000, 128256),
 }
 _LAYER_NORMS = "input_layernorm", "hidden_norm", "post_attention_layernorm"
@@ -104,5 +105,7 @@ def save_models(shape: Shape, stored: torch.dtype, folder: Path, positions: int)
     weights |= {f"midlayer.mlp.{name}_proj": weight for name, weight in mlp.items()}
     weights |= {name: torch.ones(shape.hidden) for name in ("norm", *(f"midlayer.{norm}" for norm in _LAYER_NORMS))}
     tensors = {f"{name}.weight": weight for name, weight in weights.items()}
-    save_file(tensors | {"d2t": torch.arange(shape.draft_vocab)}, folder / "head" / "model.safetensors")
+    if shape.draft_vocab < shape.vocab:
+        tensors["d2t"] = torch.arange(shape.draft_vocab)
+    save_file(tensors, folder / "head" / "model.safetensors")
     return str(folder / "target"), str(folder / "head")

@@ -31,6 +31,7 @@ def read_texts(path: Path, *, by_line: bool) -> Iterator[list[Message]]:
     try:
         with path.open(encoding="utf-8-sig", errors="surrogateescape") as file:
             lines = _lines(file)
+            records: Iterator[list[Message]]
             if suffix in (".jsonl", ".ndjson"):
                 records = (_record(_json(line, at), f"line {at}") for at, line in enumerate(lines, 1) if line.strip())
             elif suffix == ".json":

@@ -42,7 +42,8 @@ class Stopwatch:
         self._probes: list[Callable[[], object]] = [block.sum, lambda: block @ block[0]]
         if backend == "inductor":
             panels = block.view(-1, 2048, cpu_kernels().layout()[0])
-            self._probes.append(lambda: cpu_kernels().linear_max(block[:1], panels, None, len(block)))
+            is_narrow = torch.zeros(1, dtype=torch.bool, device=device)
+            self._probes.append(lambda: cpu_kernels().linear_max(block[:1], panels, is_narrow, None, len(block)))
 
     def seconds(self, call: Callable[[], object]) -> float:
         self._wait()

@@ -1,4 +1,4 @@
-"""Lookup's Triton kernels inside vllm-ascend's engine, under a scheduler that is short of slots and of blocks."""
+"""Lookup's Triton kernels and a shortlist in vllm-ascend's engine, under a scheduler short of slots and of blocks."""
 
 import random
 
@@ -9,6 +9,7 @@ from tests.ascend.support.engine import K, run_engines
 from tests.support.lookup import looked_up
 
 SHORTEST, BLOCK, LENGTH = 3, 128, 512
+LISTED = [0, 2, *range(100, 200)]  # two of the four tokens that the head would draft
 
 
 @pytest.fixture(scope="module")
@@ -25,7 +26,9 @@ def run(tmp_path_factory):
 
     shared = text(2 * BLOCK + 2)
     requests = [*((text(BLOCK - 16), 20) for _ in range(3)), (shared, 5), ([*shared, 9], 6)]
-    options = {"lookup": SHORTEST, "strict": True, "buckets": [3]}
+    (folder / "list").write_text("\n".join(map(str, LISTED)))
+    options = {"lookup": SHORTEST, "shortlist": str(folder / "list"), "quantization": "int8"}
+    options |= {"strict": True, "buckets": [3]}
     job = {
         "model": target,
         "speculative_config": {
@@ -57,3 +60,12 @@ def test_drafts_follow_the_rule(run):
             assert row["drafts"] == expected
             checked += 1
     assert checked >= 8
+
+
+def test_the_other_drafts_are_from_the_list(run):
+    drafts = set()
+    for row in rows(run):
+        text, length = run["texts"][row["request"]], row["context"] + len(row["states"]) + 1
+        if length <= len(text) and not looked_up(text[:length], K, SHORTEST):
+            drafts.update(row["drafts"])
+    assert {0, 2} <= drafts <= set(LISTED)

@@ -5,10 +5,11 @@ import subprocess
 import sys
 
 import pytest
+import torch
 
 from graph_proposer.cli import main
 from graph_proposer.cli.report import Case, Report
-from graph_proposer.cli.timing import Timing
+from graph_proposer.cli.timing import Stopwatch, Timing
 
 TINY = ["bench", "--shape", "tiny", "--backend", "replay", "--rounds", "2", "--batch", "1", "3", "--context", "20"]
 
@@ -21,16 +22,24 @@ def bench(folder, *arguments, prelude="pass"):
 
 
 def test_with_only_torch_it_compares_backends(tmp_path):
-    table, report = bench(tmp_path, "--chart", tmp_path / "chart.svg", prelude="sys.modules['vllm'] = None")
-    assert [list(case["contenders"]) for case in report["cases"]] == [["eager", "replay"]] * 2
+    table, report = bench(tmp_path, "--lookup", "--chart", tmp_path / "chart.svg", prelude="sys.modules['vllm'] = None")
+    assert [list(case["contenders"]) for case in report["cases"]] == [["eager", "replay", "lookup alone"]] * 2
     assert "batch 3, context 20" in table and "dispatcher" in table and "<svg" in (tmp_path / "chart.svg").read_text()
 
 
 @pytest.mark.slow
 def test_in_the_engine_it_compares_with_stock(tmp_path):
-    _, report = bench(tmp_path, "--prefill", "50")
+    (tmp_path / "ids.txt").write_text("0\n2\n4\n")
+    _, report = bench(tmp_path, "--prefill", "50", "--shortlist", tmp_path / "ids.txt")
     assert [case["name"] for case in report["cases"]] == ["batch 1, context 20", "batch 3, context 20", "prefill of 50"]
-    assert all(list(case["contenders"]) == ["stock eagle3", "graph_eagle3"] for case in report["cases"])
+    contenders = ["stock eagle3", "graph_eagle3", "with the shortlist"]
+    assert all(list(case["contenders"]) == contenders for case in report["cases"])
+
+
+@pytest.mark.slow
+def test_the_cpu_kernels_take_part_in_measuring_the_bandwidth():
+    timings, bandwidth = Stopwatch(torch.device("cpu"), "inductor").take_turns({"nothing": list}, rounds=2)
+    assert list(timings) == ["nothing"] and bandwidth > 0
 
 
 def test_the_report_does_its_sums_and_keeps_names_as_text(tmp_path):
