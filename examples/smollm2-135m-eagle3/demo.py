@@ -1,4 +1,4 @@
-"""Start serve.sh, chat with it, show what the drafts did, and stop it."""
+"""Start serve.sh, chat with it, show what the drafts did, and stop it. Then race lookup against stock's two methods."""
 
 import socket
 import subprocess
@@ -89,5 +89,16 @@ def main() -> None:
         print(f"{title}:", ", ".join(f"{label}: {count:.0f}" for label, count in counts if count))
 
 
+def race(*arguments: str) -> None:
+    print(
+        "\nWith lookup and k = 5, against stock's methods. This starts three engines, which takes minutes.\n",
+        flush=True,
+    )
+    settings = "--options", '{"lookup": true}', "-k", "5", "--edits", "--every", "6", "--max-tokens", "96"
+    script = Path(__file__).with_name("throughput.py")
+    subprocess.run([sys.executable, script, "eagle3", "ngram", *settings, *arguments], check=True)
+
+
 if __name__ == "__main__":
     main()
+    race()

@@ -1,21 +1,20 @@
 """Holds a device's lookup kernels to plain torch on the host. It also has them compiled before the first request."""
 
-from collections.abc import Callable
-from typing import TypeVar
+from collections.abc import Callable, Iterable
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from graph_proposer.kernels.lookup import Rows, Search, look_up
 
-Tensors = TypeVar("Tensors", Search, Rows)
 SLOTS, STEPS, LONGEST = 4, 3, 5000
 
 
 def check_lookup(candidate: Callable[[Search, Rows], None], like: Search) -> None:
     """On made-up requests, with the settings and sizes of `like`. Raises if the results differ."""
     search, rows = _made_up(like)
-    found, found_rows = _moved(search, like.tokens.device), _moved(rows, like.tokens.device)
+    found, found_rows = Search(*_moved(search, like.tokens.device)), Rows(*_moved(rows, like.tokens.device))
     candidate(found, found_rows)
     look_up(search, rows)
     pairs = {"drafts": (found_rows.drafts, rows.drafts), "counts": (found_rows.replaced, rows.replaced)}
@@ -48,5 +47,5 @@ def _made_up(like: Search) -> tuple[Search, Rows]:
         return search, Rows(torch.tensor([2, 0, 3, 1]), ones, temperature, longest, drafts, ones.clone())
 
 
-def _moved(tensors: Tensors, device: torch.device) -> Tensors:
-    return tensors._make(each.to(device, copy=True) if isinstance(each, Tensor) else each for each in tensors)
+def _moved(fields: Iterable[object], device: torch.device) -> list[Any]:
+    return [each.to(device, copy=True) if isinstance(each, Tensor) else each for each in fields]

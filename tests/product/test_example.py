@@ -69,6 +69,17 @@ def test_the_demo(server, monkeypatch, capsys):
     assert re.search(r"Fallbacks by reason: .*prefill: \d+", output) and "no_graphs" not in output
 
 
+@pytest.mark.slow
+def test_the_demos_race_of_lookup(capfd):
+    """On the first prompt of each kind. No test asserts a time."""
+    DEMO["race"]("--every", "24", "--max-tokens", "32", "--options", '{"lookup": true, "backend": "eager"}')
+    output = capfd.readouterr().out
+    lengths = {(kind, name): float(x) for kind, name, x in re.findall(r"(chat|edits) +(\w+) +([\d.]+)", output)}
+    assert len(lengths) == 6 and "the same text for 2 of 2 prompts" in output
+    assert lengths["edits", "graph_eagle3"] >= 2 * lengths["edits", "eagle3"]
+    assert lengths["chat", "graph_eagle3"] >= 0.98 * lengths["chat", "eagle3"]
+
+
 def acceptance_length(*arguments):
     output = run("acceptance.py", *arguments)  # among vLLM's log lines
     return json.loads(re.search(r'{"acceptance_length".*}', output)[0])["acceptance_length"]
