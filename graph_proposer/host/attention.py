@@ -1,4 +1,4 @@
-"""Causal paged attention for vLLM's own layers. A layer's cache is [blocks, kv_heads, block_size, key | value]."""
+"""Paged attention for vLLM's own layers. A layer's cache is [blocks, kv_heads, block_size, key | value]."""
 
 from typing import Any, ClassVar
 
@@ -15,6 +15,7 @@ class SdpaBackend(backend.AttentionBackend):
     get_impl_cls = staticmethod(lambda: SdpaImpl)
     get_builder_cls = staticmethod(lambda: SdpaBuilder)
     get_supported_kernel_block_sizes = staticmethod(lambda kv_cache_spec=None: [backend.MultipleOf(16)])
+    supports_non_causal = staticmethod(lambda: True)  # a block draft's rows see each other
     supported_kv_cache_layouts = staticmethod(lambda: (KVCacheLayout.LBHNC,))
 
 
@@ -47,6 +48,11 @@ class SdpaImpl(backend.AttentionImpl):
         self.num_heads, self.head_size, self.scale, self.kv_cache_dtype = num_heads, head_size, scale, kv_cache_dtype
         self.num_kv_heads, self._window = num_kv_heads, sliding_window  # vLLM prints the first
 
+    def do_kv_cache_update(self, layer: Any, key: Tensor, value: Tensor, kv_cache: Tensor, slots: Tensor) -> None:
+        block_size, live = kv_cache.shape[2], (slots >= 0).nonzero()[:, 0]
+        slots = slots[live]
+        kv_cache[slots // block_size, :, slots % block_size] = torch.cat([key, value], -1)[live]
+
     def forward(
         self,
         layer: Any,
@@ -61,11 +67,9 @@ class SdpaImpl(backend.AttentionImpl):
         output.zero_()
         if attn_metadata is None:  # a profiling run
             return output
-        block_size, slots = kv_cache.shape[2], attn_metadata.slot_mapping
-        live = (slots >= 0).nonzero()[:, 0]
-        slots = slots[live]
-        kv_cache[slots // block_size, :, slots % block_size] = torch.cat([key, value], -1)[live]
+        self.do_kv_cache_update(layer, key, value, kv_cache, attn_metadata.slot_mapping)
 
+        block_size = kv_cache.shape[2]
         starts, lengths = attn_metadata.query_start_loc.tolist(), attn_metadata.seq_lens.tolist()
         for table, length, start, end in zip(
             attn_metadata.block_table_tensor, lengths, starts, starts[1:], strict=False
@@ -76,7 +80,7 @@ class SdpaImpl(backend.AttentionImpl):
                 pages = kv_cache.index_select(0, table[: -(-length // block_size)])
                 keys, values = pages.transpose(0, 1).flatten(1, 2)[None, :, first:length].chunk(2, -1)
                 distance = torch.arange(length - (end - start), length)[:, None] - torch.arange(first, length)
-                visible = (distance >= 0) & (distance < (self._window or length))
+                visible = (distance.abs() < (self._window or length)) & ((distance >= 0) | (not attn_metadata.causal))
                 output[start:end] = F.scaled_dot_product_attention(
                     query[None, start:end].transpose(1, 2), keys, values, visible, scale=self.scale, enable_gqa=True
                 )[0].transpose(0, 1)

@@ -11,6 +11,7 @@ from vllm.triton_utils.dispatcher import register_kernels
 from vllm.v1.sample.ops import topk_topp_sampler
 from vllm.v1.worker.gpu.sample import gumbel
 from vllm.v1.worker.gpu.spec_decode import rejection_sampler_utils as rejection
+from vllm.v1.worker.gpu.spec_decode.dflash import speculator as dflash
 
 
 class WholeRow:
@@ -56,6 +57,7 @@ def install() -> None:
     _set_up_once_a_launch()
     topk_topp_sampler.HAS_TRITON = False  # that kernel crashes the interpreter
     rejection.tldevice.log1p = lambda x: triton.language.log(1 + x)  # the interpreter has no libdevice
+    dflash._NUM_PAD_PROGRAMS = 1  # the 32 that share this work on a device would run one after the other
     best = {0: 0, 2: -torch.inf}  # a block's best token and its score
     kernels = [
         (gumbel, "_gumbel_sample_kernel", best),

@@ -19,7 +19,7 @@ from vllm.v1.worker import gpu_worker
 from vllm.v1.worker.gpu.cudagraph_utils import CudaGraphManager
 from vllm.v1.worker.worker_base import CompilationTimes
 
-from graph_proposer.host import experts, kernels, step, stores
+from graph_proposer.host import experts, kernels, operators, step, stores
 from graph_proposer.host.linear import PackedTarget
 
 KV_CACHE_BYTES = 1 << 30  # unless --kv-cache-memory-bytes is given
@@ -64,6 +64,7 @@ def _rerun_in_place_of_graphs(manager: Any, create_forward_fn: Callable[..., Any
 class HostWorker(gpu_worker.Worker):
     def init_device(self) -> None:
         kernels.install()
+        operators.install()
         step.install()
         experts.install()
         stores.install()
