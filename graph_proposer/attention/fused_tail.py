@@ -37,7 +37,7 @@ class FusedTail(NamedTuple):
         newest = keys.contiguous(), values.contiguous()
         return self._replace(newest=newest, num_earlier=num_earlier, num_newest=keys.shape[1])
 
-    def attend(self, query: Tensor, context: Attended) -> Tensor:
+    def attend(self, query: Tensor, context: Attended, causal_drafts: bool = False) -> Tensor:
         (num_reqs, query_len, heads, dim), (_, fresh_len, kv_heads, _) = query.shape, self.fresh[0].shape
         out, lse, num_items = query.new_empty(query.shape), context.lse.flatten(0, 1), num_reqs * query_len * kv_heads
         group, tile_dim = heads // kv_heads, next_power_of_2(dim)
@@ -48,6 +48,6 @@ class FusedTail(NamedTuple):
             *lse.stride(), dim**-0.5,
             KV_HEADS=kv_heads, GROUP=group, DIM=dim, CAUSAL=query_len > 1 and not self.num_newest,
             TILE_HEADS=min(next_power_of_2(group), TILE_PRODUCTS // (TILE_ROWS * tile_dim)),
-            TILE_ROWS=TILE_ROWS, TILE_DIM=tile_dim,
+            TILE_ROWS=TILE_ROWS, TILE_DIM=tile_dim, CAUSAL_NEWEST=causal_drafts,
         )  # fmt: skip
         return out

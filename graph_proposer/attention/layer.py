@@ -27,11 +27,7 @@ class LayerAttention:
     ) -> None:
         self._start_tail = start_tail
         self._tail: Tail | None = None
-        if sliding_window is None:
-            read = reader.open(context)
-            self._read: Callable[[Tensor, Tensor], Attended] = lambda query, positions: read(query)
-        else:
-            self._read = partial(_read_window, reader.portable(), context, sliding_window, first)
+        self._read = open_context(reader, context, sliding_window, first)
 
     def __call__(self, query: Tensor, keys: Tensor, values: Tensor, positions: Tensor) -> Tensor:
         """All are [num_reqs, length, heads, dim], but for the queries' `positions` [num_reqs, length]."""
@@ -41,6 +37,16 @@ class LayerAttention:
         else:
             self._tail = self._tail.extended(keys, values)
         return self._tail.attend(query, self._read(query, positions))
+
+
+def open_context(
+    reader: Reader, context: Context, sliding_window: int | None, first: Tensor
+) -> Callable[[Tensor, Tensor], Attended]:
+    """A read that takes the queries and their positions. The context starts at position `first` [num_reqs]."""
+    if sliding_window is not None:
+        return partial(_read_window, reader.portable(), context, sliding_window, first)
+    read = reader.open(context)
+    return lambda query, positions: read(query)
 
 
 def _read_window(

@@ -31,10 +31,11 @@ class Tail(Protocol):
     def extended(self, keys: Tensor, values: Tensor) -> "Tail":
         """With more drafted positions."""
 
-    def attend(self, query: Tensor, context: Attended) -> Tensor:
+    def attend(self, query: Tensor, context: Attended, causal_drafts: bool = False) -> Tensor:
         """Attention over context and tail together, for queries [num_reqs, query_len, heads, dim].
 
-        Several queries before anything is drafted are the fresh positions', and causal. Any other sees the whole tail.
+        Several queries before anything is drafted are the fresh positions', and causal. Any other sees the whole tail,
+        unless `causal_drafts` says that the queries are the newest positions', and each blind to those after it.
         """
 
 
@@ -56,14 +57,15 @@ class PlainTail(NamedTuple):
         keys, values = torch.cat([self.keys, keys], 1), torch.cat([self.values, values], 1)
         return PlainTail(keys, values, visible, self.has_context, has_drafts=True)
 
-    def attend(self, query: Tensor, context: Attended) -> Tensor:
+    def attend(self, query: Tensor, context: Attended, causal_drafts: bool = False) -> Tensor:
         """The context joins the tail's softmax as one more key, whose score is its `lse` and whose value its `out`."""
         _, query_len, heads, dim = query.shape
         _, length, kv_heads, _ = self.keys.shape
         visible = self.visible[:, None, None]
-        if query_len > 1 and not self.has_drafts:
+        if query_len > 1 and (causal_drafts or not self.has_drafts):
             group, device = heads // kv_heads, query.device
-            firsts = torch.arange(length, device=device) * group  # each position's first row among the grouped ones
+            # Each position's first row among the grouped ones. The queries are the last positions.
+            firsts = torch.arange(query_len - length, query_len, device=device) * group
             visible = visible & (firsts <= torch.arange(query_len * group, device=device)[:, None])
         scores = group_heads(query.float(), kv_heads) @ self.keys.float().permute(0, 2, 3, 1) * dim**-0.5
         scores = torch.where(visible, scores, HIDDEN)  # [num_reqs, kv_heads, query_len * group, length]

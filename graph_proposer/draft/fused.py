@@ -27,9 +27,28 @@ class FusedRotary(AscendRotary):
         return Angles(positions)
 
     def norm_and_rotate(self, raw: Qkv, query_at: Angles, keys_at: Angles, q_norm: HeadNorm, k_norm: HeadNorm) -> Qkv:
+        out = Qkv(*(x.new_empty(x.shape) for x in raw))
+        self._launch(raw, out, query_at, keys_at, q_norm, k_norm, num_queries=raw.query.shape[:2].numel())
+        return out
+
+    def without_queries(self, keys: Tensor, values: Tensor, at: Angles, norm: HeadNorm) -> tuple[Tensor, Tensor]:
+        # The keys stand in for the queries, of which none is read or written.
+        out = keys.new_empty(keys.shape), values.new_empty(values.shape)
+        self._launch(Qkv(keys, keys, values), Qkv(out[0], *out), at, at, norm, norm, num_queries=0)
+        return out
+
+    def _launch(
+        self,
+        raw: Qkv,
+        out: Qkv,
+        query_at: Angles,
+        keys_at: Angles,
+        q_norm: HeadNorm,
+        k_norm: HeadNorm,
+        num_queries: int,
+    ) -> None:
         query, keys, values = (x.flatten(0, 1) for x in raw)  # still strided views of the projection's output
-        (num_queries, heads, dim), (num_keys, kv_heads, _) = query.shape, keys.shape
-        out, table = Qkv(*(x.new_empty(x.shape) for x in raw)), self.table.contiguous()
+        (_, heads, dim), (num_keys, kv_heads, _), table = query.shape, keys.shape, self.table.contiguous()
         weights = (table if norm.weight is None else norm.weight for norm in (q_norm, k_norm))  # unread if absent
         rotary.rotate[(min(self._cores, num_queries + num_keys),)](
             query, keys, values, *out, query_at.positions.contiguous(), keys_at.positions.contiguous(), table, *weights,
@@ -39,7 +58,6 @@ class FusedRotary(AscendRotary):
             TILE_HEADS=min(next_power_of_2(heads), TILE // next_power_of_2(dim)), TILE_VALUES=TILE,
             TILE_HALF=next_power_of_2(table.shape[1] // 2), TILE_REST=next_power_of_2(max(1, dim - table.shape[1])),
         )  # fmt: skip
-        return out
 
 
 class FusedOperators(AscendOperators):

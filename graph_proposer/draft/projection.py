@@ -40,9 +40,9 @@ class Projection:
             self._joined, self._keys_values = qkv, lambda x: qkv(x)[..., width:]
         self._can_split = isinstance(qkv, Dense)
 
-    def keys_values(self, x: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
+    def keys_values(self, x: Tensor, at: Angles) -> tuple[Tensor, Tensor]:
         keys, values = map(self._by_head, self._keys_values(x).chunk(2, -1))
-        return self.rotary.rotate(self._k_norm(keys), *self.rotary.look_up(positions)), values
+        return self.rotary.without_queries(keys, values, at, self._k_norm)
 
     def project(self, x: Tensor, at: Angles, query_rows: Layer, query_at: Angles) -> Projected:
         """The keys and values of every row, and the queries of those that `query_rows` selects."""

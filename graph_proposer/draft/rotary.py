@@ -46,6 +46,10 @@ class Rotary:
         query, keys = self.rotate(q_norm(raw.query), *query_at.cos_sin), self.rotate(k_norm(raw.keys), *keys_at.cos_sin)
         return Qkv(query, keys, raw.values)
 
+    def without_queries(self, keys: Tensor, values: Tensor, at: Angles, norm: HeadNorm) -> tuple[Tensor, Tensor]:
+        """`norm_and_rotate` for positions that only give their keys and values."""
+        return self.rotate(norm(keys), *at.cos_sin), values
+
     def look_up(self, positions: Tensor) -> tuple[Tensor, ...]:
         # A request at the length limit drafts past the table. The scheduler drops those drafts.
         halves = self.table[positions.clamp(max=len(self.table) - 1)].unsqueeze(-2).chunk(2, -1)

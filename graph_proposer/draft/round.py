@@ -85,7 +85,8 @@ def prefill_keys_values(
     In a head of one layer they depend on no other position, so a prompt needs no attention and no MLP.
     """
     x, _ = head.enter(tokens[None], head.combine(states[None]), positions[None])
-    keys, values = head.blocks[0].qkv.keys_values(x, positions[None])
+    qkv = head.blocks[0].qkv
+    keys, values = qkv.keys_values(x, qkv.rotary.angles(positions[None].int()))
     return keys[0], values[0]
 
 

@@ -35,7 +35,7 @@ def attend(
     query, out, context_out, context_lse, context_lens,
     fresh_keys, fresh_values, num_visible, earlier_keys, earlier_values, newest_keys, newest_values,
     num_items, query_len, fresh_len, num_earlier, num_newest, room, lse_row_stride, lse_head_stride, scale,
-    KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, CAUSAL: tl.constexpr,
+    KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, CAUSAL: tl.constexpr, CAUSAL_NEWEST: tl.constexpr,
     TILE_HEADS: tl.constexpr, TILE_ROWS: tl.constexpr, TILE_DIM: tl.constexpr,
 ):  # fmt: skip
     """An item is the heads of one query that share a KV head.
@@ -55,6 +55,9 @@ def attend(
         num_fresh = tl.load(num_visible + request)
         if CAUSAL:
             num_fresh = tl.minimum(num_fresh, column + 1)
+        newest_seen = num_newest
+        if CAUSAL_NEWEST:
+            newest_seen = column + 1
         # What was read from an empty context may be NaN, so none of its heads is loaded.
         context_heads = tl.where(tl.load(context_lens + request) > 0, GROUP, 0)
 
@@ -78,7 +81,7 @@ def attend(
                 largest, total, sums, STRIDE, DIM, TILE_ROWS, TILE_DIM,
             )  # fmt: skip
             largest, total, sums = _absorb(
-                q, newest_keys + newest, newest_values + newest, num_newest,
+                q, newest_keys + newest, newest_values + newest, newest_seen,
                 largest, total, sums, STRIDE, DIM, TILE_ROWS, TILE_DIM,
             )  # fmt: skip
             tl.store(out + tile, (sums / total[:, None]).to(out.dtype.element_ty), wanted)
