@@ -33,10 +33,7 @@ def __getattr__(method: str) -> type:
     if method not in METHODS:
         raise AttributeError(method)
     stock = resolve_obj_by_qualname(METHODS[method].stock_config)
-    attributes = {
-        "supported_options": stock.supported_options | {"speculator_options"},
-    }
-    return type(f"Graph{stock.__name__}", (GraphConfig, stock), attributes)
+    return type(f"Graph{stock.__name__}", (GraphConfig, stock), {})
 
 
 def _keep_draft_through_sleep(model_config: Any) -> None:

@@ -7,6 +7,7 @@ what such a draft needs, and names the speculator that can serve it.
 from copy import copy
 from typing import Any
 
+from vllm.config.speculative import _METHOD_SPECIFIC_OPTIONS
 from vllm.v1.worker.gpu.spec_decode.speculator_config import (
     DraftModelSpeculatorConfig,
     get_method_config_class,
@@ -33,6 +34,8 @@ class FollowsStock(DraftModelSpeculatorConfig):
     """Behaves as the class that stock would pick, but names our speculator."""
 
     speculator_class = SPECULATOR
+    # vLLM asks the class, while the answer depends on the draft. So `apply_options` does the refusing.
+    supported_options = frozenset(_METHOD_SPECIFIC_OPTIONS)
 
     def __new__(cls, spec: Any) -> Any:
         if (other := other_stock_class(spec)) is None:
@@ -43,4 +46,8 @@ class FollowsStock(DraftModelSpeculatorConfig):
 
     @classmethod
     def apply_options(cls, spec: Any) -> None:
-        stock_config_class(spec).apply_options(spec)
+        stock = stock_config_class(spec)
+        for option in sorted(cls.supported_options - stock.supported_options - {"speculator_options"}):
+            if getattr(spec, option) is not None:
+                raise ValueError(f"{option} is not supported with speculative method {spec.custom_method!r}.")
+        stock.apply_options(spec)
