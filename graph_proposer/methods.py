@@ -21,6 +21,12 @@ METHODS = {
     "mtp": Method(
         f"{_STOCK}.mtp.config.MTPSpeculatorConfig", "a checkpoint with an MTP head", f"{_CHECKS}.mtp:check_mtp"
     ),
+    "dflash": Method(
+        f"{_STOCK}.dflash.config.DFlashSpeculatorConfig", "a DFlash draft", f"{_CHECKS}.block:check_block_draft"
+    ),
+    "dspark": Method(
+        f"{_STOCK}.dspark.config.DSparkSpeculatorConfig", "a DSpark draft", f"{_CHECKS}.block:check_block_draft"
+    ),
     "draft_model": Method(
         f"{_STOCK}.standalone_ar.config.StandaloneARSpeculatorConfig",
         "a small model with the target's vocabulary",

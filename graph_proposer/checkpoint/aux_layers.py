@@ -7,7 +7,7 @@ from graph_proposer.checkpoint.pair import Pair
 _KEY = "eagle_aux_hidden_state_layer_ids"
 
 
-def _ids(pair: Pair, key: str, value: Any) -> list[int]:
+def layer_ids(pair: Pair, key: str, value: Any) -> list[int]:
     if not value or (isinstance(value, list | tuple) and all(type(item) is int for item in value)):
         return list(value or ())
     pair.report.fault("aux_layers", f"{key!r} is {value!r}.", "Write it as a list of layer numbers, such as [2, 4, 5].")
@@ -23,7 +23,7 @@ def _chosen(pair: Pair) -> tuple[list[int], str | None]:
         ("eagle_config.layer_ids", head.section("eagle_config").get("layer_ids"), 0),
     ):
         if value:
-            return [layer + offset for layer in _ids(pair, key, value)], key
+            return [layer + offset for layer in layer_ids(pair, key, value)], key
     return [], None
 
 
@@ -37,7 +37,7 @@ def check_aux_layers(pair: Pair, *, counts_top_level: bool) -> int:
     summary = f"{layers} of the target's {depth}: " + ("the default" if is_default else f"not the default {default}")
     report.fact("aux_layers", summary + (f", set by {key}" if key else ""), ids=layers, is_default=is_default, key=key)
 
-    nested = _ids(pair, f"eagle_config.{_KEY}", head.section("eagle_config").get(_KEY))
+    nested = layer_ids(pair, f"eagle_config.{_KEY}", head.section("eagle_config").get(_KEY))
     listed = (head.get(_KEY) if counts_top_level else None) or nested
     expected = head.number("num_aux_hidden_states", len(listed) or 3)
     if counts_top_level:

@@ -6,7 +6,7 @@ from pkgutil import resolve_name
 
 from graph_proposer.checkpoint import mtp
 from graph_proposer.checkpoint.config import Config
-from graph_proposer.checkpoint.family import evident_families, likely_family, may_be_mtp
+from graph_proposer.checkpoint.family import block_family, evident_families, likely_family, may_be_mtp
 from graph_proposer.checkpoint.pair import Pair
 from graph_proposer.checkpoint.report import Report, cause
 from graph_proposer.checkpoint.source import Source
@@ -49,9 +49,9 @@ def _verifier(source: Source) -> str | None:
 def inspect(pair: Pair, *, scan_bytes: int) -> None:
     """Fills in `pair.report`."""
     report, head, files = pair.report, pair.head, pair.head_files
-    if (algorithm := head.raw.get("speculators_model_type", "eagle3")) != "eagle3":
+    if (algorithm := head.raw.get("speculators_model_type", "eagle3")) != "eagle3" and not block_family(head):
         message = f"This is a speculators checkpoint of type {algorithm!r}, which graph-proposer does not serve."
-        return report.fault("unsupported", message, "Use an EAGLE-3 head.")
+        return report.fault("unsupported", message, "Use an EAGLE-3, DFlash or DSpark draft.")
 
     weights = _open(pair, files) if files else None
     pair.tensors, pair.is_read = weights.tensors if weights else {}, weights is not None
@@ -99,6 +99,9 @@ def _open(pair: Pair, source: Source) -> Weights | None:
 
 def _families(pair: Pair) -> list[str]:
     head, tensors = pair.head, pair.tensors
+    if pair.report.family in ("dflash", "dspark") and not block_family(head):
+        # vLLM has many such drafts, some of them inside their target. Only an EAGLE head is plainly none.
+        return evident_families(head, tensors) if "Eagle" in str(head.raw.get("architectures")) else []
     if pair.report.family == "mtp":  # for which only the MTP tensors were opened
         if tensors or head.name == pair.target.name or may_be_mtp(head):
             return []

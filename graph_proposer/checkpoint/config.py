@@ -96,6 +96,15 @@ class Config:
 
 def _from_speculators(name: str, raw: dict[str, Any]) -> dict[str, Any]:
     layer = Config(name, raw).section("transformer_layer_config")
+    if (kind := raw["speculators_model_type"]) in ("dflash", "dspark"):
+        keys = "draft_vocab_size", "target_hidden_size", "mask_token_id", "markov_rank", "quantization_config"
+        return (layer | {key: raw[key] for key in keys if raw.get(key) is not None}) | {
+            "architectures": ["DFlashDraftModel" if kind == "dflash" else "Qwen3DSparkModel"],
+            "eagle_aux_hidden_state_layer_ids": raw.get("aux_hidden_state_layer_ids"),
+            "sample_from_anchor": bool(raw.get("sample_from_anchor")),
+        }
+    if kind != "eagle3":
+        return layer | {"architectures": raw.get("architectures") or [str(kind)]}
     architecture = f"Eagle3{str(layer.get('model_type', 'llama')).capitalize()}ForCausalLM"
     values = layer | {key: raw.get(key, default) for key, default in SPECULATORS_KEYS.items()}
     return values | {key: raw[key] for key in _ALSO_FROM_THE_TOP if raw.get(key)} | {"architectures": [architecture]}

@@ -49,7 +49,7 @@ def check_eagle3(pair: Pair) -> None:
     state_width = head.number("target_hidden_size", hidden)
     uses_aux = head.section("eagle_config").get("use_aux_hidden_state", True)
     pair.check_width(state_width if uses_aux else hidden)
-    layout = _check_sharing(pair, draft_size) | norms("", ["norm"], hidden)
+    layout = check_sharing(pair, draft_size) | norms("", ["norm"], hidden)
     check_vocabulary(pair, draft_size)
 
     if uses_aux:
@@ -92,7 +92,7 @@ def check_eagle1(pair: Pair) -> None:
     kind = _layer_kind(pair, "Eagle", _EAGLE1)
     check_wiring(pair, kind)
     pair.check_width(hidden)
-    layout = _check_sharing(pair, head.vocab_size) | linear("fc", hidden, 2 * hidden, "fc.bias" in pair.tensors)
+    layout = check_sharing(pair, head.vocab_size) | linear("fc", hidden, 2 * hidden, "fc.bias" in pair.tensors)
     check_vocabulary(pair, head.vocab_size)
     pair.describe_rope()
     pair.describe_memory(pair.tensors, head.num_layers)
@@ -111,7 +111,7 @@ def check_eagle1(pair: Pair) -> None:
     compare(pair.report, layout, pair.tensors, quantized=pair.quantized)
 
 
-def _check_sharing(pair: Pair, draft_size: int) -> Layout:
+def check_sharing(pair: Pair, draft_size: int) -> Layout:
     """Returns the layout of whichever of the two layers the head brings."""
     if not pair.tensors:
         return {}

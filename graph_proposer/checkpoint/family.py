@@ -9,6 +9,8 @@ from graph_proposer.checkpoint.weights import Stored
 
 def evident_families(head: Config, tensors: dict[str, Stored]) -> list[str]:
     """Empty where the files prove nothing. A whole model with an MTP head is of two."""
+    if block := block_family(head):
+        return [block]
     has_eagle3_names = any(name == "d2t" or "midlayer." in name or "layers.0.hidden_norm" in name for name in tensors)
     if has_eagle3_names or (likely_family(head) == "eagle3" and not holds(tensors, "model.embed_tokens")):
         return ["eagle3"]
@@ -19,6 +21,14 @@ def evident_families(head: Config, tensors: dict[str, Stored]) -> list[str]:
     has_mtp = any(mtp.is_head_tensor(head, name) for name in tensors)
     is_whole = any(holds(tensors, f"{model}.embed_tokens") for model in ("model", "model.language_model"))
     return ["draft_model"] * is_whole + ["mtp"] * has_mtp
+
+
+def block_family(head: Config) -> str | None:
+    """ "dflash" or "dspark", if the config as it was written says so. Each has variants, which share its method."""
+    written = f"{head.raw.get('speculators_model_type')} {head.raw.get('architectures')}".lower()
+    if "dspark" in written:
+        return "dspark"
+    return "dflash" if any(name in written for name in ("dflash", "dspine", "lilicorr", "xpress")) else None
 
 
 def may_be_mtp(head: Config) -> bool:

@@ -25,7 +25,7 @@ def check_vocabulary(pair: Pair, draft_size: int) -> None:
         message = f"The head's vocab_size is {own_size}, but the target's is {target_size}."
         if not _is_padding(own_size, target_size):
             report.fault("wrong_vocabulary", message, "Use a head that was trained for this target's tokenizer.")
-        elif draft_size == target_size:  # vLLM then maps no ids, and asserts that the logits are vocab_size wide
+        elif draft_size == target_size and report.family == "eagle3":  # its module asserts logits of vocab_size
             cure = f'Set "vocab_size" to {target_size}, and give any embed_tokens of the head as many rows.'
             report.fault("wrong_vocabulary", f"{message} vLLM needs them equal, given its draft_vocab_size.", cure)
         else:

@@ -8,6 +8,7 @@ from pathlib import Path
 import torch
 
 from graph_proposer.cli.bare_bench import bench_bare
+from graph_proposer.cli.block_shapes import BLOCK_SHAPES, with_block_models
 from graph_proposer.cli.report import Report
 from graph_proposer.cli.shapes import SHAPES
 from graph_proposer.methods import METHODS, PREFIX
@@ -22,7 +23,7 @@ def _count(text: str) -> int:
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.set_defaults(run=run)
     what = parser.add_mutually_exclusive_group()
-    what.add_argument("--shape", choices=SHAPES, default="small", help="a head of this shape, with random weights")
+    what.add_argument("--shape", choices=SHAPES | BLOCK_SHAPES, default="small", help="a head with random weights")
     what.add_argument("--model", help="your own target; needs --head")
     parser.add_argument("--head", help="your own draft")
     parser.add_argument(
@@ -50,8 +51,10 @@ def _check(args: argparse.Namespace) -> None:
     """Everything that would otherwise fail after minutes of measuring."""
     if bool(args.model) != bool(args.head):
         raise ValueError("--model and --head go together.")
+    if args.bare and args.shape in BLOCK_SHAPES:
+        raise ValueError("A DFlash shape needs vLLM, and does not go with --bare.")
     if args.method != "eagle3" and not args.model:
-        raise ValueError("A --shape is an EAGLE-3 head. Another --method needs --model and --head.")
+        raise ValueError("A --shape has its own method. --method needs --model and --head.")
     if args.bare and (args.model or args.prefill or args.shortlist):
         raise ValueError("--model, --prefill and --shortlist need vLLM, and do not go with --bare.")
     if args.lookup and not args.bare:
@@ -93,7 +96,8 @@ def run(args: argparse.Namespace) -> None:
             os.environ.setdefault("OMP_NUM_THREADS", str(torch.get_num_threads()))  # or vLLM would use one
         from graph_proposer.cli.engine_bench import bench_engine
 
-        bench_engine(args, report)
+        with with_block_models(args) as resolved:
+            bench_engine(resolved, report)
 
     print(report.table())
     if args.json:

@@ -7,6 +7,7 @@ from typing import NamedTuple, TypeVar
 
 import torch
 
+from graph_proposer.draft.dflash import DFlashWeights
 from graph_proposer.draft.eagle3 import Eagle3Weights
 from graph_proposer.draft.operators import Dense
 from graph_proposer.draft.weights import HeadWeights
@@ -88,11 +89,13 @@ class Floor:
 
         layers = [layer for b in weights.blocks for layer in (b.qkv_proj, b.o_proj, b.gate_up_proj, b.down_proj)]
         step = sum(map(size, [*layers, weights.lm_head.layer]))
-        fc_reads = 1 if isinstance(weights, Eagle3Weights) else k
-        self._k, self._weights = k, fc_reads * size(getattr(weights, "fc", None)) + k * step
+        self._passes = 1 if isinstance(weights, DFlashWeights) else k
+        fc_reads = 1 if isinstance(weights, Eagle3Weights) else self._passes
+        self._weights = fc_reads * size(getattr(weights, "fc", None)) + self._passes * step
+        self._weights += k * size(getattr(weights, "markov_w2", None))
         self._head_bytes = (
             len(weights.blocks) * (weights.head_dim or weights.cos_sin.shape[1]) * weights.cos_sin.itemsize
         )
 
     def bytes(self, cached_positions: int, kv_heads: int) -> int:
-        return self._weights + self._k * cached_positions * 2 * kv_heads * self._head_bytes
+        return self._weights + self._passes * cached_positions * 2 * kv_heads * self._head_bytes

@@ -35,6 +35,11 @@ IN_SETTINGS: dict[str, Callable[[Any], object]] = {
     ),
     "LoRA": lambda c: c.lora_config is not None,
     "latent attention (MLA)": lambda c: c.speculative_config.draft_model_config.use_mla,
+    # Such an engine only stores a block draft's context for another, and frees the rest of its weights.
+    "prefill_context_kv_only": lambda c: c.speculative_config.prefill_context_kv_only,
+    "dspark_draft_topk": lambda c: getattr(
+        c.speculative_config.draft_model_config.hf_config, "dspark_draft_topk", None
+    ),
 }
 
 # Each row takes the loaded draft's description, and the VllmConfig.

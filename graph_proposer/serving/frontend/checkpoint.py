@@ -37,7 +37,7 @@ def check_at_start_up(spec: Any, *, refuse: bool) -> None:
         raise ValueError(f"{_refusal(report, refusals)}\n{_WAY_THROUGH}")
     for key, value in report.overrides.items():
         setattr(spec.draft_model_config.hf_config, key, value)
-    topics = [topic for topic in ("aux_layers", "sharing", "vocabulary") if topic in report.facts]
+    topics = [topic for topic in ("aux_layers", "block", "sharing", "vocabulary") if topic in report.facts]
     summaries = [f"{topic.replace('_', ' ').capitalize()}: {report.facts[topic]['summary']}." for topic in topics]
     logger.info("Draft %r (%s). %s", spec.model, spec.method, " ".join(summaries))
 

@@ -5,8 +5,9 @@ from typing import Any
 
 from torch import nn
 
+from graph_proposer.checkpoint.block import ARCHITECTURES
 from graph_proposer.serving.frontend.stock_class import other_stock_class
-from graph_proposer.serving.models import draft_model, eagle, eagle3, mtp
+from graph_proposer.serving.models import dflash, draft_model, dspark, eagle, eagle3, mtp
 from graph_proposer.serving.models.family import LoadedDraft
 from graph_proposer.serving.models.padding import hide_padding
 from graph_proposer.serving.models.sharing import load_beside
@@ -23,6 +24,9 @@ FAMILIES = {
     "Qwen3NextMTP": mtp.QWEN,
     "Qwen3_5MTP": mtp.QWEN,
     "Qwen3_5MoeMTP": mtp.QWEN,
+    "DFlashQwen3ForCausalLM": dflash.DFLASH,
+    "Qwen3DSparkForCausalLM": dspark.DSPARK,
+    "AscendQwen3DSparkForCausalLM": dspark.DSPARK,
     "Qwen3ForCausalLM": draft_model.DRAFT_MODEL,
     # Inside vLLM's Transformers backend.
     "LlamaModel": draft_model.DRAFT_MODEL,
@@ -34,7 +38,11 @@ FAMILIES = {
 def load_draft(target: nn.Module, load: Callable[[nn.Module], nn.Module], vllm_config: Any) -> Any:
     """`load` is stock's loader, given a target. What it gets wrong is put right here, for stock's drafting too."""
     spec = vllm_config.speculative_config
-    if not spec.uses_target_hidden_states or other_stock_class(spec):
+    # Other block drafts, such as DeepSeek-V4's, take more from their target than two layers.
+    is_unknown_block = spec.speculator_config.projects_context_kv and not (
+        ARCHITECTURES & set(spec.draft_model_config.architectures)
+    )
+    if not spec.uses_target_hidden_states or other_stock_class(spec) or is_unknown_block:
         return load(target)
     with eagle.keeping_fc_bias():
         draft = load_beside(target, load, vllm_config)

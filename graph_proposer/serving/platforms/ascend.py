@@ -84,11 +84,13 @@ class AscendPlatform(DefaultPlatform):
 
     def reason_in_draft(self, draft: LoadedDraft) -> str | None:
         modules = list(draft.model.modules())
+        # DSpark's Markov head is whole on every rank by design.
+        vocabularies = [x for name, x in draft.model.named_modules() if "markov_head" not in name]
         rows = {
             "norms with a bias": any(getattr(module, "bias_loaded", False) for module in modules),
             "fine-grained tensor parallelism": any(map(_is_fine_grained, modules)),
             "a vocabulary that is not split by tensor parallelism": any(
-                layer.tp_size != self.ranks.size for layer in modules if isinstance(layer, VocabParallelEmbedding)
+                layer.tp_size != self.ranks.size for layer in vocabularies if isinstance(layer, VocabParallelEmbedding)
             ),
             # Called whole, they would leave the sum across ranks to a decoder layer that we do not call.
             "quantized or NZ-format layers under FlashComm": any(

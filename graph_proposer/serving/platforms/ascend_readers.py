@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 from vllm.logger import init_logger
+from vllm_ascend.attention.attention_v1 import AscendAttentionMetadataBuilder
 from vllm_ascend.utils import is_deepseek_v41
 
 from graph_proposer.attention.ascend import (
@@ -22,10 +23,27 @@ if TYPE_CHECKING:
 
 logger = init_logger("vllm.graph_proposer")
 
+# Targets whose runner stops telling the host of rejections once a DSpark draft's attention takes the device's lengths.
+_ON_DEVICE_LENGTHS = "MiniMaxM3SparseForCausalLM", "MiniMaxM3SparseForConditionalGeneration", "GlmMoeDsaForCausalLM"
+
 
 def runs_on_fa3(attention: Any) -> bool:
     """By name, since importing that backend needs the optional FA3 package."""
     return type(getattr(attention, "impl", None)).__module__ == "vllm_ascend.attention.flash_attention_v3"
+
+
+def _spare_the_target_a_wait(speculator: Any) -> None:
+    """Call it only where the host's lengths are exact.
+
+    Beside a block draft, vllm-ascend builds all attention metadata from the device's lengths, and waits for them. Only
+    stock's draft needs that. Once built, this class looks at its speculative config for nothing else.
+    """
+    if not speculator.speculative_config.speculator_config.parallel_drafting:
+        return
+    for group in (group for groups in speculator.target_attn_groups for group in groups):
+        for builder in group.metadata_builders:
+            if type(builder) is AscendAttentionMetadataBuilder:
+                builder.speculative_config = None
 
 
 class Readers:
@@ -47,9 +65,10 @@ class Readers:
                 from graph_proposer.attention.fa3 import Fa3Reader
 
                 readers.append(Fa3Reader(keys, values, self._planner))
-        elif self._host_misses_rejections():
+        elif self._host_misses_rejections(attention):
             obstacle = "host lengths that are only upper bounds"
         else:
+            _spare_the_target_a_wait(self._speculator)
             if not obstacle and not is_compiled:  # Ascend's compilers would copy the strided cache
                 readers.append(TndReader(keys, values))
             if not (obstacle := bsnd_obstacle(pages, attention.num_heads, self._speculator.max_model_len)):
@@ -68,7 +87,13 @@ class Readers:
 
         return Planner()
 
-    def _host_misses_rejections(self) -> bool:
-        """Mirrors the runner's _can_skip_spec_cpu_length_sync."""
-        model_can_skip = getattr(self._speculator.model_state, "can_skip_spec_cpu_length_sync", bool)
-        return bool(model_can_skip() or is_deepseek_v41(self._speculator.vllm_config.model_config.hf_config))
+    def _host_misses_rejections(self, attention: Any) -> bool:
+        """Mirrors the runner's _can_skip_spec_cpu_length_sync. Its other cases are drafts that go to stock."""
+        speculator, target = self._speculator, self._speculator.vllm_config.model_config
+        model_can_skip = getattr(speculator.model_state, "can_skip_spec_cpu_length_sync", bool)
+        takes_device_lengths = attention.attn_backend.__module__ == "vllm_ascend.attention.fa_v1"
+        return bool(
+            model_can_skip()
+            or is_deepseek_v41(target.hf_config)
+            or (speculator.method == "dspark" and takes_device_lengths and target.architecture in _ON_DEVICE_LENGTHS)
+        )

@@ -1,0 +1,164 @@
+"""Block drafts inside vllm-ascend's real engine, and through torchair."""
+
+from collections import Counter
+
+import pytest
+import torch
+
+from graph_proposer.attention.ascend import BsndReader
+from graph_proposer.capture.torchair_backend import TorchairBackend
+from graph_proposer.dispatcher import Dispatcher
+from graph_proposer.draft.ascend import AscendOperators
+from graph_proposer.draft.dflash import DFlash, DFlashWeights
+from graph_proposer.draft.dspark import DSpark, DSparkWeights
+from graph_proposer.draft.operators import Dense
+from graph_proposer.draft.sharding import VocabShard
+from graph_proposer.draft.weights import BlockWeights
+from graph_proposer.dummy_run import dummy_run
+from graph_proposer.rounds.block import BlockRound
+from tests.ascend.support import models
+from tests.ascend.support.compilers import runnable
+from tests.ascend.support.engine import K, run_engines
+from tests.ascend.support.no_device import DEVICE, HAS_NPU
+from tests.ascend.support.rigs import BLOCK_SIZE, interleaved, needs_stand_in, unfused
+from tests.ascend.support.setups import WHERE
+from tests.ascend.test_engine import NUM_DEVICES, rows
+from tests.ascend.test_lowering import launches, parts, refusals  # noqa: F401
+from tests.ascend.test_torchair import ge_graphs, shape_of, until_the_device  # noqa: F401
+from tests.support import matrix
+from tests.support.block_rig import block_simulation
+from tests.support.blocks import BlockReference, random_block
+
+# The target's output layer chooses among four tokens, so DSpark, which borrows it, has some drafts accepted. DFlash has
+# its own over the whole vocabulary, in which a small fault changes a draft.
+DRAFTS = {
+    "dflash": random_block("dflash", **models.SHAPE, own=["lm_head"]),
+    "dspark": random_block("dspark", **models.SHAPE, is_causal=True, causal=True),
+}
+DRAFTS["dspark"].tensors["markov_head.markov_w2.weight"][4:] = 0
+TIE = 24 * torch.finfo(torch.float16).eps
+
+
+@pytest.fixture(scope="module")
+def engine(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("engines")
+    common = {"model": models.save(models.target(), folder / "target")}
+    common["worker_extension_cls"] = "tests.ascend.support.block_recorder.BlockRecorder"
+    jobs = {}
+    for method, draft in DRAFTS.items():
+        head = {"method": f"graph_{method}", "model": models.save(draft, folder / method), "num_speculative_tokens": K}
+        jobs[method] = common | {"speculative_config": head | {"speculator_options": {"strict": True}}}
+    jobs["dspark"]["tensor_parallel_size"] = min(2, NUM_DEVICES)
+    return run_engines(jobs, folder)
+
+
+@pytest.mark.parametrize("method", DRAFTS)
+def test_drafts_match_the_reference_and_stock(engine, method):
+    run, states, checked = engine(method), {}, Counter()
+    report, reference = run["ranks"][0], BlockReference(DRAFTS[method].to(torch.float16), models.target(), K)
+    assert (report["backend"], report["buckets"], report["operators"]) == ("acl", [1, 4], "FusedOperators")
+    assert {"chunked_prefill", "mixed_batch"} <= report["fallbacks"]
+    rejected = {row["rejected"] for step in report["steps"] if step["steady"] for row in step["rows"]}
+    assert K in rejected and (method == "dflash" or len(rejected) > 1)
+    assert [row["drafts"] for row in rows(run, -1)] == [row["drafts"] for row in rows(run)]
+    for row in rows(run):
+        history, text = states.setdefault(row["request"], []), run["texts"][row["request"]]
+        history[row["context"] :] = row["states"]
+        if row["drafts"] and len(history) < len(text):  # async scheduling runs a step past a request's end
+            scores = reference.scores(torch.stack(history), text[: len(history) + 1], row["drafts"][:-1])
+            best, second = scores.topk(2).values.T
+            assert (best - scores[range(K), row["drafts"]]).max() <= TIE
+            if (best - second).min() > TIE:
+                assert row["drafts"] == row["stock"]
+                checked[tuple(row["drafts"])] += 1
+    assert checked.total() >= 12 and len(checked) > 3
+
+
+@needs_stand_in
+@pytest.mark.parametrize("method", DRAFTS)
+def test_a_round_is_one_replay_and_fewer_launches_than_stocks(engine, method):
+    """The recorder also runs each of our proposals under forbid_host_sync."""
+    steady = [step for step in engine(method)["ranks"][0]["steps"] if step["steady"]]
+    assert len(steady) >= 5
+    for ours, stock in ((step["costs"], step["stock_costs"]) for step in steady):
+        assert ours.keys() == {"replays", "task updates", "eager cache writes", "eager launches", "launches"}
+        assert (ours["replays"], stock["replays"], stock["metadata builds"]) == (1, 1, 1)
+        assert ours["launches"] < stock["launches"]
+    ours, stock = max(step["costs"]["launches"] for step in steady), min(x["stock_costs"]["launches"] for x in steady)
+    print(f"{method}: {ours} launches, and stock {stock}")
+
+
+@pytest.mark.parametrize("method", DRAFTS)
+def test_the_target_builds_its_metadata_from_the_hosts_lengths_which_are_exact(engine, method):
+    for step in engine(method)["ranks"][0]["steps"]:
+        assert not step["target_waited"] and step["lengths"][0] == step["lengths"][1]
+
+
+@pytest.mark.skipif(HAS_NPU, reason="the device decides the attention backend")
+def test_dspark_is_not_read_by_the_hosts_lengths_where_the_runner_stops_syncing_them(engine):
+    assert engine("dspark")["ranks"][0]["readers_beside_glm_on_a5"] == 0
+    assert engine("dflash")["ranks"][0]["readers_beside_glm_on_a5"] > 0
+
+
+def full_size_round(method, k, operators, reader=BsndReader, device=DEVICE):
+    """Two of the five layers of the drafts for Qwen3-8B. The weights are never written, so they take no memory."""
+    hidden, mlp, vocab, dim, where = 4096, 12_288, 151_936, 128, WHERE | {"device": device}
+
+    def dense(rows, columns):
+        return Dense(torch.empty(rows, columns, **where))
+
+    ones, table = torch.ones(hidden, **where), VocabShard(dense(vocab, hidden), 0, vocab)
+    blocks = [
+        BlockWeights(
+            qkv_proj=dense(48 * dim, hidden),
+            o_proj=dense(hidden, 32 * dim),
+            gate_up_proj=dense(2 * mlp, hidden),
+            down_proj=dense(hidden, mlp),
+            **dict.fromkeys(["input_layernorm", "post_attention_layernorm"], ones),
+            **dict.fromkeys(["q_norm", "k_norm"], torch.ones(dim, **where)),
+        )
+        for _ in range(2)
+    ]
+    common = {"blocks": blocks, "embed_tokens": table, "lm_head": table, "norm": ones, "hidden_norm": ones, "eps": 1e-6}
+    common |= {"fc": dense(hidden, 5 * hidden), "states_width": 5 * hidden, "cos_sin": torch.empty(4096, dim, **where)}
+    common |= {"num_heads": 32, "mask_token_id": 151_669, "causal": [False, True]}
+    if method == "dflash":
+        head = DFlash(DFlashWeights(**common, mask_embedding=ones, attention_value_scale=0.5), operators)
+    else:
+        markov = {"markov_w1": dense(vocab, 256).weight, "markov_w2": dense(vocab, 256)}
+        head = DSpark(DSparkWeights(**common, **markov, sample_from_anchor=True), operators)
+    readers = [reader(*interleaved(333, BLOCK_SIZE, 8, dim, **where)) for _ in blocks]
+    return BlockRound(head, readers, k=k, max_num_reqs=8, max_blocks=32)
+
+
+# In BSND a call takes 256 heads, which is 8 rows of the block.
+@pytest.mark.parametrize(("method", "k", "calls"), [("dflash", 15, 4), ("dspark", 7, 2)])
+def test_the_round_is_one_static_ge_graph_that_reads_the_cache_in_place(method, k, calls, ge_graphs, tmp_path):  # noqa: F811
+    dispatcher = Dispatcher(full_size_round(method, k, AscendOperators()))
+    with until_the_device():
+        dummy_run(dispatcher, TorchairBackend("ge", tmp_path), [4], show_progress=False)
+
+    (graph,) = ge_graphs
+    ops, inputs = Counter(op.type for op in graph.op), [op for op in graph.op if op.type == "Data"]
+    assert all(size > 0 for op in inputs for size in shape_of(op)) and not ops["Shape"] and not ops["TensorMove"]
+    pages = {f"{op.name}:0" for op in inputs if shape_of(op)[:1] == [2 * 333 - 1]}
+    assert len(pages) == 4
+    assert [op.type for op in graph.op if pages & set(op.input)] == ["FusedInferAttentionScore"] * calls
+    (saved,) = tmp_path.rglob("compiled_module")
+    assert b".contiguous()" not in saved.read_bytes()
+
+
+@pytest.mark.parametrize(("method", "mode"), [("dflash", "ge"), ("dspark", "npugraph_ex")])
+def test_the_compiled_round_matches_the_reference(method, mode, tmp_path):
+    config = {"num_hidden_layers": 1, "head_dim": 64, "max_position_embeddings": BLOCK_SIZE + 32}
+    rig = {"device": DEVICE, "dtype": torch.float16, "block_size": BLOCK_SIZE, "allocate": interleaved}
+    simulation = block_simulation(method, 2, runnable(mode, tmp_path), [3], config=config, **unfused(), **rig)
+    with torch.compiler.set_stance("fail_on_recompile"):
+        matrix.block_boundaries(simulation)
+    assert simulation.rig.dispatcher.counts.replays[3] >= 4
+
+
+@needs_stand_in
+def test_huaweis_compiler_lowers_the_rounds_kernels(launches):  # noqa: F811
+    full_size_round("dflash", 15, **parts()).run_eagerly([100] * 8)
+    assert refusals(launches) == {(name, None) for name in ("unpack", "rotate", "attend")}

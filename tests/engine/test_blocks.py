@@ -1,0 +1,273 @@
+"""Block drafts inside real vLLM, against the reference and against the stock speculator."""
+
+import json
+import os
+from dataclasses import replace
+from functools import cache
+from unittest.mock import patch
+
+import pytest
+import torch
+
+from graph_proposer.cli import main
+from tests.engine import harness, models
+from tests.engine.harness import MAX_MODEL_LEN, K, engine, run_workload
+from tests.engine.live import live, text
+from tests.engine.test_sampling import PROBABILISTIC, sampled_run
+from tests.support.blocks import TARGET_LAYERS, BlockReference, in_speculators_format, random_block
+from tests.support.heads import Checkpoint
+
+# The interpreter computes both sides of a select, and numpy warns of the one that is not taken.
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:invalid value encountered")]
+
+TARGET, STRICT = models.target(), {"strict": True}
+SLIDING = {"layer_types": ["sliding_attention"] * 2, "sliding_window": 20, "use_sliding_window": True}
+REDUCED = {"draft_vocab_size": 150, "own": ("embed_tokens", "lm_head")}
+MASK_EMBEDDING = torch.randn(models.HIDDEN, generator=torch.Generator().manual_seed(0))
+# A name starts with the method.
+DRAFTS = {
+    "dflash": random_block("dflash"),
+    "dflash, speculators": random_block(
+        "dflash", **REDUCED, **SLIDING, dflash_config={"causal": True}, attention_bias=True, is_neox_style=False
+    ),
+    "dflash, mask file": random_block(
+        "dflash", **SLIDING, dflash_config={"causal": False, "attention_value_scale": 0.6, "sample_from_anchor": True}
+    ),
+    "dspark": random_block("dspark", architectures=["DSparkDraftModel"], logit_scale=0.5),
+    "dspark, speculators": random_block("dspark", **REDUCED, sample_from_anchor=False),
+}
+
+
+def method_of(name):
+    return name.partition(",")[0]
+
+
+@pytest.fixture(scope="module")
+def saved(tmp_path_factory):
+    folders = {}
+    for name, draft in DRAFTS.items():
+        folder = tmp_path_factory.mktemp("block")
+        folders[name] = models.save(in_speculators_format(draft) if "speculators" in name else draft, folder)
+        if "mask file" in name:
+            torch.save(MASK_EMBEDDING, folder / "mask_embedding.pt")
+    return folders
+
+
+def poison_the_cache_and_steer_acceptance(worker):
+    """A random draft is never accepted. So once its drafts are recorded, the target verifies others: the first 0 to k
+    are the tokens that it will choose, as the last token decides."""
+    runner = worker.model_runner
+    for layer in runner.kv_caches:
+        layer.fill_(torch.nan)
+    following = (TARGET.tensors["model.embed_tokens.weight"] @ TARGET.tensors["lm_head.weight"].T).argmax(1)
+    sample_tokens = runner.sample_tokens
+
+    @torch.inference_mode()
+    def steered(*args):
+        output = sample_tokens(*args)
+        token = last = runner.req_states.last_sampled_tokens[:, 0].clamp(0, models.VOCAB - 1)
+        for step in range(K):
+            token = following[token]
+            runner.req_states.draft_tokens[:, step] = token ^ (last % (K + 1) == step)
+        return output
+
+    runner.sample_tokens = steered
+
+
+def run_steered(target, draft, method, options=None, waves=None, **settings):
+    with engine(target, draft, method, STRICT | (options or {}), **settings) as llm:
+        llm.collective_rpc(poison_the_cache_and_steer_acceptance)
+        return run_workload(llm, waves)
+
+
+@pytest.fixture(scope="module")
+def shared(folders, saved):
+    return cache(lambda name, prefix="graph_": run_steered(folders["target"], saved[name], prefix + method_of(name)))
+
+
+def assert_matches_reference(run, name, tie=0.0):
+    reference = BlockReference(DRAFTS[name], TARGET, K, MASK_EMBEDDING if "mask file" in name else None)
+    with patch.object(harness, "Reference", lambda _: reference):
+        run.assert_matches_reference(None, tie)
+
+
+def assert_same_drafts(run, other):
+    """Where the block ends within the length limit. Past it stock cuts the block, and writes over its own context."""
+    ours, theirs = ({key: x for key, x in r.drafts().items() if len(key) + K <= MAX_MODEL_LEN} for r in (run, other))
+    both = ours.keys() & theirs.keys()
+    assert len(both) >= 0.9 * len(theirs) > 20
+    assert {key: ours[key] for key in both} == {key: theirs[key] for key in both}
+
+
+@pytest.mark.parametrize("name", DRAFTS)
+def test_drafts_equal_the_reference_and_stock(shared, name):
+    assert_matches_reference(shared(name), name)
+    assert_same_drafts(shared(name), shared(name, ""))
+
+
+@pytest.mark.parametrize("name", DRAFTS)
+def test_the_workload_reaches_rejections_chunks_cache_hits_and_the_limit(shared, name):
+    run = shared(name)
+    assert {proposal.num_rejected for proposal in run.report["proposals"]} == set(range(K + 1))
+    assert run.report["fallbacks"] >= {"mixed_batch", "chunked_prefill", "oversize_batch"}
+    assert run.cached_tokens >= 32 and max(map(len, run.drafts())) > MAX_MODEL_LEN - K
+
+
+def test_a_steady_round_is_one_replay_and_no_host_sync(shared):
+    """The recorder runs every propose of ours under forbid_host_sync."""
+    for name in ("dflash", "dspark"):
+        report = shared(name).report
+        fitting = [step for step in report["steps"] if step["steady"] and step["num_reqs"] <= 4]
+        assert len(fitting) > 3 and report["buckets"] == [1, 4]
+        assert all((step["replays"], step["fallbacks"]) == (1, 0) for step in fitting)
+
+
+def test_the_target_gives_the_outputs_of_the_layers_that_the_trainer_named(shared, folders):
+    from transformers import AutoModelForCausalLM
+
+    target = AutoModelForCausalLM.from_pretrained(folders["target"])
+    for name in DRAFTS:
+        run = shared(name)
+        first = run.report["proposals"][0]
+        tokens = run.texts[first.request_id.split("-")[0]][: len(first.states)]
+        with torch.no_grad():
+            outputs = target(torch.tensor([tokens]), output_hidden_states=True).hidden_states[1:]
+        torch.testing.assert_close(first.states, torch.cat([outputs[layer][0] for layer in TARGET_LAYERS], -1))
+
+
+@pytest.mark.parametrize("name", ["dflash, speculators", "dspark"])
+def test_preemption_with_a_token_budget_below_all_requests_blocks(folders, saved, name):
+    small = {"num_gpu_blocks_override": 8 if name == "dspark" else 30, "max_num_batched_tokens": 14}
+    small |= {"enable_prefix_caching": False, "scheduler_reserve_full_isl": False, "async_scheduling": False}
+    waves = [[(text(length, length), 36) for length in (12, 17, 20, 23)]]
+    run = run_steered(folders["target"], saved[name], f"graph_{method_of(name)}", {"backend": "eager"}, waves, **small)
+    proposals = run.report["proposals"]
+    starts = [[p.start for p in proposals if p.request_id == each] for each in {p.request_id for p in proposals}]
+    assert any(positions != sorted(positions) for positions in starts), "nothing was preempted"
+    assert_matches_reference(run, name)
+
+
+@pytest.mark.parametrize("name", ["dflash", "dspark, speculators"])
+def test_tensor_parallel_ranks_draft_as_one_rank_does(folders, saved, shared, name):
+    method = f"graph_{method_of(name)}"
+    run = run_steered(folders["target"], saved[name], method, {"buckets": [6]}, tensor_parallel_size=2)
+    assert all(rank["buckets"] == [6] for rank in run.ranks) and run.drafts(0) == run.drafts(1)
+    assert_same_drafts(run, shared(name, ""))
+
+
+def test_int8_on_inductor(folders, saved):
+    """Logits have a spread of about 1.5, so a wrong draft falls short by about 4."""
+    options = {"backend": "inductor", "buckets": [6], "quantization": "int8"}
+    run = run_steered(folders["target"], saved["dspark"], "graph_dspark", options)
+    assert run.report["buckets"] == [6]
+    assert_matches_reference(run, "dspark", tie=1.0)
+
+
+@pytest.mark.parametrize("name", ["dflash", "dspark, speculators"])
+def test_under_a_shortlist_each_draft_is_the_best_listed_token(folders, saved, tmp_path, name):
+    (path := tmp_path / "list.txt").write_text("".join(f"{token}\n" for token in range(0, models.VOCAB, 3)))
+    options = {"backend": "eager", "shortlist": str(path)}
+    run = run_steered(folders["target"], saved[name], f"graph_{method_of(name)}", options)
+    scores, unlisted = BlockReference.scores, torch.arange(models.VOCAB) % 3 > 0
+    with patch.object(BlockReference, "scores", lambda *args: scores(*args).masked_fill(unlisted, -torch.inf)):
+        assert_matches_reference(run, name)
+
+
+@pytest.mark.parametrize("name", ["dflash", "dspark, speculators"])
+def test_seeded_requests_get_stocks_drafts_and_text(folders, saved, name):
+    """Three requests in a bucket of four, so a padded row has the chance to overwrite another's logits."""
+    pair, method = (folders["target"], saved[name]), method_of(name)
+    ours = sampled_run(*pair, f"graph_{method}", STRICT | {"buckets": [4]}, PROBABILISTIC)
+    stock = sampled_run(*pair, method, None, PROBABILISTIC)
+    assert ours[:2] == stock[:2]
+    used = ours[2].flatten(1).any(1)  # stock's warm-up has written the other rows too
+    assert used.sum() == 3
+    torch.testing.assert_close(ours[2][used], stock[2][used], atol=1e-3, rtol=1e-3)
+
+
+def test_the_self_check_finds_a_round_that_differs_from_vllms_module(folders, saved, log):
+    from graph_proposer.serving.models import FAMILIES
+
+    faults = {
+        "the fresh keys": lambda weights: {"hidden_norm": weights.norm},
+        "attention": lambda weights: {"causal": [False, True]},
+        "queries": lambda weights: {"mask_token_id": 7},
+        "the fresh values": lambda weights: {"attention_value_scale": 0.9},
+        "drafts": lambda weights: {"markov_w2": weights.markov_w2._replace(weight=weights.markov_w2.weight.flip(0))},
+        "picked from": lambda weights: {"markov_w1": weights.markov_w1.flip(0)},
+    }
+    family = FAMILIES["Qwen3DSparkForCausalLM"]
+    with live(folders["target"], saved["dspark"], "graph_dspark", {"backend": "eager"}, dtype="bfloat16") as server:
+        assert server.state()[2] == "passed"
+        for stage, fault in faults.items():
+
+            def borrow(*args, fault=fault):
+                weights = family.borrow(*args)
+                return replace(weights, **fault(weights))
+
+            log.clear()
+            with patch.dict(FAMILIES, Qwen3DSparkForCausalLM=family._replace(borrow=borrow)):
+                server.set_up_again()
+            assert server.state()[:3] == ("stock", "self_check", "failed") and stage in log.text, stage
+
+
+def dflash2():
+    sizes = {"conv_kernel_size": 2, "conv_group_size": 16, "selector_rank": 8, "selector_top_k": 4}
+    config, tensors = random_block("dflash", architectures=["DFlash2DraftModel"], dflash_config=sizes)
+    shapes = {f"candidate_selector.{name}_codebook": (models.VOCAB, 8) for name in ("predecessor", "successor")}
+    shapes["candidate_selector.hidden_projection.weight"] = 8, models.HIDDEN
+    for name in (f"layers.{layer}.{part}_conv" for layer in range(2) for part in ("attention", "mlp")):
+        shapes |= {
+            f"{name}.base_kernel": (2, 2, models.HIDDEN),
+            f"{name}.kernel_projection.weight": (16, models.HIDDEN),
+        }
+    generator = torch.Generator().manual_seed(0)
+    return Checkpoint(config, tensors | {name: torch.randn(x, generator=generator) / 3 for name, x in shapes.items()})
+
+
+@pytest.mark.parametrize(
+    ("method", "draft", "speculative", "reason"),
+    [
+        ("dflash", dflash2(), {}, "drafts that need DFlash2Speculator"),
+        ("dspark", DRAFTS["dspark"], {"dspark_draft_topk": 8}, "dspark_draft_topk"),
+        (
+            "dflash",
+            random_block("dflash", **SLIDING | {"layer_types": ["sliding_attention", "full_attention"]}),
+            {},
+            "draft layers in several KV cache groups",
+        ),
+    ],
+    ids=["DFlash2", "top k", "mixed layers"],
+)
+def test_other_variants_draft_on_stock(folders, tmp_path, method, draft, speculative, reason):
+    pair, runs = (folders["target"], models.save(draft, tmp_path)), []
+    for prefix in ("graph_", ""):
+        with engine(*pair, prefix + method, speculative=speculative) as llm:
+            runs.append(run_workload(llm, [[([3, 1, 4, 1, 5], 4)]]))
+    assert runs[0].report["handed_over"] == reason
+    assert runs[0].drafts() == runs[1].drafts() and len(runs[0].drafts()) >= 3
+
+
+def test_the_options_are_those_of_the_class_that_stock_would_pick(folders, saved, tmp_path):
+    from vllm import EngineArgs
+
+    def configure(draft, **options):
+        speculative = {"method": "graph_dflash", "model": draft, "num_speculative_tokens": K} | options
+        return EngineArgs(
+            folders["target"], skip_tokenizer_init=True, speculative_config=speculative
+        ).create_engine_config()
+
+    xpress = models.save(random_block("dflash", architectures=["Qwen3XPressModel"]), tmp_path)
+    spec = configure(xpress, xpress_topc=4, speculator_options={"backend": "replay"}).speculative_config
+    assert type(spec.speculator_config).__name__ == "XPressSpeculatorConfig"
+    with pytest.raises(ValueError, match="xpress_topc is not supported with speculative method 'graph_dflash'"):
+        configure(saved["dflash"], xpress_topc=4)
+
+
+def test_the_benchmark_has_a_block_shape(tmp_path, monkeypatch):
+    for name in ("VLLM_LOGGING_LEVEL", "VLLM_NO_USAGE_STATS", "OMP_NUM_THREADS"):  # which it would set for good
+        monkeypatch.setenv(name, os.environ.get(name, "ERROR" if "LEVEL" in name else "1"))
+    arguments = "--shape dflash-tiny --backend replay --rounds 2 --batch 2 --context 20"
+    main(["bench", *arguments.split(), "--json", str(tmp_path / "report.json")])
+    (case,) = json.loads((tmp_path / "report.json").read_text())["cases"]
+    assert list(case["contenders"]) == ["stock dflash", "graph_dflash"] and case["floor_ms"] > 0

@@ -1,0 +1,72 @@
+"""A block draft on a rig, with no vLLM. Its layers lie side by side in the rig's one cache, as more KV heads."""
+
+import torch
+
+from graph_proposer.attention.gather import GatherReader
+from graph_proposer.dispatcher import Dispatcher
+from graph_proposer.draft.dflash import DFlash, DFlashWeights
+from graph_proposer.draft.dspark import DSpark, DSparkWeights
+from graph_proposer.draft.operators import Dense, Operators
+from graph_proposer.draft.sharding import VocabShard
+from graph_proposer.draft.weights import BlockWeights
+from graph_proposer.dummy_run import dummy_run
+from graph_proposer.rounds.block import BlockRound
+from tests.support.blocks import BlockReference, random_block
+from tests.support.heads import random_head, weights_of
+from tests.support.rig import MAX_NUM_REQS, Rig
+from tests.support.simulation import Simulation
+
+
+def _head(checkpoint, cos_sin, operators):
+    config, tensors = checkpoint
+    config = config | config.get("dflash_config", {})
+
+    def dense(prefix, *names):
+        return Dense(torch.cat([tensors[f"{prefix}{name}.weight"] for name in names or [""]]))
+
+    blocks = [
+        BlockWeights(
+            qkv_proj=dense(f"{layer}.self_attn.", "q_proj", "k_proj", "v_proj"),
+            o_proj=dense(f"{layer}.self_attn.o_proj"),
+            gate_up_proj=dense(f"{layer}.mlp.", "gate_proj", "up_proj"),
+            down_proj=dense(f"{layer}.mlp.down_proj"),
+            **{name: tensors[f"{layer}.{name}.weight"] for name in ("input_layernorm", "post_attention_layernorm")},
+            **{name: tensors[f"{layer}.self_attn.{name}.weight"] for name in ("q_norm", "k_norm")},
+            sliding_window=config.get("sliding_window"),
+        )
+        for layer in (f"layers.{index}" for index in range(config["num_hidden_layers"]))
+    ]
+    fields = {
+        **{name: VocabShard(dense(name), 0, len(dense(name).weight)) for name in ("embed_tokens", "lm_head")},
+        **{name: tensors[f"{name}.weight"] for name in ("norm", "hidden_norm")},
+        **{"blocks": blocks, "fc": dense("fc"), "d2t": tensors.get("d2t"), "cos_sin": cos_sin},
+        **{"eps": config["rms_norm_eps"], "num_heads": config["num_attention_heads"]},
+        "states_width": tensors["fc.weight"].shape[1],
+        "mask_token_id": config["mask_token_id"],
+        "causal": [config.get("causal", "sliding_window" in config)] * len(blocks),
+        "sample_from_anchor": config.get("sample_from_anchor", False),
+    }
+    if "markov_rank" not in config:
+        return DFlash(DFlashWeights(**fields), operators)
+    markov = {"markov_w1": tensors["markov_head.markov_w1.weight"], "markov_w2": dense("markov_head.markov_w2")}
+    return DSpark(DSparkWeights(**fields, **markov), operators)
+
+
+def block_simulation(
+    method, k, backend=None, buckets=(), *, config=None, reader=GatherReader, operators=None, host_slack=0, **settings
+):
+    """`settings` are the rig's."""
+    draft = random_block(method, own=("embed_tokens", "lm_head"), **config or {})
+    kv_heads, shape = draft.config["num_key_value_heads"], ("head_dim", "max_position_embeddings")
+    sizes = {name: draft.config[name] for name in shape}
+    rig = Rig(random_head(**sizes, num_key_value_heads=kv_heads * draft.config["num_hidden_layers"]), k, **settings)
+    draft = draft.to(rig.device, rig.dtype)
+    head = _head(draft, weights_of(rig.checkpoint).cos_sin, operators or Operators())
+    readers = [reader(*pair) for pair in zip(rig.keys.split(kv_heads, 2), rig.values.split(kv_heads, 2), strict=True)]
+    round = BlockRound(head, readers, k=k, max_num_reqs=MAX_NUM_REQS, max_blocks=rig.max_blocks, window=rig.window)
+    rig.dispatcher = Dispatcher(round)
+    if backend is not None:
+        dummy_run(rig.dispatcher, backend, buckets, show_progress=False)
+    simulation = Simulation(rig, host_slack=host_slack)
+    simulation.reference, simulation.states_width = BlockReference(draft, None, k), head.weights.states_width
+    return simulation
