@@ -35,6 +35,12 @@ IN_SETTINGS: dict[str, Callable[[Any], object]] = {
     ),
     "LoRA": lambda c: c.lora_config is not None,
     "latent attention (MLA)": lambda c: c.speculative_config.draft_model_config.use_mla,
+    # The cache would say so too, but `check` has none to ask.
+    "draft layers in several KV cache groups": lambda c: (
+        c.speculative_config.speculator_config.projects_context_kv
+        and len(set(getattr(c.speculative_config.draft_model_config.hf_config, "layer_types", None) or ())) > 1
+        and not c.scheduler_config.disable_hybrid_kv_cache_manager
+    ),
     # Such an engine only stores a block draft's context for another, and frees the rest of its weights.
     "prefill_context_kv_only": lambda c: c.speculative_config.prefill_context_kv_only,
     "dspark_draft_topk": lambda c: getattr(

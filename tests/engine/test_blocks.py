@@ -211,6 +211,17 @@ def test_the_self_check_finds_a_round_that_differs_from_vllms_module(folders, sa
             assert server.state()[:3] == ("stock", "self_check", "failed") and stage in log.text, stage
 
 
+def served(capsys, target, draft):
+    capsys.readouterr()
+    main(["check", "--json", target, draft])
+    verdict = json.loads(capsys.readouterr().out)["served"]
+    return verdict["by"], verdict["reason"]
+
+
+def test_check_foretells_the_graph(folders, saved, capsys):
+    assert {served(capsys, folders["target"], draft) for draft in saved.values()} == {("graph", None)}
+
+
 def dflash2():
     sizes = {"conv_kernel_size": 2, "conv_group_size": 16, "selector_rank": 8, "selector_top_k": 4}
     config, tensors = random_block("dflash", architectures=["DFlash2DraftModel"], dflash_config=sizes)
@@ -239,12 +250,14 @@ def dflash2():
     ],
     ids=["DFlash2", "top k", "mixed layers"],
 )
-def test_other_variants_draft_on_stock(folders, tmp_path, method, draft, speculative, reason):
+def test_other_variants_draft_on_stock(folders, tmp_path, capsys, method, draft, speculative, reason):
     pair, runs = (folders["target"], models.save(draft, tmp_path)), []
     for prefix in ("graph_", ""):
         with engine(*pair, prefix + method, speculative=speculative) as llm:
             runs.append(run_workload(llm, [[([3, 1, 4, 1, 5], 4)]]))
     assert runs[0].report["handed_over"] == reason
+    if not speculative:
+        assert served(capsys, *pair) == ("stock", reason)
     assert runs[0].drafts() == runs[1].drafts() and len(runs[0].drafts()) >= 3
 
 

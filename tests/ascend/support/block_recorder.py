@@ -7,14 +7,13 @@ from unittest import mock
 import torch
 
 from graph_proposer.capture.host_sync import forbid_host_sync
-from graph_proposer.serving.lifecycle import Lifecycle
+from graph_proposer.serving.drafters.graph import GraphDrafter
 from tests.ascend.support import launches
 from tests.ascend.support.recorder import _counting
 from tests.support.inside import attentions_of, dispatcher_of, hand_over_of, head_of, state_of
 
 # A server captures only the graphs that it will use. The worker imports this module before it captures any.
-_capture = Lifecycle.capture
-Lifecycle.capture = lambda lifecycle: _capture(lifecycle) or True
+GraphDrafter.stock_needs_graphs = True
 
 
 class BlockRecorder:
