@@ -137,7 +137,7 @@ def test_the_target_gives_the_outputs_of_the_layers_that_the_trainer_named(share
 
 @pytest.mark.parametrize("name", ["dflash, speculators", "dspark"])
 def test_preemption_with_a_token_budget_below_all_requests_blocks(folders, saved, name):
-    small = {"num_gpu_blocks_override": 8 if name == "dspark" else 30, "max_num_batched_tokens": 14}
+    small = {"num_gpu_blocks_override": 8 if name == "dspark" else 13, "max_num_batched_tokens": 14}
     small |= {"enable_prefix_caching": False, "scheduler_reserve_full_isl": False, "async_scheduling": False}
     waves = [[(text(length, length), 36) for length in (12, 17, 20, 23)]]
     run = run_steered(folders["target"], saved[name], f"graph_{method_of(name)}", {"backend": "eager"}, waves, **small)
