@@ -1,6 +1,6 @@
 """Two RMS norms whose results lie side by side, as a head takes its embedding and its hidden state."""
 
-# mypy: allow-untyped-defs, allow-untyped-decorators
+# mypy: allow-untyped-defs, allow-incomplete-defs, allow-untyped-decorators
 
 import triton
 import triton.language as tl

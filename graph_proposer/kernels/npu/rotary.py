@@ -1,6 +1,6 @@
 """From a projection's output to what attention takes: normed, rotated and contiguous."""
 
-# mypy: allow-untyped-defs, allow-untyped-decorators
+# mypy: allow-untyped-defs, allow-incomplete-defs, allow-untyped-decorators
 
 import triton
 import triton.language as tl

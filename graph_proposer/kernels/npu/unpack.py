@@ -1,6 +1,6 @@
 """The target's packed tokens, as one row a request. It is draft/fresh.py, a number at a time."""
 
-# mypy: allow-untyped-defs, allow-untyped-decorators
+# mypy: allow-untyped-defs, allow-incomplete-defs, allow-untyped-decorators
 
 import triton
 import triton.language as tl

@@ -1,6 +1,6 @@
 """A rank's work on either side of the sums that join a vocabulary split by tensor parallelism."""
 
-# mypy: allow-untyped-defs, allow-untyped-decorators
+# mypy: allow-untyped-defs, allow-incomplete-defs, allow-untyped-decorators
 
 import triton
 import triton.language as tl
