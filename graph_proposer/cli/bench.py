@@ -41,6 +41,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--window", type=_count)
     parser.add_argument("--shortlist", type=Path, help="also time an engine with this list; both are loaded at once")
     parser.add_argument("--lookup", action="store_true", help="also time lookup's search; only with --bare")
+    parser.add_argument("--update", action="store_true", help="also time an update of a --shape's weights; needs vLLM")
     parser.add_argument("--rounds", type=_count, default=21, help="turns for each contender")
     parser.add_argument("--bare", action="store_true", help="leave vLLM out even if it is installed")
     parser.add_argument("--json", type=Path, help="write the report here too")
@@ -57,6 +58,8 @@ def _check(args: argparse.Namespace) -> None:
         raise ValueError("A --shape has its own method. --method needs --model and --head.")
     if args.bare and (args.model or args.prefill or args.shortlist):
         raise ValueError("--model, --prefill and --shortlist need vLLM, and do not go with --bare.")
+    if args.update and (args.bare or args.model):
+        raise ValueError("--update needs vLLM and a --shape.")
     if args.lookup and not args.bare:
         raise ValueError("--lookup goes with --bare.")
     if args.shortlist and not args.shortlist.is_file():

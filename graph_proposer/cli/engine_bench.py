@@ -18,6 +18,7 @@ from vllm import LLM, SamplingParams
 from graph_proposer.cli.report import Case, Report
 from graph_proposer.cli.shapes import SHAPES, save_models
 from graph_proposer.cli.timing import Floor, Stopwatch, Timing
+from graph_proposer.cli.update_bench import time_update
 from graph_proposer.serving.lifecycle import HandedOver
 from graph_proposer.swap import swapped
 
@@ -159,3 +160,5 @@ def bench_engine(args: argparse.Namespace, report: Report) -> None:
             report.cases.append(Case(f"batch {num_reqs}, context {context}", timings, floor_ms))
         if args.prefill:
             report.cases.append(Case(f"prefill of {args.prefill}", race(1, args.prefill, prefill=True)[0], None))
+        if args.update:
+            report.cases.append(time_update(speculator, stopwatch, args.rounds))

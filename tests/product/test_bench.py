@@ -30,7 +30,8 @@ def test_with_only_torch_it_compares_backends(tmp_path):
 @pytest.mark.slow
 def test_in_the_engine_it_compares_with_stock(tmp_path):
     (tmp_path / "ids.txt").write_text("0\n2\n4\n")
-    _, report = bench(tmp_path, "--prefill", "50", "--shortlist", tmp_path / "ids.txt")
+    _, report = bench(tmp_path, "--prefill", "50", "--shortlist", tmp_path / "ids.txt", "--update")
+    assert list(report["cases"].pop()["contenders"]) == ["load_weights", "our refresh"]
     assert [case["name"] for case in report["cases"]] == ["batch 1, context 20", "batch 3, context 20", "prefill of 50"]
     contenders = ["stock eagle3", "graph_eagle3", "with the shortlist"]
     assert all(list(case["contenders"]) == contenders for case in report["cases"])
@@ -55,6 +56,7 @@ def test_the_report_does_its_sums_and_keeps_names_as_text(tmp_path):
     [
         (["--batch", "0"], "not a positive whole number"),
         (["--head", "h"], "go together"),
+        (["--update", "--bare"], "needs vLLM and a --shape"),
         (["--max-model-len", "100"], "must be at least 216"),
         (["--chart", "chart.txt"], "ends in .svg or .png"),
         (["--json", "absent/report.json"], "a folder that exists"),
