@@ -7,17 +7,12 @@ from pathlib import Path
 
 import torch
 
+from graph_proposer.cli.arguments import check_chart, check_output, count
 from graph_proposer.cli.bare_bench import bench_bare
 from graph_proposer.cli.block_shapes import BLOCK_SHAPES, with_block_models
 from graph_proposer.cli.report import Report
 from graph_proposer.cli.shapes import SHAPES
 from graph_proposer.methods import METHODS, PREFIX
-
-
-def _count(text: str) -> int:
-    if not text.isdecimal() or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a positive whole number")
-    return int(text)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -31,18 +26,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--stored", choices=["bfloat16", "float32"], default="bfloat16", help="a --shape's checkpoint")
     parser.add_argument("--dtype", choices=["bfloat16", "float16", "float32"], help="default: bfloat16 where native")
-    parser.add_argument("-k", type=_count, default=3, help="draft tokens a round")
-    parser.add_argument("--batch", type=_count, nargs="+", default=[1, 8], help="batch sizes; each gets a graph")
-    parser.add_argument("--context", type=_count, nargs="+", default=[200], help="context lengths")
-    parser.add_argument("--prefill", type=_count, help="also time a prompt of this many tokens; needs vLLM")
-    parser.add_argument("--max-model-len", type=_count, nargs="+", help="several only with --bare")
+    parser.add_argument("-k", type=count, default=3, help="draft tokens a round")
+    parser.add_argument("--batch", type=count, nargs="+", default=[1, 8], help="batch sizes; each gets a graph")
+    parser.add_argument("--context", type=count, nargs="+", default=[200], help="context lengths")
+    parser.add_argument("--prefill", type=count, help="also time a prompt of this many tokens; needs vLLM")
+    parser.add_argument("--max-model-len", type=count, nargs="+", help="several only with --bare")
     parser.add_argument("--backend", nargs="+", default=["auto"], help="several only with --bare, which adds eager")
     parser.add_argument("--quantization", choices=["int8"])
-    parser.add_argument("--window", type=_count)
+    parser.add_argument("--window", type=count)
     parser.add_argument("--shortlist", type=Path, help="also time an engine with this list; both are loaded at once")
     parser.add_argument("--lookup", action="store_true", help="also time lookup's search; only with --bare")
     parser.add_argument("--update", action="store_true", help="also time an update of a --shape's weights; needs vLLM")
-    parser.add_argument("--rounds", type=_count, default=21, help="turns for each contender")
+    parser.add_argument("--rounds", type=count, default=21, help="turns for each contender")
     parser.add_argument("--bare", action="store_true", help="leave vLLM out even if it is installed")
     parser.add_argument("--json", type=Path, help="write the report here too")
     parser.add_argument("--chart", type=Path, help="draw it here, as .svg or .png; needs matplotlib")
@@ -68,11 +63,8 @@ def _check(args: argparse.Namespace) -> None:
         raise ValueError("An engine has one --backend and one --max-model-len. Add --bare to compare several.")
     if min(args.max_model_len) < _length_needed(args):
         raise ValueError(f"--max-model-len must be at least {_length_needed(args)} for these contexts.")
-    if args.chart and (args.chart.suffix.lower() not in (".svg", ".png") or find_spec("matplotlib") is None):
-        raise ValueError("--chart needs a name that ends in .svg or .png, and matplotlib installed.")
-    for path in filter(None, (args.json, args.chart)):
-        if not path.parent.is_dir() or path.is_dir():
-            raise ValueError(f"Cannot write {str(path)!r}: name a file in a folder that exists.")
+    check_chart(args.chart)
+    check_output(args.json)
 
 
 def _length_needed(args: argparse.Namespace) -> int:

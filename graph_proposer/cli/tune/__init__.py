@@ -5,29 +5,24 @@ import os
 from importlib.util import find_spec
 from pathlib import Path
 
+from graph_proposer.cli.arguments import check_chart, count
 from graph_proposer.cli.check import ask_vllm, check_files, load_vllm, quietly
 from graph_proposer.cli.vllm_flags import ServeLine, add_pair_arguments, keeping_stdout_clean
 
 USUAL_K = 6  # which suits an MTP head of two or three modules too
 
 
-def _count(text: str) -> int:
-    if not text.isdecimal() or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a positive whole number")
-    return int(text)
-
-
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.set_defaults(run=run)
     add_pair_arguments(parser)
     parser.add_argument("--prompts", type=Path, required=True, metavar="FILE", help="text, JSONL or ShareGPT")
-    parser.add_argument("--num-prompts", type=_count, default=64, help="how many to take, spread over the file")
-    parser.add_argument("--max-tokens", type=_count, default=256, help="the longest answer")
+    parser.add_argument("--num-prompts", type=count, default=64, help="how many to take, spread over the file")
+    parser.add_argument("--max-tokens", type=count, default=256, help="the longest answer")
     parser.add_argument("--temperature", type=float, help="default: the server's, for a request that sets none")
     parser.add_argument("--raw", action="store_true", help="do not apply the chat template")
-    parser.add_argument("-k", type=_count, help=f"the largest to try; default: num_speculative_tokens, or {USUAL_K}")
-    parser.add_argument("--batch", type=_count, nargs="+", help="batch sizes; default: 1, 4, 16 ... --max-num-seqs")
-    parser.add_argument("--turns", type=_count, default=5, help="timings of each k at each batch size")
+    parser.add_argument("-k", type=count, help=f"the largest to try; default: num_speculative_tokens, or {USUAL_K}")
+    parser.add_argument("--batch", type=count, nargs="+", help="batch sizes; default: 1, 4, 16 ... --max-num-seqs")
+    parser.add_argument("--turns", type=count, default=5, help="timings of each k at each batch size")
     parser.add_argument("--json", action="store_true", help="print the report as JSON")
     parser.add_argument("--chart", type=Path, help="also draw it here, as .svg or .png; needs matplotlib")
 
@@ -35,10 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     if find_spec("vllm") is None:
         raise ValueError("tune runs the model, and so needs vLLM.")
-    if args.chart and (args.chart.suffix.lower() not in (".svg", ".png") or find_spec("matplotlib") is None):
-        raise ValueError("--chart needs a name that ends in .svg or .png, and matplotlib installed.")
-    if args.chart and not args.chart.parent.is_dir():
-        raise ValueError(f"Cannot write {str(args.chart)!r}: name a file in a folder that exists.")
+    check_chart(args.chart)
     from graph_proposer.cli.tune.prompts import read_prompts
 
     prompts = read_prompts(args.prompts, args.num_prompts)
