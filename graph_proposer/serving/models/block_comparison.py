@@ -22,6 +22,7 @@ from graph_proposer.selfcheck.rounding import (
     Shake,
     first_fault,
     least_tolerance,
+    needs_measuring,
     relative_error,
     widened,
 )
@@ -90,7 +91,7 @@ def _compare(
     ours = {stage: torch.cat([run.stages[stage] for run in runs]) for stage in runs[0].stages}
     expected = _expect(module, runs, ours, written, lambda x: x)
     errors = errors_of(ours, expected)
-    if judge.ranks.any(first_fault(errors) is not None):
+    if judge.ranks.any(needs_measuring(errors)):
         shake = Shake(dtype)
         shaken = (_expect(module, runs, ours, written, shake) for _ in range(SHAKEN_RUNS))
         errors = widened(errors, (errors_of(each, expected) for each in shaken))
