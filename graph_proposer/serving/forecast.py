@@ -66,13 +66,18 @@ def _describe(vllm_config: Any, *, is_wrapped: bool) -> Description:
     # An MTP head's layer types are the target's, and none of them applies to it.
     kinds = (spec.method != "mtp" and config.get("layer_types")) or ["full_attention"]
     windows = {config.get("sliding_window") if kind == "sliding_attention" else None for kind in kinds}
-    rope = config.get("rope_parameters") or {}
+    rope, is_ordinary = config.get("rope_parameters") or {}, config.get("is_causal", True)
+    if spec.speculator_config.projects_context_kv:  # a block draft, whose round also serves attention both ways
+        block = config.get("dflash_config") or {}
+        is_ordinary = not block.get("attention_sink_bias", config.get("add_swa_attention_sink_bias"))
+        slides = block.get("use_swa") or "sliding_attention" in kinds
+        windows = {block.get("swa_window_size", config.get("sliding_window")) if slides else None}
     return Description(
         shards={vllm_config.parallel_config.tensor_parallel_size},
         cache_dtypes={kv_cache_dtype_str_to_dtype(spec.kv_cache_dtype or cache.cache_dtype, vllm_config.model_config)},
         sliding_windows={size for window in windows if (size := window or cache.sliding_window)},
         has_experts=any(map(config.get, _EXPERT_COUNTS)),
-        has_ordinary_attention=config.get("is_causal", True),
+        has_ordinary_attention=is_ordinary,
         has_rotary_table=rope.get("rope_type") != ("dynamic" if is_wrapped else "longrope"),
         has_swiglu=config.get("hidden_act", "silu") in ("silu", "swish"),
         has_layer_scales=bool(config.get("layer_scale")),

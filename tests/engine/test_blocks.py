@@ -26,7 +26,7 @@ REDUCED = {"draft_vocab_size": 150, "own": ("embed_tokens", "lm_head")}
 MASK_EMBEDDING = torch.randn(models.HIDDEN, generator=torch.Generator().manual_seed(0))
 # A name starts with the method.
 DRAFTS = {
-    "dflash": random_block("dflash"),
+    "dflash": random_block("dflash", is_causal=False),
     "dflash, speculators": random_block(
         "dflash", **REDUCED, **SLIDING, dflash_config={"causal": True}, attention_bias=True, is_neox_style=False
     ),
@@ -222,6 +222,11 @@ def test_check_foretells_the_graph(folders, saved, capsys):
     assert {served(capsys, folders["target"], draft) for draft in saved.values()} == {("graph", None)}
 
 
+def test_check_foretells_the_hand_over_of_sinks(folders, tmp_path, capsys):
+    draft = models.save(random_block("dflash", dflash_config={"attention_sink_bias": True}), tmp_path)
+    assert served(capsys, folders["target"], draft) == ("stock", "this kind of attention")
+
+
 def dflash2():
     sizes = {"conv_kernel_size": 2, "conv_group_size": 16, "selector_rank": 8, "selector_top_k": 4}
     config, tensors = random_block("dflash", architectures=["DFlash2DraftModel"], dflash_config=sizes)
@@ -247,8 +252,14 @@ def dflash2():
             {},
             "draft layers in several KV cache groups",
         ),
+        (
+            "dflash",
+            random_block("dflash", dflash_config={"use_swa": True, "swa_window_size": 4}),
+            {},
+            "a sliding window below 2k + 2",
+        ),
     ],
-    ids=["DFlash2", "top k", "mixed layers"],
+    ids=["DFlash2", "top k", "mixed layers", "short window"],
 )
 def test_other_variants_draft_on_stock(folders, tmp_path, capsys, method, draft, speculative, reason):
     pair, runs = (folders["target"], models.save(draft, tmp_path)), []
