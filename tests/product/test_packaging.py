@@ -48,7 +48,17 @@ def test_an_installed_copy_serves(source, workers, tmp_path):
     assert not (packages / "capture").exists()
     (metadata,) = packages.glob("graph_proposer-*/METADATA")
     needs = {line.split(": ")[1] for line in metadata.read_text().splitlines() if line.startswith("Requires-Dist")}
-    vllm_needs_too = {"huggingface_hub", "numpy", "packaging", "safetensors", "torch", "tqdm", "transformers"}
+    vllm_needs_too = {
+        "huggingface_hub",
+        "numpy",
+        "packaging",
+        "pydantic",
+        "safetensors",
+        "tokenizers",
+        "torch",
+        "tqdm",
+        "transformers",
+    }
     assert {need for need in needs if "extra" not in need} == vllm_needs_too
 
     head, target = models.save(random_head(), tmp_path / "head"), models.save(models.target(), tmp_path / "target")
