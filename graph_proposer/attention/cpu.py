@@ -1,4 +1,4 @@
-"""The CPU's reader: a C++ kernel that walks each request's blocks in place."""
+"""The CPU's reader: C++ kernels that walk each request's blocks in place."""
 
 from torch import Tensor
 
@@ -9,7 +9,8 @@ from graph_proposer.kernels.cpu import cpu_kernels
 
 
 class CpuReader(GatherReader):
-    """Writes as the portable reader does."""
+    def write(self, key: Tensor, value: Tensor, slots: Tensor) -> None:
+        cpu_kernels().write_cache(self.keys, self.values, key, value, slots)
 
     def open(self, context: Context) -> Read:
         kernel = cpu_kernels().paged_attention

@@ -12,11 +12,10 @@ MAX_INT8_INPUTS = (2**31 - 1) // 127**2  # so that no sum overflows int32
 
 
 def quantize_rows(x: Tensor) -> tuple[Tensor, Tensor]:
-    """[rows, width] -> int8, padded to whole words, and a scale [rows, 1]. No row depends on another."""
+    """[rows, width] -> int8, and a scale [rows, 1]. No row depends on another."""
     x = x.float()
     scale = x.abs().amax(-1, keepdim=True).clamp(min=1e-30) / 127
-    quantized = (x / scale).round().to(torch.int8)
-    return (F.pad(quantized, (0, -x.shape[1] % 4)) if x.shape[1] % 4 else quantized), scale
+    return (x / scale).round().to(torch.int8), scale
 
 
 class PackedLinear:
@@ -33,8 +32,10 @@ class PackedLinear:
         # room for any weights. Heads are published in 16 bits, so bfloat16 often loses nothing. Then only the first
         # half is used, which halves what a step reads, and the flag says so.
         stored = torch.int8 if int8 else torch.bfloat16 if dense.weight.dtype == torch.bfloat16 else torch.float32
-        (panel, group), inputs, a_word = cpu_kernels().layout(), dense.weight.shape[1], 4 if int8 else 1
-        shape = -(-self._columns // group) * group // panel, -(-inputs // a_word), panel * a_word
+        panel, group, bfloat16_a_word = cpu_kernels().layout()
+        self._a_word: int = {torch.int8: 4, torch.bfloat16: bfloat16_a_word}.get(stored, 1)  # inputs
+        depth = -(-dense.weight.shape[1] // self._a_word)
+        shape = -(-self._columns // group) * group // panel, depth, panel * self._a_word
         self.panels = torch.empty(shape, dtype=stored, device="cpu")  # as kernels/linear.h describes them
         self.is_narrow = torch.zeros(1, dtype=torch.bool, device="cpu")
         self._scales = torch.empty(self._columns, dtype=torch.float32, device="cpu") if int8 else None
@@ -65,7 +66,10 @@ class PackedLinear:
 
     def _rows(self, x: Tensor) -> tuple[Tensor, Tensor | None]:
         rows = x.flatten(0, -2)
-        return (rows.float(), None) if self._scales is None else quantize_rows(rows)
+        rows, scale = (rows, None) if self._scales is None else quantize_rows(rows)
+        if missing := -rows.shape[1] % self._a_word:
+            rows = F.pad(rows, (0, missing))
+        return rows.to(self.panels.dtype if self._a_word > 1 else torch.float32), scale
 
 
 class CpuOperators(Operators):

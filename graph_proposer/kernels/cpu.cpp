@@ -23,25 +23,32 @@ T* data(const Tensor& tensor) {
   return static_cast<T*>(tensor.data_ptr());
 }
 
+// The steps of the depth in one word of panels of this type. With several, the input has that type too.
+int64_t steps_a_word(ScalarType type) {
+  return type == ScalarType::Char ? Int8Row::STEPS : type == ScalarType::BFloat16 ? Bfloat16Row::STEPS : 1;
+}
+
 // Returns a function that every thread of a team calls with its sink. `scales` has a factor for each column.
 auto product(const Tensor& x, const Tensor& panels, const Tensor& is_narrow, const std::optional<Tensor>& scales, int64_t columns) {
+  const ScalarType type = panels.scalar_type();
+  const int64_t rows = x.size(0), depth = panels.size(1), steps = steps_a_word(type);
   // float32 panels may hold bfloat16 in their first half, so that new values never change a tensor's type.
-  const ScalarType format = *data<bool>(is_narrow) ? ScalarType::BFloat16 : panels.scalar_type();
-  const bool is_int8 = format == ScalarType::Char;
-  const int64_t rows = x.size(0), depth = panels.size(1);
-  STD_TORCH_CHECK(x.scalar_type() == (is_int8 ? format : ScalarType::Float) && x.size(1) == depth * (is_int8 ? 4 : 1) &&
+  const bool narrow = *data<bool>(is_narrow);
+  STD_TORCH_CHECK(x.scalar_type() == (steps > 1 ? type : ScalarType::Float) && x.size(1) == depth * steps &&
                   columns <= panels.size(0) * PANEL, "the input does not fit the weights");
   return [=, input = x.data_ptr(), weights = panels.data_ptr(), factors = scales ? data<float>(*scales) : nullptr](auto sink) {
     const auto scaled = [&](int64_t row, int64_t column, float* values, int64_t count) {
       for (int64_t j = 0; factors && j < count; ++j) values[j] *= factors[column + j];
       sink(row, column, values, count);
     };
-    if (is_int8)
+    if (type == ScalarType::Char)
       multiply(input, rows, static_cast<Int8Row*>(weights), depth, columns, scaled);
-    else if (format == ScalarType::Float)
-      multiply(input, rows, static_cast<WideRow*>(weights), depth, columns, scaled);
-    else
+    else if (type == ScalarType::BFloat16)
+      multiply(input, rows, static_cast<Bfloat16Row*>(weights), depth, columns, scaled);
+    else if (narrow)
       multiply(input, rows, static_cast<NarrowRow*>(weights), depth, columns, scaled);
+    else
+      multiply(input, rows, static_cast<WideRow*>(weights), depth, columns, scaled);
   };
 }
 
@@ -75,8 +82,10 @@ std::tuple<Tensor, Tensor> linear_max(Tensor x, Tensor panels, Tensor is_narrow,
   Tensor scores = new_empty(x, {rows}, ScalarType::Float), indices = new_empty(x, {rows}, ScalarType::Long);
   for (int64_t row = 0; row < rows; ++row) {
     auto best = found[row];
-    for (int64_t thread = 1; thread < threads; ++thread)
-      if (found[thread * rows + row].first > best.first) best = found[thread * rows + row];
+    for (int64_t thread = 1; thread < threads; ++thread) {
+      const auto other = found[thread * rows + row];
+      if (other.first > best.first || (other.first == best.first && other.second < best.second)) best = other;
+    }
     std::tie(data<float>(scores)[row], data<int64_t>(indices)[row]) = best;
   }
   return {scores, indices};
@@ -87,6 +96,7 @@ bool pack_as(const Tensor& weight, const Tensor& panels, const std::optional<Ten
   const Matrix<Scalar> matrix{data<Scalar>(weight), weight.size(0), weight.size(1)};
   uint32_t* out = data<uint32_t>(panels);
   if (scales) return matrix.pack_int8(out, panels.size(0), get_num_threads(), data<float>(*scales)), false;
+  if (steps_a_word(panels.scalar_type()) == 2) return matrix.pack_pairs(out, panels.size(0), get_num_threads()), true;
   if (matrix.pack_narrow(out, panels.size(0), get_num_threads())) return true;
   return matrix.pack_wide(out, panels.size(0), get_num_threads()), false;
 }
@@ -97,7 +107,7 @@ bool pack(Tensor weight, Tensor panels, std::optional<Tensor> scales) {
   const bool is_narrow = type == ScalarType::BFloat16;
   const ScalarType format = scales ? ScalarType::Char : is_narrow ? type : ScalarType::Float;
   STD_TORCH_CHECK((is_narrow || type == ScalarType::Float || type == ScalarType::Half) && panels.scalar_type() == format &&
-                  panels.size(1) == (scales ? (weight.size(1) + 3) / 4 : weight.size(1)) &&
+                  panels.size(1) == (weight.size(1) + steps_a_word(format) - 1) / steps_a_word(format) &&
                   weight.size(0) <= panels.size(0) * PANEL, "the panels do not fit the weights");
   const auto run = is_narrow                   ? pack_as<torch::headeronly::BFloat16>
                    : type == ScalarType::Float ? pack_as<float>
@@ -140,16 +150,40 @@ std::tuple<Tensor, Tensor> paged_attention(Tensor query, Tensor keys, Tensor val
   return {out, lse};
 }
 
-std::tuple<int64_t, int64_t> layout() { return {PANEL, GROUP}; }
+// cache[slots] = rows, but for slots below 0.
+void write_rows(const Tensor& cache, const Tensor& rows, const Tensor& slots) {
+  const int64_t block_size = cache.size(1), heads = cache.size(2), dim = cache.size(3), size = cache.element_size();
+  const int64_t count = slots.size(0), end = cache.size(0) * block_size;
+  const int64_t by_block = cache.stride(0), by_position = cache.stride(1), by_head = cache.stride(2);
+  const bool is_wide = slots.scalar_type() == ScalarType::Long;
+  STD_TORCH_CHECK(rows.scalar_type() == cache.scalar_type() && rows.numel() == count * heads * dim && cache.stride(3) == 1 &&
+                  (is_wide || slots.scalar_type() == ScalarType::Int), "the rows do not fit the cache");
+  char *to = data<char>(cache), *from = data<char>(rows);
+  for (int64_t row = 0; row < count; ++row) {
+    const int64_t slot = is_wide ? data<int64_t>(slots)[row] : data<int32_t>(slots)[row];
+    STD_TORCH_CHECK(slot < end, "a slot lies past the cache");
+    for (int64_t head = 0; slot >= 0 && head < heads; ++head)
+      std::memcpy(to + (slot / block_size * by_block + slot % block_size * by_position + head * by_head) * size,
+                  from + (row * heads + head) * dim * size, dim * size);
+  }
+}
+
+void write_cache(Tensor keys, Tensor values, Tensor key, Tensor value, Tensor slots) {
+  slots = contiguous(slots);
+  write_rows(keys, contiguous(key), slots), write_rows(values, contiguous(value), slots);
+}
+
+std::tuple<int64_t, int64_t, int64_t> layout() { return {PANEL, GROUP, Bfloat16Row::STEPS}; }
 
 }  // namespace
 
 STABLE_TORCH_LIBRARY(graph_proposer, library) {
-  library.def("layout() -> (int, int)");
+  library.def("layout() -> (int, int, int)");
   library.def("pack(Tensor weight, Tensor(a!) panels, Tensor(b!)? scales) -> bool");
   library.def("linear(Tensor x, Tensor panels, Tensor is_narrow, Tensor? scales, int columns) -> Tensor");
   library.def("linear_max(Tensor x, Tensor panels, Tensor is_narrow, Tensor? scales, int columns) -> (Tensor, Tensor)");
   library.def("paged_attention(Tensor query, Tensor keys, Tensor values, Tensor table, Tensor lengths) -> (Tensor, Tensor)");
+  library.def("write_cache(Tensor(a!) keys, Tensor(b!) values, Tensor key, Tensor value, Tensor slots) -> ()");
 }
 
 STABLE_TORCH_LIBRARY_IMPL(graph_proposer, CompositeExplicitAutograd, library) { library.impl("layout", TORCH_BOX(&layout)); }
@@ -159,4 +193,5 @@ STABLE_TORCH_LIBRARY_IMPL(graph_proposer, CPU, library) {
   library.impl("linear", TORCH_BOX(&linear));
   library.impl("linear_max", TORCH_BOX(&linear_max));
   library.impl("paged_attention", TORCH_BOX(&paged_attention));
+  library.impl("write_cache", TORCH_BOX(&write_cache));
 }

@@ -51,7 +51,7 @@ def cpu_kernels() -> Any:
 
 
 def _linear(x: Tensor, panels: Tensor, is_narrow: Tensor, scales: Tensor | None, columns: int) -> Tensor:
-    # x: [rows, in], int8 for int8 panels and otherwise float32; scales: [columns] float32
+    # x: [rows, in], in the panels' type if a word of them holds several inputs, else float32; scales: [columns] float32
     return x.new_empty(x.shape[0], columns, dtype=torch.float32)
 
 

@@ -8,6 +8,7 @@
 #include <array>
 #include <cstdint>
 #include <cstring>
+#include <type_traits>
 #include <utility>
 #if defined(__AVX2__)
 #include <immintrin.h>
@@ -35,6 +36,7 @@ typedef int32_t Ints __attribute__((vector_size(4 * LANES), aligned(4), may_alia
 
 // One row of a panel, in each format. A row of the input starts its sums at `start`.
 struct FloatMaths {
+  static constexpr int STEPS = 1;  // of the depth, in one word of the input
   using Input = float;
   using Vector = Floats;
   static float start(const float*, int64_t) { return 0; }
@@ -48,7 +50,25 @@ struct NarrowRow : FloatMaths {  // bfloat16: a word holds column j and, above i
   Words pairs;
   void load(Floats& a, Floats& b) const { a = (Floats)(pairs << 16), b = (Floats)(pairs & 0xffff0000u); }
 };
+// For a model in bfloat16. One instruction multiplies two steps of the depth, and on AMD's cores (only they have SSE4A)
+// it costs what one step in float32 does. Intel's have not been measured.
+#if defined(__AVX512BF16__) && defined(__SSE4A__)
+struct Bfloat16Row {  // a word holds two steps, in the input too
+  static constexpr int STEPS = 2;
+  using Input = int32_t;
+  using Vector = Floats;
+  Floats low, high;
+  void load(Floats& a, Floats& b) const { a = low, b = high; }
+  static int32_t start(const int32_t*, int64_t) { return 0; }
+  static Floats add_product(Floats sum, int32_t x, Floats weights) {
+    return _mm512_dpbf16_ps(sum, (__m512bh)weights, (__m512bh)_mm512_set1_epi32(x));
+  }
+};
+#else
+using Bfloat16Row = NarrowRow;
+#endif
 struct Int8Row {  // a word holds four steps of the depth, in the input too. Nothing is -128, so no pair overflows
+  static constexpr int STEPS = 4;
   using Input = int32_t;
   using Vector = Ints;
   Ints low, high;
@@ -102,11 +122,12 @@ struct Inputs {
 template <int ROWS, int PANELS, typename Row>
 void tile(Inputs<Row> inputs, const Row* weights, float* out, const char* ahead, int64_t step) {
   const auto [x, starts, depth] = inputs;
+  using Scalar = std::remove_reference_t<decltype(typename Row::Vector{}[0])>;
   typename Row::Vector sums[ROWS][2 * PANELS];
 #pragma GCC unroll 8
   for (int r = 0; r < ROWS; ++r)
 #pragma GCC unroll 8
-    for (int v = 0; v < 2 * PANELS; ++v) sums[r][v] = typename Row::Vector{} + starts[r];
+    for (int v = 0; v < 2 * PANELS; ++v) sums[r][v] = typename Row::Vector{} + Scalar(starts[r]);
   for (int64_t k = 0; k < depth; ++k, ahead += step) {
 #pragma GCC unroll 4
     for (int p = 0; p < PANELS; ++p) {
@@ -156,8 +177,8 @@ void multiply_group(Inputs<Row> inputs, int rows, const Row* weights, float* out
     in_tiles<TILE_PANELS>(std::make_integer_sequence<int, TILE_ROWS>(), inputs, rows, weights, out);
 }
 
-// Hands each stretch of the product to sink(row, column, values, count). Call it from every thread of a team: each
-// takes one run of columns, in ascending order.
+// Hands each stretch of the product to sink(row, column, values, count). Call it from every thread of a team. Each
+// takes runs of columns in ascending order, and ever shorter ones, so that a faster core ends up with more.
 template <typename Row, typename Sink>
 void multiply(const void* input, int64_t rows, const Row* weights, int64_t depth, int64_t columns, Sink sink) {
   const auto* x = static_cast<const typename Row::Input*>(input);
@@ -166,7 +187,7 @@ void multiply(const void* input, int64_t rows, const Row* weights, int64_t depth
     const int count = std::min<int64_t>(BLOCK_ROWS, rows - first);
     typename Row::Input starts[BLOCK_ROWS];
     for (int r = 0; r < count; ++r) starts[r] = Row::start(x + (first + r) * depth, depth);
-#pragma omp for schedule(static) nowait
+#pragma omp for schedule(monotonic : guided) nowait
     for (int64_t column = 0; column < columns; column += GROUP) {
       multiply_group<Row>({x + first * depth, starts, depth}, count, weights + column / PANEL * depth, out);
       for (int r = 0; r < count; ++r) sink(first + r, column, out + r * GROUP, std::min<int64_t>(GROUP, columns - column));

@@ -62,6 +62,19 @@ struct Matrix {
       });
   }
 
+  // bfloat16 as it is, two steps of the depth a word.
+  void pack_pairs(uint32_t* out, int64_t panels, int threads) const {
+    const int64_t depth = (inputs + 1) / 2;
+#pragma omp parallel for num_threads(threads)
+    for (int64_t panel = 0; panel < panels; ++panel)
+      transpose_into<PANEL>(out + panel * depth * PANEL, depth, [&](int j, int64_t start, int64_t count, uint32_t* words) {
+        const int64_t column = panel * PANEL + j;
+        if (column >= columns) return (void)std::fill_n(words, count, 0);
+        words[count - 1] = 0;  // an odd number of inputs fills only half of it
+        std::memcpy(words, values + column * inputs + 2 * start, 2 * std::min(2 * count, inputs - 2 * start));
+      });
+  }
+
   // With one scale a column, as quantize_rows in draft/cpu_operators.py does for the input.
   void pack_int8(uint32_t* out, int64_t panels, int threads, float* scales) const {
     constexpr float ROUND = 0x1.8p23f;  // adding it rounds to an integer, which then stands in the lowest bits

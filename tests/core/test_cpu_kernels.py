@@ -5,6 +5,7 @@ import torch
 import torch.nn.functional as F
 
 from graph_proposer.attention.cpu import CpuReader
+from graph_proposer.attention.gather import GatherReader
 from graph_proposer.draft.cpu_operators import MAX_INT8_INPUTS, CpuOperators, quantize_rows
 from graph_proposer.draft.operators import Dense
 from tests.support.readers import READER_CASES, assert_reads_as_gathering_does
@@ -23,7 +24,7 @@ def two_threads():
 
 def dequantized(x):
     quantized, scale = quantize_rows(x)
-    return quantized[:, : x.shape[1]] * scale
+    return quantized * scale
 
 
 @pytest.mark.parametrize("rows", [1, 2, 3, 4, 5, 6, 7, 8, 9, 13, 96, 97, 200])
@@ -41,6 +42,15 @@ def test_linear_and_its_maximum(stored, shape, rows):
     assert (linear.panels.dtype == torch.int8) == (stored == torch.int8)
     torch.testing.assert_close(linear(x), expected + bias, atol=1e-4, rtol=1e-4)
     torch.testing.assert_close(operators.linear_max(Dense(weight))(x), tuple(expected.max(-1)), atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("rows", [1, 4, 8, 13, 97])
+@pytest.mark.parametrize("shape", [(1, 5), (130, 37), (333, 513), (64, 512)], ids=str)
+def test_a_model_in_bfloat16_rounds_only_the_result(shape, rows):
+    weight, x = torch.randn(shape).bfloat16(), torch.randn(rows, shape[1]).bfloat16()
+    operators, exact = CpuOperators(), F.linear(x.float(), weight.float())
+    torch.testing.assert_close(operators.linear(Dense(weight))(x).float(), exact, atol=1e-4, rtol=2**-8)
+    torch.testing.assert_close(operators.linear_max(Dense(weight))(x), tuple(exact.max(-1)), atol=1e-4, rtol=1e-4)
 
 
 def test_int8_stays_within_a_percent_or_two():
@@ -65,6 +75,27 @@ def test_the_maximum_takes_the_first_of_equals_and_survives_nan(int8):
     x = torch.tensor([[1.0, 1.0], [-1.0, -1.0], [torch.nan, 1.0]])
     _, index = CpuOperators(int8=int8).linear_max(Dense(torch.ones(300, 2)))(x)
     assert index.tolist() == [0, 0, 0]  # padding columns score 0, which would win the second row
+
+
+def test_the_first_of_equals_wins_whichever_thread_meets_it():
+    weight = torch.zeros(100_000, 64)
+    weight[60_000:] = 1  # past the first run of columns, so in the runs of both threads
+    best = CpuOperators().linear_max(Dense(weight))
+    assert {int(best(torch.ones(1, 64))[1]) for _ in range(50)} == {60_000}
+
+
+@pytest.mark.parametrize("slot_type", [torch.int32, torch.int64])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_write_changes_its_slots_alone(dtype, slot_type):
+    cache = torch.randn(5, 3, 4, 2, 8).to(dtype)  # [blocks, kv_heads, block_size, keys and values, dim]
+    expected, slots = cache.clone(), torch.tensor([19, -1, 4, 9], dtype=slot_type)
+    key, value = torch.randn(4, 3, 16).to(dtype).chunk(2, -1)
+    reader = CpuReader(*cache.transpose(1, 2).unbind(3))
+    reader.write(key, value, slots)
+    GatherReader(*expected.transpose(1, 2).unbind(3)).write(key[slots > 0], value[slots > 0], slots[slots > 0])
+    assert cache.equal(expected)
+    with pytest.raises(RuntimeError, match="past the cache"):
+        reader.write(key, value, slots + 1)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
