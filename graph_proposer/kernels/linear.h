@@ -14,25 +14,23 @@
 #include <immintrin.h>
 #endif
 
+#include "vectors.h"
+
 // A tile keeps its sums, two a row and panel, in registers beside the weights and an input. AVX-512 has 32, which fit
 // eight rows of one panel or six of two. AVX has 16, which fit six rows of one.
 // Weights are fetched NEAR bytes ahead, about what memory delivers during its own latency, into cache level 4 - LOCALITY.
 #if defined(__AVX512BW__)
-constexpr int LANES = 16, ONE_PASS_ROWS = 8, TILE_PANELS = 2, NEAR = 2048, LOCALITY = 3;
+constexpr int ONE_PASS_ROWS = 8, TILE_PANELS = 2, NEAR = 2048, LOCALITY = 3;
 #elif defined(__AVX__)
-constexpr int LANES = 8, ONE_PASS_ROWS = 6, TILE_PANELS = 1, NEAR = 1024, LOCALITY = 2;
+constexpr int ONE_PASS_ROWS = 6, TILE_PANELS = 1, NEAR = 1024, LOCALITY = 2;
 #else
-constexpr int LANES = 4, ONE_PASS_ROWS = 6, TILE_PANELS = 1, NEAR = 1024, LOCALITY = 2;
+constexpr int ONE_PASS_ROWS = 6, TILE_PANELS = 1, NEAR = 1024, LOCALITY = 2;
 #endif
 constexpr int TILE_ROWS = 6;
 constexpr int PANEL = 2 * LANES;         // columns
 constexpr int PANELS_PER_GROUP = 4;      // a thread's unit of work
 constexpr int GROUP = PANELS_PER_GROUP * PANEL;
 constexpr int BLOCK_ROWS = 16 * TILE_ROWS;
-
-typedef float Floats __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
-typedef uint32_t Words __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
-typedef int32_t Ints __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
 
 // One row of a panel, in each format. A row of the input starts its sums at `start`.
 struct FloatMaths {

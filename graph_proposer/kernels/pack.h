@@ -77,7 +77,6 @@ struct Matrix {
 
   // With one scale a column, as quantize_rows in draft/cpu_operators.py does for the input.
   void pack_int8(uint32_t* out, int64_t panels, int threads, float* scales) const {
-    constexpr float ROUND = 0x1.8p23f;  // adding it rounds to an integer, which then stands in the lowest bits
     const int64_t depth = (inputs + 3) / 4;
 #pragma omp parallel for num_threads(threads)
     for (int64_t panel = 0; panel < panels; ++panel) {

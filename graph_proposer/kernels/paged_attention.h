@@ -4,7 +4,10 @@
 #include <algorithm>
 #include <cmath>
 #include <cstdint>
+#include <numeric>
 #include <vector>
+
+#include "vectors.h"
 
 constexpr float HIDDEN = -1e30f;  // as in attention/reader.py
 
@@ -15,59 +18,79 @@ struct Pages {
   const int32_t* table;
   int64_t block_size, block_stride, position_stride, dim;
 
-  // Widens `count` positions from `start` on into rows[count, dim].
-  void load(int64_t start, int count, float* rows) const {
-    for (int p = 0; p < count; ++p) {
-      const int64_t position = start + p;
-      const Scalar* from = base + table[position / block_size] * block_stride + position % block_size * position_stride;
-#pragma omp simd
-      for (int64_t d = 0; d < dim; ++d) rows[p * dim + d] = from[d];
+  const Scalar* at(int64_t position) const {
+    return base + table[position / block_size] * block_stride + position % block_size * position_stride;
+  }
+
+  // Widens the next LANES positions below `length` into a piece, and fetches the ones after them. A piece is
+  // [width / LANES, positions, LANES], so that the vectors which are used together lie together.
+  void load(int64_t start, int64_t length, float* piece) const {
+    for (int64_t position = start; position < std::min(length, start + LANES); ++position, piece += LANES) {
+      const Scalar *from = at(position), *later = at(std::min(length - 1, position + LANES));
+      const int64_t whole = dim / LANES * LANES;
+      for (int64_t d = 0; d < whole; d += LANES) {
+        __builtin_prefetch(later + d);
+#pragma omp simd simdlen(LANES)
+        for (int j = 0; j < LANES; ++j) piece[d * LANES + j] = from[d + j];
+      }
+      std::copy(from + whole, from + dim, piece + whole * LANES);
     }
   }
 };
 
-// queries and out are [count, dim], lse is [count]. Goes through the context in pieces that stay in the L1 cache,
-// and rescales its running sums whenever a piece raises the largest score.
+// A query [width] times each row of a piece.
+inline Floats scores_of(const float* query, const Floats* keys, int64_t width) {
+  Floats sums[LANES] = {};
+  for (int64_t d = 0; d < width; d += LANES, keys += LANES)
+#pragma GCC unroll 16
+    for (int p = 0; p < LANES; ++p) sums[p] += *(const Floats*)(query + d) * keys[p];
+  return sums_of_runs<LANES>((const float*)sums);
+}
+
+// sum[width] = shrink * sum + the rows of a piece, weighted
+inline void add_values(float* sum, float shrink, const float* weights, const Floats* values, int64_t width) {
+  for (int64_t d = 0; d < width; d += LANES, values += LANES) {
+    Floats parts[2] = {shrink * *(Floats*)(sum + d)};  // two, so that an addition need not wait for the last
+#pragma GCC unroll 16
+    for (int p = 0; p < LANES; ++p) parts[p % 2] += weights[p] * values[p];
+    *(Floats*)(sum + d) = parts[0] + parts[1];
+  }
+}
+
+// queries and out are [count, dim], lse is [count]. Goes through the context in pieces of one position a lane, which
+// stay in the L1 cache, and rescales its running sums whenever a piece raises the largest score.
 template <typename Scalar>
 void attend(const float* queries, int64_t count, const Pages<Scalar>& keys, const Pages<Scalar>& values, int64_t length,
             float* out, float* lse) {
-  constexpr int PIECE = 16, AT_ONCE = 4;  // positions; several at once share each load of the query or of the sum
-  const int64_t dim = keys.dim;
+  const int64_t dim = keys.dim, width = (dim + LANES - 1) / LANES * LANES;  // rows are padded with zeros
+  std::vector<float> scratch((2 * LANES + 2 * count) * width + (2 * LANES + 2) * count + LANES);
+  float* key = scratch.data() + -reinterpret_cast<uintptr_t>(scratch.data()) / sizeof(float) % LANES;  // aligned
+  float *value = key + LANES * width, *query = value + LANES * width, *sum = query + count * width;
+  float *totals = sum + count * width, *weights = totals + count * LANES, *largest = weights + count * LANES;
+  float* shrink = largest + count;
   const float scale = 1 / std::sqrt(float(dim));
-  std::vector<float> key(PIECE * dim), value(PIECE * dim), largest(count, HIDDEN), total(count);
-  std::fill_n(out, count * dim, 0.f);
-  for (int64_t start = 0; start < length; start += PIECE) {
-    const int live = std::min<int64_t>(PIECE, length - start);  // rows past it hold zeros or an earlier piece
-    keys.load(start, live, key.data());
-    values.load(start, live, value.data());
+  for (int64_t q = 0; q < count; ++q) std::copy_n(queries + q * dim, dim, query + q * width), largest[q] = HIDDEN;
+
+  Ints lanes;
+  for (int p = 0; p < LANES; ++p) lanes[p] = p;
+  for (int64_t start = 0; start < length; start += LANES) {
+    const Ints is_live = lanes < int32_t(length - start);  // the other rows hold zeros or an earlier piece
+    keys.load(start, length, key), values.load(start, length, value);
+    // Three short loops, so that the CPU can overlap one query's steps with the next one's.
+    for (int64_t q = 0; q < count; ++q)
+      ((Floats*)weights)[q] = is_live ? scores_of(query + q * width, (Floats*)key, width) * scale : HIDDEN;
     for (int64_t q = 0; q < count; ++q) {
-      const float* query = queries + q * dim;
-      float *sum = out + q * dim, weights[PIECE] = {};
-      for (int p = 0; p < live; p += AT_ONCE) {
-        const float* k = &key[p * dim];
-        float a = 0, b = 0, c = 0, e = 0;
-#pragma omp simd reduction(+ : a, b, c, e)
-        for (int64_t d = 0; d < dim; ++d)
-          a += query[d] * k[d], b += query[d] * k[dim + d], c += query[d] * k[2 * dim + d], e += query[d] * k[3 * dim + d];
-        weights[p] = a * scale, weights[p + 1] = b * scale, weights[p + 2] = c * scale, weights[p + 3] = e * scale;
-      }
-      const float best = *std::max_element(weights, weights + live);
-      if (best > largest[q]) {
-        const float shrink = std::exp(largest[q] - best);
-        largest[q] = best, total[q] *= shrink;
-        for (int64_t d = 0; d < dim; ++d) sum[d] *= shrink;
-      }
-      for (int p = 0; p < PIECE; ++p) total[q] += weights[p] = p < live ? std::exp(weights[p] - largest[q]) : 0;
-      for (int p = 0; p < live; p += AT_ONCE) {
-        const float *v = &value[p * dim], a = weights[p], b = weights[p + 1], c = weights[p + 2], e = weights[p + 3];
-#pragma omp simd
-        for (int64_t d = 0; d < dim; ++d) sum[d] += a * v[d] + b * v[dim + d] + c * v[2 * dim + d] + e * v[3 * dim + d];
-      }
+      float best = largest[q];
+      for (int p = 0; p < LANES; ++p) best = std::max(best, weights[q * LANES + p]);
+      shrink[q] = best > largest[q] ? std::exp(largest[q] - best) : 1, largest[q] = best;
+      Floats &weight = ((Floats*)weights)[q], &total = ((Floats*)totals)[q];
+      weight = exp_of_negative(weight - best), total = shrink[q] * total + weight;
     }
+    for (int64_t q = 0; q < count; ++q) add_values(sum + q * width, shrink[q], weights + q * LANES, (Floats*)value, width);
   }
   for (int64_t q = 0; q < count; ++q) {
-    lse[q] = length ? largest[q] + std::log(total[q]) : HIDDEN;
-    const float share = length ? 1 / total[q] : 0;
-    for (int64_t d = 0; d < dim; ++d) out[q * dim + d] *= share;
+    const float total = std::reduce(totals + q * LANES, totals + (q + 1) * LANES), share = length ? 1 / total : 0;
+    lse[q] = length ? largest[q] + std::log(total) : HIDDEN;
+    for (int64_t d = 0; d < dim; ++d) out[q * dim + d] = share * sum[q * width + d];
   }
 }
