@@ -169,7 +169,7 @@ template <typename Row>
 void multiply_group(Inputs<Row> inputs, int rows, const Row* weights, float* out) {
   if (rows == 1)  // one row has too few sums to keep the multipliers busy, so it takes all the panels
     tile<1, PANELS_PER_GROUP>(inputs, weights, out, (const char*)weights + NEAR, sizeof(Row));
-  else if (rows <= ONE_PASS_ROWS)
+  else if (rows <= ONE_PASS_ROWS || Row::STEPS == 2)  // with half the arithmetic, fewer passes win
     in_tiles<1>(std::make_integer_sequence<int, ONE_PASS_ROWS>(), inputs, rows, weights, out);
   else
     in_tiles<TILE_PANELS>(std::make_integer_sequence<int, TILE_ROWS>(), inputs, rows, weights, out);
