@@ -14,6 +14,15 @@ def layer_ids(pair: Pair, key: str, value: Any) -> list[int]:
     return []
 
 
+def check_order(pair: Pair, layers: list[int]) -> None:
+    if layers != sorted(layers):
+        pair.report.fault(
+            "aux_order",
+            f"The auxiliary layers are listed as {layers}, but vLLM joins them in ascending order.",
+            "List them in ascending order. If training joined them as listed, also reorder the column blocks of fc.",
+        )
+
+
 def _chosen(pair: Pair) -> tuple[list[int], str | None]:
     """The ids that vLLM takes from the config, and the key that it finds them under."""
     head = pair.head
@@ -54,12 +63,8 @@ def check_aux_layers(pair: Pair, *, counts_top_level: bool) -> int:
             f"The auxiliary layers {layers} give {len(set(layers))} states, but vLLM builds the head for {expected}.",
             f'If it was trained on these, set "num_aux_hidden_states" to {len(chosen)}.' if is_uncounted else name_them,
         )
-    elif chosen != sorted(chosen):
-        report.warn(
-            "aux_order",
-            f"The auxiliary layers are listed as {chosen}, but vLLM joins them in ascending order.",
-            "If training joined them as listed, reorder the column blocks of fc.",
-        )
+    else:
+        check_order(pair, chosen)
 
     # Trainers that nest the list mostly count a layer's output, which is one below vLLM's id.
     as_outputs = [layer + 1 for layer in nested]

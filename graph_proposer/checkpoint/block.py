@@ -1,16 +1,19 @@
 """Block drafts: DFlash and DSpark."""
 
-from graph_proposer.checkpoint.aux_layers import layer_ids
+from graph_proposer.checkpoint.aux_layers import check_order, layer_ids
 from graph_proposer.checkpoint.config import Config
 from graph_proposer.checkpoint.eagle import check_sharing
 from graph_proposer.checkpoint.layout import Layout, attention, compare, linear, mlp, norms
 from graph_proposer.checkpoint.pair import Pair
+from graph_proposer.checkpoint.report import some
 from graph_proposer.checkpoint.vocabulary import check_vocabulary
 
 # Those whose tensors we know, under the names that vLLM loads them by.
 ARCHITECTURES = {"DFlashDraftModel", "Qwen3DSparkModel", "Qwen3OmniDSparkModel"}
 # No draft depends on these. The confidence head serves adaptive verification, and a sink's bias goes to stock.
 _NOT_COMPARED = "t2d", "d2t", "confidence_head.", "attention_sink_bias"
+_DFLASH2_KEYS = "conv_kernel_size", "conv_group_size", "selector_rank", "selector_top_k"
+_ROWS = {True: "every row drafts, the anchor's too", False: "the masks' rows draft, and not the anchor's"}
 
 
 def check_block_draft(pair: Pair) -> None:
@@ -18,6 +21,9 @@ def check_block_draft(pair: Pair) -> None:
     is_renamed = head.architecture == "DSparkDraftModel" and head.get("model_type") == "qwen3"
     if head.architecture not in ARCHITECTURES and not is_renamed:
         pair.tensors = {}  # they may be a whole target's
+        _check_dflash2(pair)
+        if pair.report.family == "dflash":  # all its variants lay their block out alike
+            _check_block(pair)
         return pair.unknown_architecture(head.architecture)
 
     pair.tensors = {name.replace("midlayer.", "layers.0."): tensor for name, tensor in pair.tensors.items()}
@@ -27,6 +33,7 @@ def check_block_draft(pair: Pair) -> None:
     layout = check_sharing(pair, draft_size) | norms("", ["norm", "hidden_norm"], hidden)
     check_vocabulary(pair, draft_size)
     states = _check_aux_layers(pair)
+    _check_mask(pair)
     _check_block(pair)
     pair.describe_rope(shares_positions=False)
     pair.describe_memory({name: x for name, x in pair.tensors.items() if name != "t2d"}, head.num_layers)
@@ -42,7 +49,7 @@ def check_block_draft(pair: Pair) -> None:
         layout |= linear("markov_head.markov_w1", head.vocab_size, rank)
         layout |= linear("markov_head.markov_w2", draft_size, rank)
     tensors = {name: x for name, x in pair.tensors.items() if not any(part in name for part in _NOT_COMPARED)}
-    compare(pair.report, layout, tensors, quantized=pair.quantized)
+    compare(pair, layout, tensors)
 
 
 def _setting(head: Config, key: str) -> object:
@@ -80,29 +87,68 @@ def _check_aux_layers(pair: Pair) -> int:
         report.fault("aux_layers", message, f"Use a draft that was trained for this target. Or: {name_them}")
     elif len(set(layers)) < len(layers):
         report.fault("aux_layers", f"The auxiliary layers {layers} repeat, and the target gives each once.", name_them)
-    elif layers != sorted(layers):
-        message = f"The auxiliary layers are listed as {layers}, but vLLM joins them in ascending order."
-        report.warn("aux_order", message, "If training joined them as listed, reorder the column blocks of fc.")
+    else:
+        check_order(pair, layers)
     return len(layers)
 
 
-def _check_block(pair: Pair) -> None:
-    report, head, is_dspark = pair.report, pair.head, pair.report.family == "dspark"
-    mask = _setting(head, "mask_token_id")
-    if type(mask) is not int or not 0 <= mask < head.vocab_size:
-        message = f"The draft's mask_token_id is {mask!r}, and its token ids end at {head.vocab_size - 1}."
-        report.fault("missing_setting", message, 'Set "mask_token_id" to the token that filled its blocks in training.')
+def _check_dflash2(pair: Pair) -> None:
+    head = pair.head
+    if head.architecture == "DFlash2DraftModel" or head.raw.get("speculators_model_type") == "dflash2":
+        is_speculators = "speculators_model_type" in head.raw
+        given, place = (head.raw, "the config") if is_speculators else (head.section("dflash_config"), "dflash_config")
+        if absent := [key for key in _DFLASH2_KEYS if given.get(key) is None]:
+            message = f"The draft lacks {some(absent)} in {place}, and vLLM has no defaults for DFlash2."
+            pair.report.fault("missing_setting", message, "Add the values that it was trained with.")
 
-    # For DSpark vLLM reads the top of the config alone.
-    from_anchor = bool(head.get("sample_from_anchor", True) if is_dspark else _setting(head, "sample_from_anchor"))
-    rows = "every row drafts, the anchor's too" if from_anchor else "the masks' rows draft, and not the anchor's"
+
+def _check_mask(pair: Pair) -> None:
+    mask, size = _setting(pair.head, "mask_token_id"), pair.head.vocab_size
+    if type(mask) is not int or not 0 <= mask < size:
+        message = f"The draft's mask_token_id is {mask!r}, and its token ids end at {size - 1}."
+        cure = 'Set "mask_token_id" to the token that filled its blocks in training.'
+        pair.report.fault("missing_setting", message, cure)
+
+
+def _check_block(pair: Pair) -> None:
+    report, head, from_anchor = pair.report, pair.head, _samples_from_anchor(pair)
     size = head.raw.get("block_size", _setting(head, "block_size"))
     trained_k = size - (not from_anchor) if type(size) is int else None
-    summary = rows + (f"; trained for num_speculative_tokens {trained_k}" if trained_k else "")
+    summary = _ROWS[from_anchor] + (f"; trained for num_speculative_tokens {trained_k}" if trained_k else "")
+    mask = _setting(head, "mask_token_id")
     report.fact("block", summary, sample_from_anchor=from_anchor, trained_k=trained_k, mask_token_id=mask)
-    if is_dspark and not head.is_written("sample_from_anchor"):
+    if trained_k and pair.k and pair.k != trained_k:
         report.warn(
-            "ambiguous_setting",
-            f"The config has no sample_from_anchor at its top, so {rows}. With the wrong layout few drafts pass.",
-            f'If the draft was trained the other way, set "sample_from_anchor" to {str(not from_anchor).lower()}.',
+            "untrained_k",
+            f"The draft was trained for {trained_k} tokens a round and is to run with {pair.k}. Where a block's rows "
+            "see each other, that can change every draft and cost much acceptance.",
+            f'Set "num_speculative_tokens" to {trained_k}.',
         )
+
+
+def _samples_from_anchor(pair: Pair) -> bool:
+    """With the wrong answer almost no draft is accepted."""
+    head, key, is_dspark = pair.head, "sample_from_anchor", pair.report.family == "dspark"
+    written = head.raw or head.values
+    bonus = written.get("dspark_bonus_anchor") if is_dspark else None
+    claims = {
+        f'"{key}"': written.get(key),
+        f'"{key}" in dflash_config': Config(head.name, written).section("dflash_config").get(key),
+        '"dspark_bonus_anchor"': None if bonus is None else not bonus,
+    }
+    claims = {place: bool(value) for place, value in claims.items() if value is not None}
+    # For DSpark vLLM reads the top of the config alone.
+    used = bool(head.get(key, True)) if is_dspark else any(claims.values())
+    if len(set(claims.values())) > 1:
+        message = f"{' and '.join(claims)} disagree on whether the anchor's row drafts."
+        pair.report.fault("ambiguous_setting", message, f'Keep only "{key}", with the value that it was trained with.')
+    elif claims and used not in claims.values():
+        pair.override("ignored_setting", f"vLLM ignores {' and '.join(claims)}", key, not used)
+        return not used
+    elif is_dspark and not claims:  # DeepSeek's own drafts have no such key and work, so this cannot be refused
+        pair.report.warn(
+            "ambiguous_setting",
+            f"The config has no {key}, so {_ROWS[used]}. With the wrong layout few drafts pass.",
+            f'If the draft was trained the other way, set "{key}" to {str(not used).lower()}.',
+        )
+    return used

@@ -7,6 +7,7 @@ from pkgutil import resolve_name
 from graph_proposer.checkpoint import mtp
 from graph_proposer.checkpoint.config import Config
 from graph_proposer.checkpoint.family import block_family, evident_families, likely_family, may_be_mtp
+from graph_proposer.checkpoint.limits import PastLimit
 from graph_proposer.checkpoint.pair import Pair
 from graph_proposer.checkpoint.report import Report, cause
 from graph_proposer.checkpoint.source import Source
@@ -16,7 +17,10 @@ from graph_proposer.methods import METHODS, PREFIX
 
 _SCAN_BYTES = 4 * 2**30
 # Some quantizers, Ascend's among them, describe their work outside config.json.
-_QUANTIZER_FILES = {"quant_model_description.json", "hf_quant_config.json", "quantize_config.json"}
+_ASCENDS_FILE = "quant_model_description.json"
+_QUANTIZER_FILES = {_ASCENDS_FILE, "hf_quant_config.json", "quantize_config.json"}
+_IN_SETTINGS = "unsupported", "ignored_setting", "ambiguous_setting", "aux_order"  # faults that no weights could cure
+_FROM_AN_ODD_CONFIG = ValueError, TypeError, LookupError, AttributeError, ArithmeticError, re.error
 
 
 def check(target: Source, head: Source | None = None, family: str | None = None) -> Report:
@@ -32,9 +36,10 @@ def check(target: Source, head: Source | None = None, family: str | None = None)
         inspect(Pair(report, target_config, head_config, head, target), scan_bytes=_SCAN_BYTES)
     except ConnectionError as error:
         report.fault("unreadable", str(error), "Check the network and your token, or name a local copy.")
-    except (ValueError, OSError, re.error) as error:
+    except (ValueError, OSError) as error:
         cure = "Name a folder or Hugging Face model with a sound config.json, or correct that file."
         report.fault("unreadable", str(error), cure)
+        report.is_past_a_limit = isinstance(error, PastLimit)
     return report
 
 
@@ -47,7 +52,28 @@ def _verifier(source: Source) -> str | None:
 
 
 def inspect(pair: Pair, *, scan_bytes: int) -> None:
-    """Fills in `pair.report`."""
+    """Fills in `pair.report`. Raises only where another try may go otherwise, as when a file cannot be read."""
+    report = pair.report
+    try:
+        _inspect(pair, scan_bytes)
+    except _FROM_AN_ODD_CONFIG as error:  # vLLM may still load it, so what was found up to here counts
+        if not pair.is_known and not isinstance(error, PastLimit):
+            report.warn("not_inspected", cause(error), "Watch the acceptance rate when you first serve it.")
+        else:
+            report.is_past_a_limit = isinstance(error, PastLimit)
+            stops = report.is_past_a_limit or not pair.has_a_class
+            report.fault("unreadable", str(error), "Correct that in the checkpoint.", stops_start_up=stops)
+
+    for problem in report.problems:
+        is_certain = problem.code in ("wrong_method", "unreadable", "missing_setting")
+        is_certain |= problem.code == "wrong_width" and report.family == "eagle3"  # whichever class loads the head
+        if not pair.is_known:  # our rules may not be the ones that apply
+            problem.stops_start_up &= is_certain or problem.code == "unlisted_layers"
+        elif pair.head_files is None:
+            problem.stops_start_up &= is_certain or problem.code in _IN_SETTINGS
+
+
+def _inspect(pair: Pair, scan_bytes: int) -> None:
     report, head, files = pair.report, pair.head, pair.head_files
     if (algorithm := head.raw.get("speculators_model_type", "eagle3")) != "eagle3" and not block_family(head):
         message = f"This is a speculators checkpoint of type {algorithm!r}, which graph-proposer does not serve."
@@ -55,8 +81,9 @@ def inspect(pair: Pair, *, scan_bytes: int) -> None:
 
     weights = _open(pair, files) if files else None
     pair.tensors, pair.is_read = weights.tensors if weights else {}, weights is not None
-    is_described = bool(files and weights and _QUANTIZER_FILES.intersection(files.sizes))
-    pair.quantized |= is_described or bool(head.get("quantization_config") or head.get("compression_config"))
+    described = _QUANTIZER_FILES.intersection(files.sizes if files and weights else ())
+    pair.quantized |= bool(described or head.get("quantization_config") or head.get("compression_config"))
+    pair.is_quantized_for_ascend = _ASCENDS_FILE in described
 
     evident = _families(pair)
     family = report.family = report.family or (evident[0] if evident else likely_family(head))
@@ -68,13 +95,6 @@ def inspect(pair: Pair, *, scan_bytes: int) -> None:
     resolve_name(METHODS[family].check)(pair)
     if pair.tensors:
         check_finite(report, pair.tensors, scan_bytes)
-
-    for problem in report.problems:
-        is_certain = problem.code == "wrong_width" and family == "eagle3"  # whichever class loads the head
-        if not pair.is_known:  # our rules may not be the ones that apply
-            problem.stops_start_up &= is_certain or problem.code == "unlisted_layers"
-        elif files is None:
-            problem.stops_start_up &= is_certain or problem.code == "ignored_setting"
 
 
 def _open(pair: Pair, source: Source) -> Weights | None:

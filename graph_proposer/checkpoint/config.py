@@ -4,7 +4,7 @@ import copy
 from dataclasses import dataclass, field
 from typing import Any
 
-from graph_proposer.checkpoint.limits import MAX_NUMBER, check_counts
+from graph_proposer.checkpoint.limits import MAX_NUMBER, PastLimit, check_counts
 from graph_proposer.checkpoint.report import cause
 
 # vLLM takes these from the top of a speculators config, with these defaults, over whatever the layer's config says.
@@ -52,7 +52,7 @@ class Config:
         if type(value) is not int or value < 1:
             raise ValueError(f"The config of {self.name!r} needs a positive whole number for {key!r}, not {value!r}.")
         if value > MAX_NUMBER:
-            raise ValueError(f"The config of {self.name!r} has {key!r} of {value}, and the limit is {MAX_NUMBER}.")
+            raise PastLimit(f"The config of {self.name!r} has {key!r} of {value}, and the limit is {MAX_NUMBER}.")
         return value
 
     def section(self, key: str) -> dict[str, Any]:

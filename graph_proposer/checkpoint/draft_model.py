@@ -36,7 +36,7 @@ def check_draft_model(pair: Pair) -> None:
         layout |= linear("lm_head", size, head.hidden_size)
     for index in range(head.num_layers):
         layout |= dense_layer(f"model.layers.{index}.", head, kind)
-    compare(report, layout, pair.tensors, quantized=pair.quantized)
+    compare(pair, layout, pair.tensors)
 
 
 def _tokens(files: Source | None) -> dict[int, str]:

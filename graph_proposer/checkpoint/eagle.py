@@ -3,47 +3,43 @@
 from dataclasses import replace
 
 from graph_proposer.checkpoint.aux_layers import check_aux_layers
+from graph_proposer.checkpoint.draft_model import LAYER_KINDS
 from graph_proposer.checkpoint.layout import Layout, compare, dense_layer, holds, linear, norms
 from graph_proposer.checkpoint.pair import Pair
 from graph_proposer.checkpoint.report import some
 from graph_proposer.checkpoint.vocabulary import check_vocabulary
 from graph_proposer.checkpoint.wiring import check_wiring
 
-# The registries of vLLM and vllm-ascend, with the kind of layer where we know it.
-_EAGLE3 = {
+# The heads whose tensors we know, under the names that vLLM loads them by, with their kind of layer.
+_KINDS = {
     "Eagle3LlamaForCausalLM": "llama", "LlamaForCausalLMEagle3": "llama", "Eagle3MiniMaxM2ForCausalLM": "llama",
     "Eagle3Qwen2_5vlForCausalLM": "llama", "Eagle3Qwen3vlForCausalLM": "llama", "Eagle3Qwen3ForCausalLM": "qwen3",
-    "Eagle3DeepseekV2ForCausalLM": None, "Eagle3DeepseekV3ForCausalLM": None, "LlamaForCausalLMVwnEagle3": None,
-}  # fmt: skip
-_EAGLE1 = {
-    "EagleLlamaForCausalLM": "llama", "EagleLlama4ForCausalLM": None, "EagleMiniCPMForCausalLM": None,
-    "EagleMistralForCausalLM": None, "EagleMistralLarge3ForCausalLM": None, "EagleCohereForCausalLM": None,
-    "EagleDeepSeekMTPModel": None,
+    "EagleLlamaForCausalLM": "llama",
 }  # fmt: skip
 
 
-def _layer_kind(pair: Pair, prefix: str, registry: dict[str, str | None]) -> str | None:
+def _layer_kind(pair: Pair, prefix: str) -> str | None:
     name = pair.head.architecture
     name = name if name.startswith(prefix) or name.endswith("Eagle3") else prefix + name
-    if name not in registry:
+    if name not in _KINDS and name.removeprefix(prefix) in LAYER_KINDS and not pair.has_a_class:
         pair.report.fault(
             "unknown_architecture",
             f"vLLM has no draft architecture {name!r}, unless a plugin adds it.",
             'If the head has Llama\'s layers, set "architectures" to ["LlamaForCausalLM"] and "model_type" to "llama".',
         )
         pair.is_known = False
-    elif registry[name] is None:
+    elif name not in _KINDS:
         pair.unknown_architecture(name)
     elif pair.head.get("hidden_act", "silu") != "silu":
         message = f"The head's hidden_act is {pair.head.get('hidden_act')!r}, but vLLM's layer has only silu."
         pair.report.fault("unsupported", message, "Use a head that was trained with silu.")
-    return registry.get(name)
+    return _KINDS.get(name)
 
 
 def check_eagle3(pair: Pair) -> None:
     head, report = pair.head, pair.report
     pair.tensors = {name.replace("midlayer.", "layers.0."): tensor for name, tensor in pair.tensors.items()}
-    kind = _layer_kind(pair, "Eagle3", _EAGLE3)
+    kind = _layer_kind(pair, "Eagle3")
     check_wiring(pair, kind)
     hidden, draft_size = head.hidden_size, head.number("draft_vocab_size", head.vocab_size)
     state_width = head.number("target_hidden_size", hidden)
@@ -84,12 +80,12 @@ def check_eagle3(pair: Pair) -> None:
         layout |= norms(f"layers.{index}.", ["hidden_norm"], hidden)
         if index and f"layers.{index}.hidden_norm.weight" not in tensors:  # built, but only the first is used
             del layout[f"layers.{index}.hidden_norm.weight"]
-    compare(report, layout, tensors, quantized=pair.quantized)
+    compare(pair, layout, tensors)
 
 
 def check_eagle1(pair: Pair) -> None:
     head, hidden = pair.head, pair.head.hidden_size
-    kind = _layer_kind(pair, "Eagle", _EAGLE1)
+    kind = _layer_kind(pair, "Eagle")
     check_wiring(pair, kind)
     pair.check_width(hidden)
     layout = check_sharing(pair, head.vocab_size) | linear("fc", hidden, 2 * hidden, "fc.bias" in pair.tensors)
@@ -108,7 +104,7 @@ def check_eagle1(pair: Pair) -> None:
     for index in range(head.num_layers):
         layout |= dense_layer(f"layers.{index}.", head, kind)
     del layout["layers.0.input_layernorm.weight"]
-    compare(pair.report, layout, pair.tensors, quantized=pair.quantized)
+    compare(pair, layout, pair.tensors)
 
 
 def check_sharing(pair: Pair, draft_size: int) -> Layout:

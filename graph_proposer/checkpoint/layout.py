@@ -4,7 +4,8 @@ import re
 from collections.abc import Iterable
 
 from graph_proposer.checkpoint.config import Config
-from graph_proposer.checkpoint.report import Report, some
+from graph_proposer.checkpoint.pair import Pair
+from graph_proposer.checkpoint.report import some
 from graph_proposer.checkpoint.values import is_zero
 from graph_proposer.checkpoint.weights import Stored
 
@@ -16,6 +17,7 @@ _QUANTIZERS = re.compile(
     r"(^|\.)(qweight|qzeros|g_idx|quant_bias|SCB|weight_\w+|weight\.\w[\w.]*|\w*(scale|offset|zero_point)\w*)$"
 )
 _ROTARY_TABLES = re.compile(r"rotary_(pos_)?emb\.(inv_freq|cos_cached|sin_cached)")
+_NO_SETTING = "No setting gives vLLM's layer this bias, so use a head that was trained without it."
 FUSED = {"qkv_proj": ("q_proj", "k_proj", "v_proj"), "gate_up_proj": ("gate_proj", "up_proj")}
 
 
@@ -81,9 +83,8 @@ def _fused_as_stored(layout: Layout, tensors: dict[str, Stored]) -> Layout:
     return layout
 
 
-def compare(
-    report: Report, layout: Layout, tensors: dict[str, Stored], *, quantized: bool, extras_stop: bool = True
-) -> None:
+def compare(pair: Pair, layout: Layout, tensors: dict[str, Stored]) -> None:
+    report, quantized, is_mtp = pair.report, pair.quantized, pair.report.family == "mtp"
     layout = _fused_as_stored(layout, tensors)
     missing, misshapen = [], []
     for name, shape in layout.items():
@@ -115,11 +116,15 @@ def compare(
             "left_over_tensors",
             f"vLLM has no place for {some(extras)}.",
             _cure_for_extras(extras, layout),
-            stops_start_up=extras_stop and not quantized,  # a quantizer may have tensors that we do not know
+            # The MTP families' loaders differ in what they skip, and a quantizer may have tensors that we do not know.
+            stops_start_up=not (is_mtp or quantized),
         )
+    if pair.is_quantized_for_ascend:  # its quantizer adds biases of its own, and vllm-ascend loads those of the norms
+        biases = [name for name in biases if not name.endswith("norm.bias")]
     if biases := [name for name in biases if not is_zero(tensors[name])]:  # GPTQ writes zeros for every layer
         message = f"vLLM silently drops {some(biases)}, which lowers acceptance."
-        report.fault("ignored_tensors", message, _cure_for_biases(biases), stops_start_up=extras_stop)
+        cure = _NO_SETTING if is_mtp else _cure_for_biases(biases)  # an MTP head's config is the target's too
+        report.fault("ignored_tensors", message, cure, stops_start_up=not pair.is_quantized_for_ascend)
 
 
 def _cure_for_biases(names: list[str]) -> str:
@@ -128,7 +133,7 @@ def _cure_for_biases(names: list[str]) -> str:
         return 'Set "attention_bias" to true in the config. A Llama layer then also needs an o_proj.bias: add zeros.'
     if all(layer.endswith("_proj") for layer in layers):
         return 'Set "attention_bias" or "mlp_bias" to true in the config.'
-    return "No setting gives vLLM's layer this bias, so use a head that was trained without it."
+    return _NO_SETTING
 
 
 def _cure_for_extras(extras: list[str], layout: Layout) -> str:

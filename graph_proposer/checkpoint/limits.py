@@ -19,14 +19,18 @@ _MAX_COUNTS = {
 }
 
 
+class PastLimit(ValueError):
+    """vLLM must not read such a file either: it has no limits of its own."""
+
+
 def read_json(path: Path, max_bytes: int) -> dict[str, Any]:
     name = repr(str(path))
     if (length := path.stat().st_size) > max_bytes:
-        raise ValueError(f"{name} has {size(length)}, and the limit is {size(max_bytes)}.")
+        raise PastLimit(f"{name} has {size(length)}, and the limit is {size(max_bytes)}.")
     text = path.read_bytes()
     if sum(map(text.count, b",[{")) > MAX_JSON_ITEMS:
-        raise ValueError(f"{name} has more items than the limit of {MAX_JSON_ITEMS:,}.")
-    too_deep = ValueError(f"{name} is nested deeper than the limit of {MAX_NESTING}.")
+        raise PastLimit(f"{name} has more items than the limit of {MAX_JSON_ITEMS:,}.")
+    too_deep = PastLimit(f"{name} is nested deeper than the limit of {MAX_NESTING}.")
     try:
         content = json.loads(text.decode())  # as strictly as vLLM will
     except RecursionError:
@@ -52,4 +56,4 @@ def check_counts(name: str, config: dict[str, Any]) -> None:
         elif isinstance(value, int) and value > min(_MAX_COUNTS.values()):
             limit = next((limit for keys, limit in _MAX_COUNTS.items() if re.fullmatch(keys, str(key)[:80])), value)
             if value > limit:
-                raise ValueError(f"The config of {name!r} has {key!r} of {value}, and the limit is {limit}.")
+                raise PastLimit(f"The config of {name!r} has {key!r} of {value}, and the limit is {limit}.")

@@ -114,8 +114,7 @@ def check_mtp(pair: Pair) -> None:
     for index in range(modules):
         layout |= _module(head, style, index, tensors)
     tensors = {name: x for name, x in tensors.items() if not _OPTIONAL.search(name)}
-    # The families' loaders differ in what they skip, so a left-over tensor is left to them.
-    compare(report, layout, tensors, quantized=pair.quantized, extras_stop=False)
+    compare(pair, layout, tensors)
 
 
 def _module(config: Config, style: _Style, index: int, tensors: dict[str, Stored]) -> Layout:

@@ -1,5 +1,6 @@
 """A head and its target: the checks and facts that all families have in common."""
 
+import json
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -21,6 +22,9 @@ class Pair:
     tensors: dict[str, Stored] = field(default_factory=dict)
     is_read: bool = False  # whether `tensors` are all that the head has
     quantized: bool = False
+    is_quantized_for_ascend: bool = False
+    k: int | None = None  # the server's, where there is one
+    has_a_class: bool = False  # whether vLLM has found one for the head, which only start-up can know
     is_known: bool = True  # whether we know how vLLM loads this architecture
 
     def unknown_architecture(self, name: str) -> None:
@@ -30,6 +34,12 @@ class Pair:
             f"The tensors of {name!r} are not known to this check, so their names and shapes were not compared.",
             "Watch the acceptance rate when you first serve it.",
         )
+
+    def override(self, code: str, evidence: str, key: str, value: Any) -> None:
+        """Also sets it in `head`, so that later checks see the head as it will run."""
+        self.head.values[key] = self.report.overrides[key] = value
+        message = f"{evidence}, so graph-proposer sets {json.dumps(key)} to {json.dumps(value)} at start-up."
+        self.report.warn(code, message, "Stock vLLM needs that at the top of the head's config.")
 
     def check_width(self, expected: int) -> None:
         if expected != self.target.hidden_size:

@@ -7,6 +7,8 @@ from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
 _LABELS = {"aux_layers": "aux layers", "rope": "RoPE"}
+# vLLM runs a draft that has only these faults, though badly. With any other it may fail to load the draft, or crash.
+_HARMLESS_TO_VLLM = "ignored_setting", "ignored_tensors", "ambiguous_setting", "aux_order", "missing_d2t", "not_finite"
 
 
 @dataclass
@@ -29,6 +31,7 @@ class Report:
     facts: dict[str, dict[str, Any]] = field(default_factory=dict)
     problems: list[Problem] = field(default_factory=list)
     overrides: dict[str, Any] = field(default_factory=dict)  # what start-up sets in the head's config
+    is_past_a_limit: bool = False
 
     def fact(self, topic: str, summary: str, **values: Any) -> None:
         self.facts[topic] = {"summary": summary, **values}
@@ -38,6 +41,17 @@ class Report:
 
     def warn(self, code: str, message: str, cure: str) -> None:
         self.problems.append(Problem("warning", code, message, cure, False))
+
+    def waive_refusals(self) -> None:
+        """For `check_checkpoint: false`."""
+        for problem in self.refusals:
+            problem.stops_start_up = False
+            if problem.code in _HARMLESS_TO_VLLM:
+                problem.severity = "warning"
+
+    @property
+    def refusals(self) -> list[Problem]:
+        return [problem for problem in self.problems if problem.stops_start_up]
 
     @property
     def ok(self) -> bool:

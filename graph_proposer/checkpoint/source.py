@@ -29,6 +29,7 @@ class Source:
     revision: str | None = None
     download_dir: str | None = None  # where vLLM keeps weights. Configs are in the Hub's own cache even so
     only_if_cached: bool = False  # a name whose config is not in the Hub's cache is then not looked up
+    downloads: bool = False  # whole files, as vLLM does, where otherwise only parts of them would be read
 
     @cached_property
     def is_local(self) -> bool:
@@ -66,17 +67,24 @@ class Source:
     @cached_property
     def sizes(self) -> dict[str, int]:
         """Of each file that the checkpoint has, in bytes."""
-        if self.is_local or hub.is_offline_mode() or "model.safetensors" in self.on_disk:
-            return {name: path.stat().st_size for name, path in sorted(self.on_disk.items())}
-        with _asking_the_hub(self.name):
-            entries = hub.HfApi().list_repo_tree(self.name, revision=self.commit)
-            return {entry.path: entry.size for entry in entries if isinstance(entry, hub.RepoFile)}
+        if not (self.is_local or hub.is_offline_mode() or "model.safetensors" in self.on_disk):
+            try:
+                with _asking_the_hub(self.name):
+                    entries = hub.HfApi().list_repo_tree(self.name, revision=self.commit)
+                    return {entry.path: entry.size for entry in entries if isinstance(entry, hub.RepoFile)}
+            except ConnectionError:  # vLLM then loads what an earlier start has left
+                if not (
+                    self.downloads and any(name.endswith((".safetensors", ".bin", ".pt")) for name in self.on_disk)
+                ):
+                    raise
+        return {name: path.stat().st_size for name, path in sorted(self.on_disk.items())}
 
     def download(self, name: str) -> Path:
-        if name in self.on_disk or self.is_local:
-            return self.on_disk.get(name, self.folder / name)
-        with _asking_the_hub(f"{self.name}/{name}"):
-            return Path(hub.hf_hub_download(self.name, name, revision=self.commit, cache_dir=self.download_dir))
+        if name not in self.on_disk and not self.is_local:
+            with _asking_the_hub(f"{self.name}/{name}"):
+                path = hub.hf_hub_download(self.name, name, revision=self.commit, cache_dir=self.download_dir)
+            self.on_disk[name] = Path(path)
+        return self.on_disk.get(name, self.folder / name)
 
     def read(self, name: str, start: int, length: int) -> bytes:
         if name in self.on_disk:

@@ -98,7 +98,7 @@ def _refuse_pointer(name: str, start: bytes) -> None:
 
 
 def _safetensors(source: Source, name: str) -> dict[str, Stored]:
-    path, file_size = source.on_disk.get(name), source.sizes[name]
+    path, file_size = source.download(name) if source.downloads else source.on_disk.get(name), source.sizes[name]
     start = source.read(name, 0, 8) if file_size else b""
     _refuse_pointer(name, start)
     data_start = 8 + int.from_bytes(start, "little")

@@ -5,7 +5,7 @@ vLLM cannot do, that is a fault.
 """
 
 import json
-from typing import Any
+import math
 
 from graph_proposer.checkpoint.config import SPECULATORS_KEYS
 from graph_proposer.checkpoint.layout import holds
@@ -21,21 +21,15 @@ _UNREAD = {
 
 
 def check_wiring(pair: Pair, layer_kind: str | None) -> None:
-    """Leaves the overrides in `pair.head`, so that later checks see the head as it will run."""
     if layer_kind is None:  # a class that we do not know may read any of these keys
         return
     if pair.report.family == "eagle3":
         _misplaced_keys(pair)
         _unannounced_norms(pair)
         _unread_keys(pair)
+        _unlisted_window(pair)
         _speculators_defaults(pair)
     _unannounced_biases(pair, layer_kind)
-
-
-def _override(pair: Pair, code: str, evidence: str, key: str, value: Any) -> None:
-    pair.head.values[key] = pair.report.overrides[key] = value
-    message = f"{evidence}, so graph-proposer sets {json.dumps(key)} to {json.dumps(value)} at start-up."
-    pair.report.warn(code, message, "Stock vLLM needs that at the top of the head's config.")
 
 
 def _misplaced_keys(pair: Pair) -> None:
@@ -43,7 +37,7 @@ def _misplaced_keys(pair: Pair) -> None:
     layer = head.raw.get("transformer_layer_config") or {}
     for key in SPECULATORS_KEYS:
         if key in layer and not head.is_written(key) and layer[key] != head.values.get(key):
-            _override(pair, "ignored_setting", f'vLLM ignores "{key}" in transformer_layer_config', key, layer[key])
+            pair.override("ignored_setting", f'vLLM ignores "{key}" in transformer_layer_config', key, layer[key])
     for key in ("norm_before_residual", "fc_norm", "norm_output"):
         if nested.get(key) is None or bool(nested[key]) == bool(head.get(key)):
             continue
@@ -51,7 +45,7 @@ def _misplaced_keys(pair: Pair) -> None:
             message = f'The config gives "{key}" one value at its top and another in eagle_config.'
             pair.report.fault("ignored_setting", message, "Give both the value that the head was trained with.")
         else:
-            _override(pair, "ignored_setting", f'vLLM ignores "{key}" in eagle_config', key, bool(nested[key]))
+            pair.override("ignored_setting", f'vLLM ignores "{key}" in eagle_config', key, bool(nested[key]))
 
     key = "use_aux_hidden_state"
     if head.get(key) is False and nested.get(key, True):
@@ -60,14 +54,14 @@ def _misplaced_keys(pair: Pair) -> None:
             cure = "If the head was trained on auxiliary states, remove it. Or else move it there, and remove any fc."
             pair.report.fault("ignored_setting", f"{message}, and reads it in eagle_config.", cure)
         else:
-            _override(pair, "ignored_setting", message, "eagle_config", nested | {key: False})
+            pair.override("ignored_setting", message, "eagle_config", nested | {key: False})
 
 
 def _unannounced_norms(pair: Pair) -> None:
     head, nested = pair.head, pair.head.section("eagle_config")
     for module, key in (("input_norm", "norm_before_fc"), ("fc_norm.0", "fc_norm")):
         if holds(pair.tensors, module) and not (head.get(key) or head.is_written(key) or key in nested):
-            _override(pair, "ignored_tensors", f"The head has {module}, which its config does not mention", key, True)
+            pair.override("ignored_tensors", f"The head has {module}, which its config does not mention", key, True)
 
 
 def _unannounced_biases(pair: Pair, layer_kind: str) -> None:
@@ -76,7 +70,7 @@ def _unannounced_biases(pair: Pair, layer_kind: str) -> None:
     biases = {name.split(".")[-2]: x for name, x in pair.tensors.items() if name.endswith("_proj.bias")}
     attention = biases.keys() & {"q_proj", "k_proj", "v_proj", "o_proj"}
     if is_eagle1 and head.get("bias") and "fc.bias" in pair.tensors and "o_proj" not in attention:
-        _override(pair, "ignored_setting", 'vLLM takes "bias" for attention, and this head for fc', "bias", False)
+        pair.override("ignored_setting", 'vLLM takes "bias" for attention, and this head for fc', "bias", False)
 
     qkv = {"q_proj", "k_proj", "v_proj"}
     governed = {"attention_bias": qkv | {"o_proj"} if layer_kind == "llama" else qkv}
@@ -87,7 +81,7 @@ def _unannounced_biases(pair: Pair, layer_kind: str) -> None:
     for key, layers in governed.items():
         is_on = head.get(key) or (key == "attention_bias" and is_eagle1 and head.get("bias"))
         if not is_on and layers <= biases.keys() and not all(is_zero(biases[layer]) for layer in layers):
-            _override(pair, "ignored_tensors", f"The head has biases in {some(sorted(layers))}", key, True)
+            pair.override("ignored_tensors", f"The head has biases in {some(sorted(layers))}", key, True)
 
 
 def _unread_keys(pair: Pair) -> None:
@@ -96,12 +90,23 @@ def _unread_keys(pair: Pair) -> None:
         if bool(value := head.section("eagle_config").get(key, head.get(key, usual))) != usual:
             message = f'vLLM ignores "{key}": {json.dumps(value)}, which changes the head\'s maths.'
             pair.report.fault("ignored_setting", message, "Use a head that was trained without it.")
-    if head.get("sliding_window") and head.get("use_sliding_window", True) and not head.get("layer_types"):
-        pair.report.warn(
-            "ignored_setting",
-            "The head has a sliding_window but no layer_types, and vLLM applies it only to the layers listed there.",
-            'If it was trained with the window, set "layer_types" to "sliding_attention" for each layer.',
-        )
+
+
+def _unlisted_window(pair: Pair) -> None:
+    """vLLM gives a window only to the layers that layer_types lists as sliding."""
+    head, target = pair.head, pair.target
+    if not head.get("sliding_window") or head.get("layer_types") or not head.get("use_sliding_window", True):
+        return
+    window, message = head.number("sliding_window"), "The head has a sliding_window but no layer_types"
+    cure = 'Set "layer_types" to "sliding_attention" for each layer if it was trained so, or else remove the window.'
+    if window >= target.get("max_position_embeddings", math.inf):  # no text is longer
+        return
+    if head.get("use_sliding_window"):
+        pair.override("ignored_setting", message, "layer_types", ["sliding_attention"] * head.num_layers)
+    elif window == target.get("sliding_window"):  # a head's config starts as a copy of its target's
+        pair.report.warn("ignored_setting", f"{message}. It is taken for a copy of the target's.", cure)
+    else:
+        pair.report.fault("ignored_setting", f"{message}, and vLLM applies it only to the layers listed there.", cure)
 
 
 def _speculators_defaults(pair: Pair) -> None:
@@ -113,7 +118,7 @@ def _speculators_defaults(pair: Pair) -> None:
         message = f"transformer_layer_config lacks {some(absent)}, and vLLM has no defaults for this format."
         pair.report.fault("missing_setting", message, "Add the values that the head was trained with.")
     if "norm_before_residual" not in raw | layer:
-        pair.report.warn(
+        pair.report.fault(
             "ambiguous_setting",
             "The config has no norm_before_residual. vLLM takes that as true, and the speculators library as false.",
             'Set "norm_before_residual" to the value that the head was trained with.',

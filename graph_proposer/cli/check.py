@@ -4,6 +4,7 @@ import argparse
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from importlib.util import find_spec
 from typing import Any
 
@@ -81,21 +82,45 @@ def load_vllm() -> None:
     import vllm.entrypoints.common.cli_args  # noqa: F401
 
 
-def ask_vllm(line: ServeLine, report: Report) -> Any:
-    """Adds the engine's verdict to the report. Returns the server's VllmConfig, if it would start."""
-    from graph_proposer.serving.forecast import forecast
+def trained_k(report: Report) -> int | None:
+    """Of a block draft."""
+    k: int | None = report.facts.get("block", {}).get("trained_k")
+    return k
 
-    if any(problem.stops_start_up for problem in report.problems):
+
+def ask_vllm(line: ServeLine, report: Report) -> Any:
+    """Turns the report on the files into the engine's. Returns the server's VllmConfig, if it would start."""
+    from graph_proposer.serving.forecast import forecast
+    from graph_proposer.serving.frontend.checkpoint import start_up_reports
+
+    if report.family is None or report.is_past_a_limit:
         return None
-    modules = report.facts["format"]["layers"] if report.family == "mtp" else 1
-    k = {"num_speculative_tokens": modules if modules > 1 else USUAL_K}  # vLLM wants a multiple of the modules
+    modules = report.facts.get("format", {}).get("layers", 1) if report.family == "mtp" else 1
+    k = trained_k(report) or (modules if modules > 1 else USUAL_K)  # vLLM wants a multiple of the modules
+    speculative = {"num_speculative_tokens": k} | line.speculative | {"method": f"{PREFIX}{report.family}"}
     try:
-        config = line.engine_config(k | line.speculative | {"method": f"{PREFIX}{report.family}"})
+        with start_up_reports() as engines:
+            try:
+                config = line.engine_config(speculative)
+            finally:
+                for engines_report in engines:
+                    _adopt(report, engines_report)
         forecast(config, report)
     except Exception as error:  # vLLM refuses with many classes
-        reasons = [each["msg"].removeprefix("Value error, ") for each in getattr(error, "errors", list)()]
-        message = f"vLLM refuses this pair with these flags: {cause(ValueError(*reasons) if reasons else error)}"
-        cure = "Change the setting that it names, and give check the flags that you will give `vllm serve`."
-        report.fault("refused_by_vllm", message, cure)
+        if not report.refusals:
+            reasons = [each["msg"].removeprefix("Value error, ") for each in getattr(error, "errors", list)()]
+            message = f"vLLM refuses this pair with these flags: {cause(ValueError(*reasons) if reasons else error)}"
+            cure = "Change the setting that it names, and give check the flags that you will give `vllm serve`."
+            report.fault("refused_by_vllm", message, cure)
         return None
     return config if "served" in report.facts else None
+
+
+def _adopt(report: Report, engines: Report) -> None:
+    """The engine's check heeds the flags, and so has the last word. But ours searches more of the weights for NaN."""
+    problems, facts = list(engines.problems), dict(engines.facts)
+    if "values" in facts:
+        facts |= {topic: report.facts[topic] for topic in ("format", "values") if topic in report.facts}
+        if all(problem.code != "not_finite" for problem in problems):
+            problems += [replace(each, stops_start_up=False) for each in report.problems if each.code == "not_finite"]
+    report.problems, report.facts, report.overrides = problems, facts, engines.overrides

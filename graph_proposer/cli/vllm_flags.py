@@ -90,9 +90,10 @@ class ServeLine:
         flags.model = args.target
         flags.revision = args.revision = args.revision or flags.revision
 
-        speculative = {key.replace("-", "_"): value for key, value in (flags.speculative_config or {}).items()}
+        given = flags.speculative_config or {}
+        speculative = {key.replace("-", "_"): value for key, value in given.items()}
         for flag, key in _SHORTHANDS.items():
-            if getattr(flags, flag) is not None:
+            if getattr(flags, flag) is not None and key not in given:  # vLLM refuses one that is given both ways
                 speculative[key] = getattr(flags, flag)
                 setattr(flags, flag, None)
         args.head = args.head or speculative.get("model")

@@ -1,5 +1,6 @@
 """What the workers will do with a draft, told from its configuration. It touches no device and loads no weights."""
 
+from copy import copy
 from typing import Any
 
 from transformers.models.auto.modeling_auto import MODEL_MAPPING_NAMES
@@ -34,7 +35,8 @@ def forecast(vllm_config: Any, report: Report) -> None:
     # Only the workers read these two, and each raises if it is malformed.
     get_draft_quant_config(vllm_config)
     listed_ids(options.shortlist, vllm_config)
-    reason = reason_in_settings(vllm_config) or _reason_in_files(vllm_config)
+    workers_config = _as_a_worker_has_it(vllm_config)
+    reason = reason_in_settings(workers_config) or _reason_in_files(workers_config)
     if reason and options.strict:
         message = f"graph-proposer does not serve {reason}, and speculator_options.strict is set."
         return report.fault("strict", message, 'Set "strict" to false, and vLLM\'s stock speculator drafts.')
@@ -47,6 +49,15 @@ def forecast(vllm_config: Any, report: Report) -> None:
         summary = f"in graph-proposer's graph, on {backend}"
     k = spec.num_speculative_tokens
     report.fact("served", f"{summary} (k = {k})", by="stock" if reason else "graph", reason=reason, k=k)
+
+
+def _as_a_worker_has_it(vllm_config: Any) -> Any:
+    """vLLM makes each data-parallel rank of a dense target an engine of its own."""
+    config = copy(vllm_config)
+    if config.parallel_config.data_parallel_size > 1 and not config.model_config.is_moe:
+        config.parallel_config = copy(config.parallel_config)
+        config.parallel_config.reconfigure_for_independent_dp_rank()
+    return config
 
 
 def _reason_in_files(vllm_config: Any) -> str | None:
@@ -72,13 +83,16 @@ def _describe(vllm_config: Any, *, is_wrapped: bool) -> Description:
         is_ordinary = not block.get("attention_sink_bias", config.get("add_swa_attention_sink_bias"))
         slides = block.get("use_swa") or "sliding_attention" in kinds
         windows = {block.get("swa_window_size", config.get("sliding_window")) if slides else None}
+    has_rotary_table = rope.get("rope_type") != ("dynamic" if is_wrapped else "longrope")
+    if is_wrapped:  # vLLM turns Transformers' dynamic RoPE into a plain one where no text can grow enough to rescale it
+        has_rotary_table |= spec.draft_model_config.max_model_len <= config.get("max_position_embeddings", 0)
     return Description(
         shards={vllm_config.parallel_config.tensor_parallel_size},
         cache_dtypes={kv_cache_dtype_str_to_dtype(spec.kv_cache_dtype or cache.cache_dtype, vllm_config.model_config)},
         sliding_windows={size for window in windows if (size := window or cache.sliding_window)},
         has_experts=any(map(config.get, _EXPERT_COUNTS)),
         has_ordinary_attention=is_ordinary,
-        has_rotary_table=rope.get("rope_type") != ("dynamic" if is_wrapped else "longrope"),
+        has_rotary_table=has_rotary_table,
         has_swiglu=config.get("hidden_act", "silu") in ("silu", "swish"),
         has_layer_scales=bool(config.get("layer_scale")),
         logit_scale=1.0 if config.get("logit_scale") is None else config["logit_scale"],

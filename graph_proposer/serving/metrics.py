@@ -12,7 +12,6 @@ import os
 import struct
 import tempfile
 import time
-import traceback
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from functools import cache
@@ -28,6 +27,7 @@ from vllm.logger import init_logger
 
 from graph_proposer.counts import COUNTERS, GAUGES, Counts, Series
 from graph_proposer.methods import PREFIX
+from graph_proposer.serving.frontend.callers import is_headless
 from graph_proposer.serving.frontend.options import Options
 
 logger = init_logger("vllm.graph_proposer")
@@ -39,7 +39,7 @@ _HEADER, _WORD = struct.Struct("qq"), 8
 
 def publish_metrics() -> None:
     """Call in the front end before it starts the workers, which inherit the file's address."""
-    if any(frame.name == "run_headless" for frame in traceback.extract_stack()):
+    if is_headless():
         os.environ.pop(_ADDRESS_VARIABLE, None)  # this node serves no /metrics, and its workers should say so
         return
     descriptor = _serve_file().fileno()

@@ -2,7 +2,6 @@
 
 import json
 import re
-import sys
 
 import huggingface_hub
 import pytest
@@ -12,11 +11,13 @@ from tests.engine import families, models
 from tests.engine.harness import assert_same_drafts, run_engine
 from tests.engine.test_configs import mxfp8_on_the_host, quantized  # noqa: F401
 from tests.engine.wiring import run_strictly
-from tests.product.checkpoints import AUX, EAGLE1, HEAD, TARGET, changed, qkv_biases
+from tests.product.checkpoints import AUX, DFLASH, EAGLE1, HEAD, TARGET, changed, ones, qkv_biases
 from tests.support.heads import random_head
-from tests.support.hub import NAME, serve_hub
+from tests.support.hub import NAME, Handler, serve_hub
 
 pytestmark = pytest.mark.slow
+
+WAIVED = {"speculator_options": {"check_checkpoint": False}}
 
 
 def configure(target, head, method="graph_eagle3", speculative=None, **arguments):
@@ -73,11 +74,11 @@ def test_a_refusal_names_the_way_through(folders, tmp_path, log):
         ValueError, match=r'(?s)ignores the auxiliary layers.* to \[2, 3, 7\].*"check_checkpoint": false'
     ):
         configure(folders["target"], head)
-    configure(folders["target"], head, speculative={"speculator_options": {"check_checkpoint": False}})
+    configure(folders["target"], head, speculative=WAIVED)
     assert re.search("WARNING.*FAULT.*ignores the auxiliary layers", log.text)
 
 
-def test_only_weights_that_will_load_are_judged(folders, tmp_path, log, monkeypatch):
+def test_only_weights_that_will_load_are_judged(folders, tmp_path, log):
     def start(head, **arguments):
         log.clear()
         configure(folders["target"], models.save(head, tmp_path), **arguments)
@@ -89,11 +90,47 @@ def test_only_weights_that_will_load_are_judged(folders, tmp_path, log, monkeypa
     with pytest.raises(ValueError, match="no d2t"):
         start(unmapped)
     assert "are not checked" in start(unmapped, load_format="dummy")
-    checking = sys.modules["graph_proposer.checkpoint.check"]
-    monkeypatch.setattr(checking, "open_weights", lambda *arguments, **options: open("/"))  # noqa: SIM115
-    assert "were not checked" in start(unmapped)
+    assert '"num_speculative_tokens" to 5' in start(changed(DFLASH, block_size=6), method="graph_dflash")
     with pytest.raises(ValueError, match=r"hidden size 128, but .* has 64\. Use a head that was trained for"):
-        start(random_head(hidden_size=128))
+        start(random_head(hidden_size=128), load_format="dummy")
+
+
+def test_a_count_past_its_limit(folders, tmp_path, log):
+    head = models.save(changed(HEAD, num_labels=100_001), tmp_path)
+    with pytest.raises(ValueError, match=r'(?s)the limit is 100000.*"check_checkpoint": false'):
+        configure(folders["target"], head)
+    configure(folders["target"], head, speculative=WAIVED)
+    assert re.search("FAULT.*the limit is 100000", log.text)
+
+
+class TestAHubThatFails:
+    """The head has a norm that only its weights tell of."""
+
+    @pytest.fixture(autouse=True)
+    def head(self, hub):
+        folder = hub.folder("main")
+        models.save(changed(HEAD, ones({"input_norm": 192})), folder)
+        (folder / "model.safetensors").rename(folder / "head.safetensors")  # so that only the Hub's list names it
+
+    def fail(self, monkeypatch, matches):
+        answer = Handler.do_GET
+
+        def do_GET(request):
+            return request.reply(403, {}) if matches(request) else answer(request)
+
+        monkeypatch.setattr(Handler, "do_GET", do_GET)
+
+    def test_ranges_and_then_its_list_of_files(self, folders, monkeypatch):
+        for matches in (lambda request: request.headers["Range"], lambda request: "/tree/" in request.path):
+            self.fail(monkeypatch, matches)
+            assert configure(folders["target"], NAME).draft_model_config.hf_config.norm_before_fc
+
+    def test_the_weights_altogether(self, folders, monkeypatch, log):
+        self.fail(monkeypatch, lambda request: request.path.endswith(".safetensors"))
+        with pytest.raises(ValueError, match=r'(?s)weights could not be read.*"check_checkpoint": false'):
+            configure(folders["target"], NAME)
+        configure(folders["target"], NAME, speculative=WAIVED)
+        assert re.search("FAULT.*weights could not be read", log.text)
 
 
 @pytest.mark.parametrize("family", ["eagle3", "eagle", "mtp", "draft_model"])

@@ -74,10 +74,10 @@ def test_yarn_that_ends_before_the_target_lowers_the_servers_limit(folders, tmp_
 
 
 def test_the_speculators_format(folders, tmp_path):
-    """Its absent norm_before_residual means true. The target's states are those that the config names."""
+    """The target's states are those that the config names."""
     head = random_head(norm_before_residual=True, fc_norm=True)
-    outer = {name: head.config[name] for name in ("draft_vocab_size", "fc_norm")}
-    inner = {name: x for name, x in head.config.items() if name not in {*outer, "norm_before_residual"}}
+    outer = {name: head.config[name] for name in ("draft_vocab_size", "fc_norm", "norm_before_residual")}
+    inner = {name: x for name, x in head.config.items() if name not in outer}
     proposal = {"proposal_methods": [{"speculative_tokens": K}], "verifier": {"name_or_path": folders["target"]}}
     config = outer | {
         "architectures": ["Eagle3Speculator"],

@@ -6,17 +6,36 @@ import sys
 from contextlib import redirect_stdout
 
 import pytest
+import torch
 
 from graph_proposer.cli import main
 from tests.engine import families, models
+from tests.engine.deepseek import deepseek_v3, plain_attention
 from tests.engine.harness import MAX_MODEL_LEN, K
 from tests.engine.live import greedy, live, text
 from tests.engine.test_checkpoints import hub  # noqa: F401
 from tests.engine.test_handover import CHECKPOINTS, FLAGS, with_config
-from tests.product.checkpoints import HEAD, OVERRIDDEN, PROBLEMS, SOUND, TARGET, changed, speculators
+from tests.engine.test_qwen3_next import qwen3_next
+from tests.product.checkpoints import (
+    AUX,
+    BIASED_MTP,
+    DFLASH,
+    DFLASH2_WITHOUT_SIZES,
+    HEAD,
+    OVERRIDDEN,
+    PROBLEMS,
+    SOUND,
+    TARGET,
+    changed,
+    only_problem,
+    speculators,
+)
 from tests.support.hub import NAME
 
 pytestmark = pytest.mark.slow
+
+AS_THE_ENGINE = "--dtype", "float32", "--max-model-len", str(MAX_MODEL_LEN), "--spec-tokens", str(K)
+DYNAMIC_ROPE = {"rope_scaling": {"rope_type": "dynamic", "factor": 2.0}}
 
 
 def beside_the_target(head):
@@ -26,19 +45,31 @@ def beside_the_target(head):
 PAIRS = {
     **{name: beside_the_target(head) for name, (_, head) in SOUND.items()},
     **{f"sets {next(iter(keys))}": beside_the_target(head) for keys, head in OVERRIDDEN},
-    **{f"{outcome} {i} {code}": beside_the_target(head) for i, (outcome, code, _, head) in enumerate(PROBLEMS)},
-    **families.FAMILIES,
-    **CHECKPOINTS,
+    **{f"{outcome} {code} {words} {i}": beside_the_target(x) for i, (outcome, code, words, x) in enumerate(PROBLEMS)},
+    **{f"refused DFlash2 {i}": beside_the_target(x) for i, x in enumerate(DFLASH2_WITHOUT_SIZES)},
     "several MTP modules": lambda: families.qwen3_5(modules=3),
+    "an MTP bias": lambda: families.Pair(None, BIASED_MTP, None),
     "a target with no auxiliary states": lambda: families.Pair(
         None, changed(families.ernie().target, num_hidden_layers=2), changed(HEAD, **{"target_layer_ids": [-1, 0, 1]})
     ),
     "a target that vLLM lacks": lambda: families.Pair(
         None, changed(TARGET, architectures=["OtherForCausalLM"], model_type="other"), HEAD
     ),
-    "a head with dynamic RoPE": lambda: with_config(
-        families.eagle(), rope_scaling={"rope_type": "dynamic", "factor": 2.0}, max_position_embeddings=48
-    ),
+    "a head with dynamic RoPE": lambda: with_config(families.eagle(), **DYNAMIC_ROPE, max_position_embeddings=48),
+    "dynamic RoPE that never rescales": lambda: with_config(families.FAMILIES["draft model, Llama"](), **DYNAMIC_ROPE),
+}
+# The start of a pair's name -> the engine's words, where vLLM fails by itself and check says why in its own.
+VLLMS_CAUSES = {
+    "refused unsupported 'peagle'": "P-EAGLE (parallel drafting EAGLE-3) is not supported",
+    "refused unreadable 'architectures'": "Embedding models do not support",  # which is what it takes the head for
+    "refused unreadable hidden_size": "'hidden_size' expected int",
+    "refused unreadable limit is 2147483647": "derived_max_model_len_and_key",
+    "a target with no auxiliary states": "does not support EAGLE3 interface",
+}
+# test_families.py, test_qwen3_next.py and test_handover.py hold the engine to these.
+KNOWN = {
+    **{name: (pair, None) for name, pair in (families.FAMILIES | {"Qwen3-Next": qwen3_next}).items()},
+    **{reason: (pair, reason) for reason, pair in CHECKPOINTS.items()},
 }
 
 
@@ -51,25 +82,135 @@ def check(*arguments):
     return json.loads(output.getvalue())
 
 
-def engines_verdict(target, head, method):
-    """Who drafted a request, or None if the engine failed."""
-    try:
-        with live(target, head, f"graph_{method}", enforce_eager=True, compilation_config=None) as server:
-            server.generate([(text(5), greedy(3))])
-            backend, reason, *_ = server.state()
-    except Exception as error:
-        print("the engine says:", repr(error)[:600], file=sys.stderr)
-        return None
+def served(report):
+    return report["served"] and (report["served"]["by"], report["served"]["reason"])
+
+
+def engines_verdict(target, head, method, **settings):
+    """Who drafted a request."""
+    with live(target, head, f"graph_{method}", enforce_eager=True, compilation_config=None, **settings) as server:
+        server.generate([(text(5), greedy(3))])
+        backend, reason, *_ = server.state()
     return ("stock", reason) if backend == "stock" else ("graph", None)
 
 
 @pytest.mark.parametrize("name", PAIRS)
 def test_the_verdict_is_what_the_engine_does(tmp_path, name):
-    target, head = PAIRS[name]().save(tmp_path)
-    report = check(target, head, "--dtype", "float32", "--max-model-len", str(MAX_MODEL_LEN), "--spec-tokens", str(K))
-    served = report["served"] and (report["served"]["by"], report["served"]["reason"])
-    assert served == engines_verdict(target, head, report["family"] or "eagle3"), report["problems"]
-    assert served or not report["ok"]
+    paths = PAIRS[name]().save(tmp_path)
+    report = check(*paths, *AS_THE_ENGINE)
+    method = report["family"] or "eagle3"
+    if served(report):
+        assert not name.startswith("refused") and served(report) == engines_verdict(*paths, method)
+        return
+    with pytest.raises(Exception) as failure:  # its words are compared below
+        engines_verdict(*paths, method)
+    cause, *_ = (problem["message"] for problem in report["problems"] if problem["stops_start_up"])
+    cause = cause.removeprefix("vLLM refuses this pair with these flags: ").removesuffix(" [...]")
+    cause = next((words for start, words in VLLMS_CAUSES.items() if name.startswith(start)), cause)
+    assert not report["ok"] and cause in " ".join(str(failure.value).split())
+
+
+@pytest.mark.parametrize("name", KNOWN)
+def test_a_pair_that_other_tests_serve(tmp_path, name):
+    pair, reason = KNOWN[name]
+    report = check(*pair().save(tmp_path), *AS_THE_ENGINE)
+    assert report["ok"] and served(report) == ("stock" if reason else "graph", reason)
+
+
+def test_deepseek(tmp_path):
+    paths = deepseek_v3().save(tmp_path)
+    with plain_attention():
+        assert served(check(*paths, *AS_THE_ENGINE)) == engines_verdict(*paths, "mtp")
+    report = check(*paths, *AS_THE_ENGINE)  # the host platform has no kernels to start this one with
+    assert (report["problems"], served(report)) == ([], ("stock", "latent attention (MLA)"))
+
+
+def test_a_new_family_needs_only_its_row(folders, tmp_path, monkeypatch):
+    from vllm.model_executor.models.llama_eagle3 import Eagle3LlamaForCausalLM
+    from vllm.model_executor.models.registry import ModelRegistry, _RegisteredModel
+
+    from graph_proposer.serving.models import FAMILIES, eagle3
+
+    name = "Eagle3Qwen2ForCausalLM"  # which vLLM lacks, unless a plugin adds it
+    new = _RegisteredModel.from_model_cls(type(name, (Eagle3LlamaForCausalLM,), {}))
+    monkeypatch.setitem(ModelRegistry.models, name, new)
+    monkeypatch.setitem(FAMILIES, name, eagle3.EAGLE3)
+    paths = folders["target"], models.save(changed(HEAD, architectures=[name]), tmp_path)
+    report = check(*paths)
+    assert only_problem(report)[:2] == ("warning", "not_inspected")
+    assert served(report) == engines_verdict(*paths, "eagle3") == ("graph", None)
+
+
+def test_the_way_through_a_refusal(folders, tmp_path):
+    waive = "-sc.speculator_options.check_checkpoint", "false"
+    paths = folders["target"], models.save(changed(HEAD, eagle_config={AUX: [1, 2, 6]}), tmp_path)
+    report = check(*paths, *waive)
+    assert only_problem(report)[:2] == ("warning", "ignored_setting")
+    assert served(report) == engines_verdict(*paths, "eagle3", options={"check_checkpoint": False}) == ("graph", None)
+    # vLLM's loader will not take this one either.
+    report = check(folders["target"], models.save(changed(HEAD, head_dim=None), tmp_path), *waive)
+    assert only_problem(report)[:2] == ("fault", "wrong_shape")
+
+
+def test_flags_that_change_what_is_loaded(folders, tmp_path):
+    paths = folders["target"], models.save(changed(HEAD, without=["d2t"]), tmp_path)
+    assert only_problem(check(*paths))[:2] == ("refused", "missing_d2t")
+    report = check(*paths, "--load-format", "dummy")
+    assert (report["problems"], served(report)) == ([], ("graph", None))
+
+    shallow = models.save(changed(TARGET, num_hidden_layers=6), tmp_path / "shallow")
+    head = models.save(changed(HEAD, **{AUX: [2, 4, 7]}), tmp_path)
+    assert only_problem(check(shallow, head))[:2] == ("refused", "aux_layers")
+    deeper = {"num_hidden_layers": 8, "layer_types": ["full_attention"] * 8}
+    report = check(shallow, head, "--hf-overrides", json.dumps(deeper))
+    assert (report["problems"], served(report)) == ([], ("graph", None)) and "of the target's 8" in str(report)
+
+
+def test_nan_that_only_the_longer_search_of_check_finds(folders, tmp_path, monkeypatch):
+    monkeypatch.setattr("graph_proposer.serving.frontend.checkpoint._SCAN_BYTES", 0)
+    weight = HEAD.tensors["midlayer.self_attn.q_proj.weight"].double()
+    weight[-1, -1] = torch.nan
+    head = models.save(changed(HEAD, {"midlayer.self_attn.q_proj.weight": weight}), tmp_path)
+    assert only_problem(check(folders["target"], head))[:2] == ("fault", "not_finite")
+
+
+def test_data_parallel_ranks_are_coupled_only_under_a_target_with_experts(tmp_path):
+    consumer = json.dumps({"kv_connector": "ExampleConnector", "kv_role": "kv_consumer"})
+    flags, draft = ("-dp", "2", "--kv-transfer-config", consumer), families.FAMILIES["draft model, Qwen3"]()
+    assert served(check(*draft.save(tmp_path / "dense"), *flags)) == ("graph", None)
+    by, reason = served(check(*draft._replace(target=families.glm4_moe().target).save(tmp_path), *flags))
+    assert by == "stock" and "KV consumers" in reason
+
+
+def test_k_given_twice(folders):
+    report = check(folders["target"], folders["none"], "--spec-tokens", "2", "-sc.num_speculative_tokens", "2")
+    outcome, code, words = only_problem(report)
+    assert (outcome, code) == ("refused", "refused_by_vllm") and "mutually exclusive" in words
+
+
+class TestTheKOfABlockDraft:
+    @pytest.fixture
+    def paths(self, folders, tmp_path):
+        return folders["target"], models.save(changed(DFLASH, block_size=6), tmp_path)
+
+    def test_check(self, paths):
+        report = check(*paths)
+        assert (report["problems"], report["served"]["k"]) == ([], 5)
+        outcome, code, words = only_problem(check(*paths, "--spec-tokens", "3"))
+        assert (outcome, code) == ("warning", "untrained_k") and '"num_speculative_tokens" to 5' in words
+
+    @pytest.mark.parametrize(("flags", "k"), [([], 5), (["-k", "2"], 2)])
+    def test_tune(self, paths, tmp_path, monkeypatch, capfd, flags, k):
+        def measure(args, line, server, prompts):
+            raise ValueError(f"measured at {server.num_speculative_tokens}")
+
+        monkeypatch.setenv("VLLM_LOGGING_LEVEL", "INFO")  # tune would quieten vLLM for the rest of the process
+        monkeypatch.setattr("graph_proposer.cli.tune.measure.measure", measure)
+        (tmp_path / "prompts.txt").write_text("Why?")
+        with pytest.raises(SystemExit):
+            main(["tune", *paths, "--prompts", str(tmp_path / "prompts.txt"), *flags, "--skip-tokenizer-init"])
+        said = capfd.readouterr().err
+        assert f"measured at {k}" in said and ("trained for 5" in said) == (k != 5)
 
 
 @pytest.mark.parametrize(("reason", "flags", "speculative"), FLAGS, ids=[str(row[0]) for row in FLAGS])
@@ -78,7 +219,7 @@ def test_flags_in_yaml(folders, tmp_path, reason, flags, speculative):
     settings = flags | {"port": 8001, "speculative-config": {"model": folders["none"]} | speculative}
     (tmp_path / "serve.yaml").write_text(json.dumps(settings))
     report = check(folders["target"], "--config", str(tmp_path / "serve.yaml"))
-    assert (report["served"]["by"], report["served"]["reason"]) == ("stock" if reason else "graph", reason)
+    assert served(report) == ("stock" if reason else "graph", reason)
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,7 @@
 import torch
 
 from tests.engine import models
+from tests.support.blocks import in_speculators_format, random_block
 from tests.support.heads import EVERY_VARIANT, TINY, Checkpoint, random_head
 
 AUX = "eagle_aux_hidden_state_layer_ids"
@@ -10,6 +11,13 @@ TARGET, HEAD = models.target(), random_head()
 D2T = HEAD.tensors["d2t"]
 KEPT = D2T + torch.arange(150)
 T2D = torch.zeros(256, dtype=torch.bool).index_fill(0, KEPT, True)
+
+
+def only_problem(report):
+    """Its outcome, code and text. "refused" is a fault that stops start-up too."""
+    (problem,) = report["problems"]
+    outcome = "refused" if problem["stops_start_up"] else problem["severity"]
+    return outcome, problem["code"], f"{problem['message']} {problem['cure']}"
 
 
 def changed(checkpoint, tensors=(), without=(), **config):
@@ -63,6 +71,7 @@ GLM = changed(
     architectures=["Glm4MoeForCausalLM"], model_type="glm4_moe", num_nextn_predict_layers=1, use_qk_norm=True,
     n_routed_experts=2, num_experts_per_tok=1, n_shared_experts=1, moe_intermediate_size=16,
 )  # fmt: skip
+BIASED_MTP = changed(GLM, {"model.layers.8.eh_proj.bias": torch.ones(64)})
 QWEN3_5 = Checkpoint(
     {
         "architectures": ["Qwen3_5ForConditionalGeneration"],
@@ -73,6 +82,17 @@ QWEN3_5 = Checkpoint(
     | ones({"mtp.layers.0.self_attn.q_proj": (256, 64), "mtp.fc": (64, 128)})
     | ones({f"mtp.{name}": 64 for name in ("norm", "pre_fc_norm_embedding", "pre_fc_norm_hidden")}),
 )
+DFLASH, DSPARK = random_block("dflash"), random_block("dspark")
+REDUCED = {"draft_vocab_size": 150, "own": ("lm_head",)}
+UNSAID = changed(DSPARK, sample_from_anchor=None)
+DFLASH2_WITHOUT_SIZES = [
+    changed(DFLASH, architectures=["DFlash2DraftModel"]),
+    in_speculators_format(DFLASH, speculators_model_type="dflash2"),
+]
+
+
+def with_dflash_config(**values):
+    return changed(DFLASH, dflash_config=DFLASH.config["dflash_config"] | values)
 
 
 SOUND = {
@@ -82,6 +102,7 @@ SOUND = {
     "speculators": ("eagle3", speculators(norm_before_residual=True)),
     "qwen3": ("eagle3", changed(HEAD, QK_NORMS, architectures=["Qwen3ForCausalLM"], model_type="qwen3")),
     "two layers": ("eagle3", changed(HEAD, layer("layers.1.", PLAIN), num_hidden_layers=2)),
+    "a window that no text fills": ("eagle3", changed(HEAD, sliding_window=96)),
     "no aux": ("eagle3", random_head(eagle_config={"use_aux_hidden_state": False})),
     "nested outputs": ("eagle3", changed(HEAD, eagle_config={AUX: [1, 3, 4], "use_last_layernorm": True})),
     "two aux": ("eagle3", changed(HEAD, ones({"fc": (64, 128)}), num_aux_hidden_states=2, **{AUX: [0, 8]})),
@@ -114,6 +135,8 @@ OVERRIDDEN = [
     ({"attention_bias": True}, changed(random_head(attention_bias=True), attention_bias=None)),
     ({"qkv_bias": True}, changed(EAGLE1, qkv_biases("layers.0"))),
     ({"bias": False}, changed(EAGLE1, {"fc.bias": torch.ones(64)}, bias=True)),
+    ({"layer_types": ["sliding_attention"]}, changed(HEAD, sliding_window=16, use_sliding_window=True)),
+    ({"sample_from_anchor": False}, changed(UNSAID, dflash_config={"sample_from_anchor": False})),
 ]
 
 PROBLEMS = [
@@ -163,13 +186,34 @@ PROBLEMS = [
     ("refused", "ignored_setting", "use_last_layernorm", changed(HEAD, eagle_config={"use_last_layernorm": False})),
     ("refused", "ignored_setting", "one value", changed(HEAD, eagle_config={"norm_output": True}, norm_output=False)),
     ("refused", "ignored_setting", "remove any fc", changed(HEAD, use_aux_hidden_state=False)),
+    ("refused", "ignored_setting", "listed there", changed(HEAD, sliding_window=16)),
+    ("refused", "ambiguous_setting", "norm_before_residual", speculators()),
+    ("refused", "aux_order", "ascending", changed(HEAD, **{AUX: [5, 4, 2]})),
     ("fault", "bad_d2t", "different tokens", changed(HEAD, {"d2t": 0 * D2T, "t2d": T2D})),
     ("fault", "unknown_architecture", "'EagleQwen2ForCausalLM'", changed(EAGLE1, architectures=["Qwen2ForCausalLM"])),
     ("warning", "padded_vocabulary", "harmless", random_head(vocab_size=258, draft_vocab_size=258)),
     ("warning", "odd_d2t", "all zeros", changed(HEAD, {"d2t": 0 * D2T})),
-    ("warning", "aux_order", "ascending", changed(HEAD, **{AUX: [5, 4, 2]})),
     ("warning", "default_rope", "10000", changed(HEAD, rope_theta=None)),
-    ("warning", "ambiguous_setting", "norm_before_residual", speculators()),
     ("warning", "few_positions", "--max-model-len 48", changed(TARGET, max_position_embeddings=48)),
     ("warning", "not_inspected", "OtherForCausalLM", changed(TARGET, architectures=["OtherForCausalLM"])),
+    # Block drafts.
+    ("warning", "ambiguous_setting", "every row drafts", UNSAID),
+    ("warning", "ambiguous_setting", "to true", in_speculators_format(DSPARK, sample_from_anchor=None)),
+    ("refused", "aux_order", "[3, 1]", with_dflash_config(target_layer_ids=[2, 0])),
+    ("refused", "aux_layers", "[9] do not exist", with_dflash_config(target_layer_ids=[0, 8])),
+    ("refused", "aux_layers", "repeat", with_dflash_config(target_layer_ids=[2, 2])),
+    ("refused", "aux_layers", "does not say", with_dflash_config(target_layer_ids=None)),
+    ("refused", "wrong_shape", "'fc.weight' is", with_dflash_config(target_layer_ids=[0, 2, 4])),
+    ("refused", "missing_setting", "mask_token_id is 256", with_dflash_config(mask_token_id=256)),
+    ("refused", "missing_tensors", "markov_w2", changed(DSPARK, without=["markov_w2"])),
+    ("refused", "missing_d2t", "150", changed(random_block("dflash", **REDUCED), without=["d2t"])),
+    ("refused", "cannot_share", "own lm_head", random_block("dflash", draft_vocab_size=150)),
+    ("refused", "wrong_width", "hidden size 128", random_block("dflash", hidden_size=128)),
+    ("refused", "ambiguous_setting", "dspark_bonus_anchor", changed(DSPARK, dspark_bonus_anchor=True)),
+    (
+        "refused",
+        "ambiguous_setting",
+        "in dflash_config disagree",
+        changed(with_dflash_config(sample_from_anchor=True), sample_from_anchor=False),
+    ),
 ]

@@ -2,11 +2,12 @@
 
 import argparse
 import os
+import sys
 from importlib.util import find_spec
 from pathlib import Path
 
 from graph_proposer.cli.arguments import check_chart, count
-from graph_proposer.cli.check import ask_vllm, check_files, load_vllm, quietly
+from graph_proposer.cli.check import ask_vllm, check_files, load_vllm, quietly, trained_k
 from graph_proposer.cli.vllm_flags import ServeLine, add_pair_arguments, keeping_stdout_clean
 
 USUAL_K = 6  # which suits an MTP head of two or three modules too
@@ -20,7 +21,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--max-tokens", type=count, default=256, help="the longest answer")
     parser.add_argument("--temperature", type=float, help="default: the server's, for a request that sets none")
     parser.add_argument("--raw", action="store_true", help="do not apply the chat template")
-    parser.add_argument("-k", type=count, help=f"the largest to try; default: num_speculative_tokens, or {USUAL_K}")
+    parser.add_argument(
+        "-k", type=count, help=f"the largest to try; default: num_speculative_tokens, a block draft's own, or {USUAL_K}"
+    )
     parser.add_argument("--batch", type=count, nargs="+", help="batch sizes; default: 1, 4, 16 ... --max-num-seqs")
     parser.add_argument("--turns", type=count, default=5, help="timings of each k at each batch size")
     parser.add_argument("--json", action="store_true", help="print the report as JSON")
@@ -41,12 +44,14 @@ def run(args: argparse.Namespace) -> None:
         load_vllm()
         line = ServeLine.of(args)
         checked = check_files(args)
-        k = args.k or line.speculative.get("num_speculative_tokens") or USUAL_K
+        k = args.k or line.speculative.get("num_speculative_tokens") or trained_k(checked) or USUAL_K
         line.speculative |= {"num_speculative_tokens": k}
         line.speculative.pop("num_speculative_tokens_per_batch_size", None)  # which is what we are to find
         server = ask_vllm(line, checked)
     if server is None:
         raise ValueError("\n".join(str(problem) for problem in checked.problems if problem.severity == "fault"))
+    for problem in checked.problems:  # the engine's own log is too quiet to show them
+        print(f"{problem.severity.upper()}: {problem}", file=sys.stderr)
 
     from graph_proposer.cli.tune.measure import measure
     from graph_proposer.cli.tune.output import as_json, as_text, draw

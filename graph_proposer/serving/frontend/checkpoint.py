@@ -1,8 +1,7 @@
 """The checks of `graph-proposer check`, run before any weights load."""
 
-import sys
-import traceback
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from vllm import envs
@@ -10,31 +9,36 @@ from vllm.logger import init_logger
 
 from graph_proposer.checkpoint.check import check, inspect
 from graph_proposer.checkpoint.config import Config
-from graph_proposer.checkpoint.limits import check_counts
+from graph_proposer.checkpoint.limits import PastLimit, check_counts
 from graph_proposer.checkpoint.pair import Pair
 from graph_proposer.checkpoint.report import Problem, Report, cause
 from graph_proposer.checkpoint.source import Source
+from graph_proposer.serving.frontend.callers import engine_args
 
 logger = init_logger("vllm.graph_proposer")
 
 _SCAN_BYTES = 256 * 2**20
-_FORMATS_READ_FROM_FILES = "auto", "hf", "safetensors", "fastsafetensors", "instanttensor"
+_FORMATS_READ_FROM_FILES = "auto", "hf", "safetensors", "fastsafetensors", "instanttensor", "runai_streamer"
 _WAY_THROUGH = 'To serve it as it is, set "check_checkpoint": false in speculator_options.'
+_listeners: list[list[Report]] = []
+
+
+@contextmanager
+def start_up_reports() -> Iterator[list[Report]]:
+    """For `graph-proposer check`. The list gets the report on each draft that vLLM configures meanwhile."""
+    _listeners.append([])
+    try:
+        yield _listeners[-1]
+    finally:
+        _listeners.pop()
 
 
 def check_at_start_up(spec: Any, *, refuse: bool) -> None:
     """Takes a configured `SpeculativeConfig`. Rewires a draft where that is safe, and refuses one that is wrong."""
-    report = _report(spec, read_weights=True) or _report(spec, read_weights=False)
-    if report is None:
-        return
-    refusals = [problem for problem in report.problems if problem.stops_start_up and refuse]
-    for problem in report.problems:
-        if problem.severity == "warning":
-            logger.warning("Draft %r: %s", spec.model, problem)
-        elif problem not in refusals:
-            logger.warning("FAULT in the draft %r, which may not draft as it was trained to: %s", spec.model, problem)
-    if refusals:
-        raise ValueError(f"{_refusal(report, refusals)}\n{_WAY_THROUGH}")
+    report = _report(spec)
+    for reports in _listeners:
+        reports.append(report)
+    _act_on(report, refuse=refuse)
     for key, value in report.overrides.items():
         setattr(spec.draft_model_config.hf_config, key, value)
     topics = [topic for topic in ("aux_layers", "block", "sharing", "vocabulary") if topic in report.facts]
@@ -42,13 +46,27 @@ def check_at_start_up(spec: Any, *, refuse: bool) -> None:
     logger.info("Draft %r (%s). %s", spec.model, spec.method, " ".join(summaries))
 
 
-def check_limits(spec: Any) -> None:
+def check_limits(spec: Any, *, refuse: bool) -> None:
     """Before vLLM reads the draft's config: transformers would build a list as long as any count in it."""
+    report = Report(spec.target_model_config.model, spec.model)
     try:
-        raw = Source(spec.model, spec.revision, only_if_cached=True).config()
+        check_counts(spec.model, Source(spec.model, spec.revision, only_if_cached=True).config())
+    except PastLimit as error:
+        report.fault("unreadable", str(error), "Correct that in the checkpoint.")
     except (ValueError, OSError):  # vLLM may have another way to it
         return
-    check_counts(spec.model, raw)
+    _act_on(report, refuse=refuse)
+
+
+def _act_on(report: Report, *, refuse: bool) -> None:
+    for problem in report.problems:
+        if problem.severity == "warning":
+            logger.warning("Draft %r: %s", report.head, problem)
+        elif not (refuse and problem.stops_start_up):
+            logger.warning("FAULT in the draft %r, which may not draft as it was trained to: %s", report.head, problem)
+    if refuse and report.refusals:
+        raise ValueError(f"{_refusal(report, report.refusals)}\n{_WAY_THROUGH}")
+    report.waive_refusals()
 
 
 def explain_wrong_method(spec: Any) -> str | None:
@@ -65,21 +83,27 @@ def _refusal(report: Report, problems: list[Problem]) -> str:
     return "\n".join([f"{report.head!r} cannot draft for {report.target!r}.", *lines])
 
 
-def _report(spec: Any, *, read_weights: bool) -> Report | None:
-    try:
-        pair = _pair(spec, read_weights=read_weights)
-        inspect(pair, scan_bytes=_SCAN_BYTES)
-    except Exception as error:  # a checkpoint that we cannot inspect may still be one that vLLM can load
-        part = "weights" if read_weights else "settings"
-        logger.warning("The %s of the draft %r were not checked: %s", part, spec.model, cause(error))
-        return None
+def _report(spec: Any) -> Report:
+    """How a head is wired must not hang on one request. So if parts of its files cannot be read, it gets them whole."""
+    for downloads in (False, True):
+        pair = _pair(spec, downloads=downloads)
+        try:
+            inspect(pair, scan_bytes=_SCAN_BYTES)
+            return pair.report
+        except Exception as error:  # the Hub's HTTP library has classes of its own
+            message = f"Its weights could not be read: {cause(error)}"
+    pair = _pair(spec, downloads=False)
+    pair.head_files = None
+    inspect(pair, scan_bytes=0)
+    pair.report.fault("unreadable", message, "Check the network and the disk, or name a local copy.")
     return pair.report
 
 
-def _pair(spec: Any, *, read_weights: bool) -> Pair:
+def _pair(spec: Any, *, downloads: bool) -> Pair:
     target_model, draft_model = spec.target_model_config, spec.draft_model_config
-    loading = spec.draft_load_config or _engine_args()
-    files = Source(draft_model.model, draft_model.revision, getattr(loading, "download_dir", None), only_if_cached=True)
+    loading = spec.draft_load_config or engine_args()
+    folder = getattr(loading, "download_dir", None)
+    files = Source(draft_model.model, draft_model.revision, folder, only_if_cached=True, downloads=downloads)
     raw = None
     if files.is_local or not envs.VLLM_USE_MODELSCOPE:
         with suppress(ValueError, OSError):  # other storage, or another format of config
@@ -94,26 +118,15 @@ def _pair(spec: Any, *, read_weights: bool) -> Pair:
     elif draft_model.model == target_model.model or raw is None:  # vLLM rewrites an MTP draft's type and depth
         head = Config(spec.model, target.values)
     else:
-        head = Config.parse(spec.model, raw)
+        head = Config.resolved(spec.model, raw, raw)
+        with suppress(ValueError):  # vLLM has taken it, if perhaps with a class of its own
+            head = Config.parse(spec.model, raw)
 
-    load_format = getattr(loading, "load_format", "auto")
-    if read_weights and (raw is None or draft_model.model_weights or load_format not in _FORMATS_READ_FROM_FILES):
-        logger.info("The weights of the draft %r are not loaded from plain files, and are not checked.", spec.model)
-        read_weights = False
     tokenizer = Source(target_model.tokenizer, target_model.tokenizer_revision, only_if_cached=True)
-    report = Report(target_model.model, spec.model, spec.method)
-    return Pair(
-        report, target, head, files if read_weights else None, tokenizer, quantized=bool(draft_model.quantization)
-    )
-
-
-def _engine_args() -> Any:
-    """The only way to --load-format and --download-dir, without which we would judge files that are never loaded.
-
-    vLLM builds the speculative config before the load config, and shows a speculator's config class neither that nor
-    the `VllmConfig`. A worker sees both, but by then every process has its own copy of the config that we override.
-    """
-    from vllm.engine.arg_utils import EngineArgs
-
-    owners = (frame.f_locals.get("self") for frame, _ in traceback.walk_stack(sys._getframe()))
-    return next((owner for owner in owners if isinstance(owner, EngineArgs)), None)
+    pair = Pair(Report(target_model.model, spec.model, spec.method), target, head, files, tokenizer, has_a_class=True)
+    pair.quantized, pair.k = bool(draft_model.quantization), spec.num_speculative_tokens
+    load_format = getattr(loading, "load_format", "auto")
+    if raw is None or draft_model.model_weights or load_format not in _FORMATS_READ_FROM_FILES:
+        logger.info("The weights of the draft %r are not loaded from plain files, and are not checked.", spec.model)
+        pair.head_files = None
+    return pair

@@ -72,7 +72,7 @@ class GraphConfig(FollowsStock):
         if spec.model is None:
             raise ValueError(f"{spec.custom_method} was given no head. {cls._name_a_head()}")
         _follow_the_targets_revision(spec)
-        check_limits(spec)
+        check_limits(spec, refuse=options.check_checkpoint)
         try:
             super().configure(spec)
         except (OSError, ValueError) as error:
