@@ -33,21 +33,21 @@ class Entry(NamedTuple):
     device_type: str | None  # None for any
 
 
+# The first that is made for a device is its default.
 BACKENDS = {
     "eager": Entry("graph_proposer.capture.eager:EagerBackend", None),
-    "replay": Entry("graph_proposer.capture.replay:ReplayBackend", "cpu"),
     "inductor": Entry("graph_proposer.capture.inductor:InductorBackend", "cpu"),
+    "replay": Entry("graph_proposer.capture.replay:ReplayBackend", "cpu"),
     "cuda": Entry("graph_proposer.capture.cuda:CudaBackend", "cuda"),
     "acl": Entry("graph_proposer.capture.acl:AclBackend", "npu"),
     "torchair": Entry("graph_proposer.capture.torchair_backend:TorchairBackend", "npu"),
 }
-DEFAULTS = {"cpu": "inductor", "cuda": "cuda", "npu": "acl"}
 
 
 def resolve_backend(name: str, device_type: str) -> str:
     """The backend that `name`, which may be "auto", means on this kind of device."""
     if name == "auto":
-        return DEFAULTS.get(device_type, "eager")
+        return next((known for known, entry in BACKENDS.items() if entry.device_type == device_type), "eager")
     usable = [known for known, entry in BACKENDS.items() if entry.device_type in (None, device_type)]
     if name not in usable:
         raise ValueError(f"There is no backend {name!r} for {device_type} devices. Use auto, {', '.join(usable)}.")

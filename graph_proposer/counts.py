@@ -44,33 +44,28 @@ class Counts:
         """`publish` is given each series as it appears or changes. `log` decides when a line is due."""
         self._publish, self._log = publish, log
         self.values: dict[Series, int] = {}
-        self.replays: Counter[int] = Counter()
-        self.fallbacks: Counter[Fallback] = Counter()
-        self.audits: Counter[str] = Counter()
-        self.padded_rows = self.captures = 0
         self.backend = ""
         for name, metric in COUNTERS.items():
             for series in [(name, value) for value in metric.known] if metric.labels else [(name,)]:
                 self._set(series, 0)
 
+    def of(self, name: str) -> Counter[str]:
+        """One counter's series that are above 0, by their label. With no label, the key is empty."""
+        return +Counter({"".join(labels): value for (each, *labels), value in self.values.items() if each == name})
+
     def replay(self, bucket: int) -> None:
-        self.replays[bucket] += 1
         self._add("replays", str(bucket))
 
     def fallback(self, reason: Fallback) -> None:
-        self.fallbacks[reason] += 1
         self._add("fallbacks", reason.value)
 
     def padding(self, bucket: int, rows: int) -> None:
-        self.padded_rows += rows
         self._add("padded_rows", str(bucket), amount=rows)
 
     def audit(self, result: AuditResult) -> None:
-        self.audits[result] += 1
         self._add("audits", result)
 
     def capture(self) -> None:
-        self.captures += 1
         self._add("captures")
 
     def stock_round(self, mode: StockMode) -> None:

@@ -15,7 +15,7 @@ from graph_proposer.capture.backend import create_backend, resolve_backend
 from graph_proposer.cli.report import Case, Report
 from graph_proposer.cli.shapes import SHAPES, Shape, random_weights
 from graph_proposer.cli.timing import Floor, Stopwatch, Timing
-from graph_proposer.devices import operators_for, reader_for
+from graph_proposer.devices import device_of, operators_for, reader_for
 from graph_proposer.dispatcher import Dispatcher
 from graph_proposer.draft.eagle3 import Eagle3
 from graph_proposer.dummy_run import dummy_run
@@ -64,7 +64,7 @@ def _lookup_alone(shape: Shape, device: torch.device, num_reqs: int, context: in
     search = lookup.Search(tokens, tokens.new_full([num_reqs], context), None, 2, shape.vocab, False, None, None)
     slots, ones = torch.arange(num_reqs, device=device), tokens.new_ones(num_reqs)
     rows = lookup.Rows(slots, ones, ones.float(), context, slots.new_zeros(num_reqs, k), ones.clone())
-    if device.type == "cpu":
+    if not device_of(device.type).is_accelerator:
         return partial(lookup.look_up, search, rows)
     from graph_proposer.kernels import triton_lookup
 
@@ -74,8 +74,8 @@ def _lookup_alone(shape: Shape, device: torch.device, num_reqs: int, context: in
 @torch.inference_mode()
 def bench_bare(args: argparse.Namespace, report: Report) -> None:
     device = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
-    if device.type == "npu":
-        raise ValueError("On Ascend the benchmark needs vllm-ascend, and does not go with --bare.")
+    if device_of(device.type).reader is None:
+        raise ValueError(f"On {device.type} devices the benchmark needs their vLLM plugin, so leave out --bare.")
     backends = list(dict.fromkeys(["eager", *(resolve_backend(name, device.type) for name in args.backend)]))
     shape, like = SHAPES[args.shape], torch.empty(0, dtype=getattr(torch, args.dtype), device=device)
     weights = random_weights(shape, getattr(torch, args.stored), like, max(args.max_model_len))

@@ -18,10 +18,17 @@ class Audit:
     """Of each bucket, the `first` rounds that can be judged, and one in `every`. Ranks count alike, so they agree."""
 
     def __init__(
-        self, dispatcher: Dispatcher, judge: Judge, every: int | None, first: int = 0, syncing: Scope = nullcontext
+        self,
+        dispatcher: Dispatcher,
+        judge: Judge,
+        every: int | None,
+        first: int = 0,
+        syncing: Scope = nullcontext,
+        on_retiring: Callable[[int], None] = lambda bucket: None,
     ) -> None:
         self._dispatcher, self._judge, self._every, self._first = dispatcher, judge, every, first
         self._syncing = syncing  # tells a watchdog that waiting for the device is meant
+        self._on_retiring = on_retiring
         self._rounds: Counter[int] = Counter()
         self._judged: Counter[int] = Counter()
         self._doubts: Counter[int] = Counter()  # in a row. Each has the bucket's next round audited too
@@ -43,6 +50,7 @@ class Audit:
         dispatcher.counts.audit("mismatch" if fault else "passed" if has_passed else "skipped")
         if fault:
             dispatcher.drop(bucket)
+            self._on_retiring(bucket)
             dispatcher.counts.retired(dispatcher.buckets)
             logger.warning(
                 "graph-proposer retired the graph of bucket %d, which differs from eager: %s. Buckets %s remain.",

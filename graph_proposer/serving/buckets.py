@@ -21,9 +21,11 @@ def setting_without_graphs(vllm_config: Any, backend: str) -> str | None:
     return next((setting for setting, is_set in settings.items() if is_set), None)
 
 
-def default_buckets(vllm_config: Any, limit: int | None = None) -> list[int]:
+def default_buckets(vllm_config: Any, limit: int | None, *, as_far_as_stock: bool) -> list[int]:
     # Under PIECEWISE vLLM may resolve no decode sizes, and the draft is still captured whole.
     sizes = vllm_config.compilation_config.decode_cudagraph_capture_request_sizes
+    if sizes and as_far_as_stock:  # whose later steps have graphs for larger batches than the target has
+        sizes = [*sizes, *(x for x in vllm_config.get_draft_decode_cudagraph_request_sizes() if x > max(sizes))]
     max_num_reqs = vllm_config.scheduler_config.max_num_seqs
     buckets = fit_buckets(sizes or (2**n for n in range(max_num_reqs.bit_length() + 1)), max_num_reqs)
     if not limit or len(buckets) <= limit:

@@ -20,7 +20,8 @@ class DraftCache:
         if len(groups) > 1:
             self.obstacle = "draft layers in several KV cache groups"
             return
-        # Each entry has a reader for every layer. Where layers differ, the last ones are those that all have.
+        # readers[choice][layer], best choice first. Every layer's list ends with its most portable reader. So if one
+        # list is shorter, we line them up at their ends, and drop the choices that only some layers have.
         self.readers = list(zip(*(reversed(readers_of(attention)) for attention in attentions), strict=False))[::-1]
         if not self.readers:
             self.obstacle = "this KV cache layout"

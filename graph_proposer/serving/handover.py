@@ -10,13 +10,19 @@ from typing import Any
 from vllm import envs
 from vllm.platforms import current_platform
 
-from graph_proposer.serving.drafters.in_step import drafts_in_step
+from graph_proposer.devices import DEVICES, device_of
+from graph_proposer.serving.frontend.options import Options
 from graph_proposer.serving.frontend.stock_class import other_stock_class
 from graph_proposer.serving.models.description import Description
+
+# Gathering moves 18 bytes for each 16-bit key or value: it copies, masks, widens and then reads. Stock reads 2.
+GATHER_COST = 9
 
 # Each row takes a VllmConfig. They are decided before any weights load.
 IN_SETTINGS: dict[str, Callable[[Any], object]] = {
     "vLLM's own CPU build": lambda c: current_platform.is_cpu(),  # it discards weights once it has packed them
+    # The round would have no graphs there, and would gather the whole block table.
+    "this kind of device": lambda c: current_platform.device_type not in DEVICES and _options(c).backend == "auto",
     "watermarking": lambda c: c.watermark_config is not None,
     "adaptive verification": lambda c: c.speculative_config.enable_adaptive_verification,
     "context parallelism": lambda c: (
@@ -50,9 +56,7 @@ IN_SETTINGS: dict[str, Callable[[Any], object]] = {
 
 # Each row takes the loaded draft's description, and the VllmConfig.
 IN_DRAFT: dict[str, Callable[[Description, Any], object]] = {
-    "experts that are sequence-parallel or rebalanced": lambda d, c: (
-        d.has_experts and (c.parallel_config.use_sequence_parallel_moe or c.parallel_config.enable_eplb)
-    ),
+    "experts that are sequence-parallel or rebalanced": lambda d, c: d.has_experts and moves_experts(c),
     "a draft that is split otherwise than the target": lambda d, c: (
         d.shards != {c.parallel_config.tensor_parallel_size}
     ),
@@ -66,7 +70,34 @@ IN_DRAFT: dict[str, Callable[[Description, Any], object]] = {
     "layer scales": lambda d, c: d.has_layer_scales,
     "a logit scale that is not positive": lambda d, c: d.logit_scale <= 0,
     "a quantized KV cache": lambda d, c: d.cache_dtypes != {c.model_config.dtype},
+    "a sliding window on an accelerator": lambda d, c: any(_loses_by_gathering(size, c) for size in d.sliding_windows),
 }
+
+
+def drafts_in_step(vllm_config: Any) -> bool:
+    """Whether data-parallel ranks must run each round together.
+
+    A stand-alone draft has no experts, but stock's pass over its prompts waits for the other ranks.
+    """
+    spec = vllm_config.speculative_config
+    is_coupled = spec.draft_model_config.is_moe or not spec.uses_target_hidden_states
+    return bool(vllm_config.parallel_config.data_parallel_size > 1 and is_coupled)
+
+
+def moves_experts(vllm_config: Any) -> bool:
+    return bool(vllm_config.parallel_config.use_sequence_parallel_moe or vllm_config.parallel_config.enable_eplb)
+
+
+def _options(vllm_config: Any) -> Options:
+    return Options.parse(vllm_config.speculative_config.speculator_options)
+
+
+def _loses_by_gathering(sliding_window: int, vllm_config: Any) -> bool:
+    """A sliding layer gathers what stock's kernel reads in place. Only a far shorter `window` makes up for that."""
+    options, read_by_stock = _options(vllm_config), min(sliding_window, vllm_config.model_config.max_model_len)
+    if options.backend != "auto" or not device_of(current_platform.device_type).is_accelerator:
+        return False
+    return GATHER_COST * (options.window or read_by_stock) > read_by_stock
 
 
 def _may_not_agree(vllm_config: Any) -> bool:

@@ -1,7 +1,7 @@
 """The states that a draft goes through, and what moves it between them. The work of each move is a Builder's.
 
 Unloaded -> Loaded -> Bound -> Drafting          a new cache or a moved weight goes back to Loaded
-any but the last -> HandedOver                   for good
+any of them -> HandedOver                        for good
 """
 
 from __future__ import annotations
@@ -75,6 +75,9 @@ class Builder(Protocol):
     def release(self, state: Drafting) -> Bound:
         """Drops the graphs, and keeps what the check of the eager round has chosen."""
 
+    def retire(self, state: Drafting) -> Drafting | HandedOver:
+        """Audits have retired the last graph."""
+
     def audit_anew(self, state: Drafting) -> None:
         """The weights have new values, which no check has seen."""
 
@@ -124,7 +127,10 @@ class Lifecycle:
                 self._builder.profile(self.state)
             return self._stock
         self._has_served |= not step.dummy_run
+        was_ours = not isinstance(self.state, HandedOver)
         self._catch_up()
+        if was_ours and self._wants_graphs and isinstance(self.state, HandedOver):
+            self._stock.take_over()
         return self.state.drafter if isinstance(self.state, Bound | Drafting) else self._stock
 
     def shut_down(self) -> None:
@@ -132,7 +138,10 @@ class Lifecycle:
 
     def _catch_up(self) -> None:
         # Not as the weights load: that may take many calls, and after a sleep the cache may not be back yet.
-        if self._weights_changed() and isinstance(self.state, Loaded | Bound | Drafting):
+        has_new_weights = self._weights_changed()
+        if has_new_weights and isinstance(self.state, HandedOver):
+            self._stock.audit_anew()
+        if has_new_weights and isinstance(self.state, Loaded | Bound | Drafting):
             with self._syncing():
                 if not self.state.heads.follow_weights():
                     self.state = Unloaded()  # frees the old copies and graphs first
@@ -147,6 +156,8 @@ class Lifecycle:
         if isinstance(self.state, Bound) and self._wants_graphs:
             with self._syncing():
                 self.state = self._builder.capture(self.state)
+        if isinstance(self.state, Drafting) and self.state.trials.retired and not self.state.drafter.dispatcher.buckets:
+            self.state = self._builder.retire(self.state)
 
     def _unbind(self) -> None:
         if isinstance(self.state, Bound | Drafting):

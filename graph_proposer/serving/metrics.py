@@ -175,25 +175,23 @@ class _PeriodicLog:
     """What happened since the last line."""
 
     def __init__(self) -> None:
-        self._logged_at, self._logged = time.monotonic(), Counter[Series]()
+        self._logged_at, self._logged = time.monotonic(), {name: Counter[str]() for name in COUNTERS}
 
     def __call__(self, counts: Counts) -> None:
         if time.monotonic() - self._logged_at < envs.VLLM_LOG_STATS_INTERVAL:
             return
-        now = Counter(counts.values)
-        news = now - self._logged
-        replays, padding, fallbacks, audits = (
-            {series[1]: count for series, count in news.items() if series[0] == name}
-            for name in ("replays", "padded_rows", "fallbacks", "audits")
-        )
-        if not replays and not fallbacks:
+        now = {name: counts.of(name) for name in COUNTERS}
+        news, parts = {name: now[name] - self._logged[name] for name in COUNTERS}, []
+        if news["replays"] or news["fallbacks"]:
+            replays = dict(sorted((int(bucket), count) for bucket, count in news["replays"].items()))
+            parts += [f"replays by bucket {replays}", f"{news['padded_rows'].total()} padded rows"]
+            parts.append(f"fallbacks {dict(news['fallbacks'])}")
+        if news["stock_rounds"]:
+            parts.append(f"stock's rounds {dict(news['stock_rounds'])}")
+        if not parts:
             return
-        logger.info(
-            "graph-proposer on %s: replays by bucket %s, %d padded rows, fallbacks %s, audits %s.",
-            counts.backend,
-            dict(sorted((int(bucket), count) for bucket, count in replays.items())),
-            sum(padding.values()),
-            fallbacks,
-            audits,
-        )
+        parts.append(f"audits {dict(news['audits'])}")
+        if news["lookup_rows"]:
+            parts.append(f"{news['lookup_rows'].total()} drafts from lookup")
+        logger.info("graph-proposer on %s: %s.", counts.backend, ", ".join(parts))
         self._logged_at, self._logged = time.monotonic(), now

@@ -17,7 +17,6 @@ from torch import Tensor
 from vllm.logger import init_logger
 from vllm.model_executor.layers.logits_processor import LogitsProcessor
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead, VocabParallelEmbedding
-from vllm.platforms import current_platform
 from vllm.tokenizers import cached_tokenizer_from_config
 from vllm.utils.gpu_sync_debug import gpu_sync_allowed
 
@@ -205,7 +204,7 @@ def _calls_for_logits(speculator: Any) -> list[tuple[Any, Any, bool]]:
 def _obstacle(speculator: Any, target: Any, processor: Any, full: Any) -> str | None:
     if not isinstance(full, VocabParallelEmbedding) or processor.logits_as_input:
         return "the draft's output layer is not one of vLLM's own"
-    if current_platform.is_cpu() or not speculator.platform.is_matrix(full):
+    if not speculator.platform.is_matrix(full):
         return "the draft's output layer is quantized or packed, and rows cannot be cut out of it"
     if any(processor is each for each in target.modules()):
         return "the draft shares its logits processor with the target"

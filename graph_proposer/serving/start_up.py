@@ -9,14 +9,15 @@ from graph_proposer.serving.advice import advise_on_buckets
 from graph_proposer.serving.buckets import setting_without_graphs
 from graph_proposer.serving.cache import DraftCache
 from graph_proposer.serving.drafters.graph import GraphDrafter
-from graph_proposer.serving.drafters.in_step import InStepDrafter, drafts_in_step
+from graph_proposer.serving.drafters.in_step import InStepDrafter
 from graph_proposer.serving.drafters.stock import Stock, StockDrafter
 from graph_proposer.serving.frontend.options import Options
-from graph_proposer.serving.handover import reason_in_draft, reason_in_settings
+from graph_proposer.serving.handover import drafts_in_step, reason_in_draft, reason_in_settings
 from graph_proposer.serving.heads import Heads
 from graph_proposer.serving.lifecycle import Bound, Builder, Drafting, HandedOver, Loaded
 from graph_proposer.serving.models import recognize
 from graph_proposer.serving.models.description import describe
+from graph_proposer.serving.models.family import LoadedDraft
 from graph_proposer.serving.platforms import platform_class
 from graph_proposer.serving.ranks import tensor_parallel_ranks, with_data_parallel_ranks
 from graph_proposer.serving.sampling import Sampling
@@ -51,19 +52,26 @@ class StartUp(Builder):
             return self.status.hand_over("this draft architecture")
         if reason := reason_in_draft(describe(draft), self._config) or self.platform.reason_in_draft(draft):
             return self.status.hand_over(reason)
-        is_sampled = self._speculator.draft_logits is not None
-        heads = Heads(
-            draft, self.platform, self._ranks, Sampling(self._speculator, self.platform) if is_sampled else None
-        )
-        # Now, so that vLLM counts any packed copy before it sizes the cache. If the kernels cannot be built, the
-        # self-check meets the same error, and there all ranks step down together.
-        with self.status.timing(), suppress(OSError, RuntimeError):
-            head = heads.on(0)
-            if not self._without_graphs and (step := self.platform.prepare_backends(draft, head)):
-                self.status.step_down([step])
+        with self.status.timing():
+            heads, calls_layers_whole = self._borrow(draft)
+            prepare = self.platform.prepare_backends
+            if not self._without_graphs and (step := prepare(calls_layers_whole=calls_layers_whole)):
+                self.status.step_down_for_good(step)
+                del heads  # with any packed copy, before the next backend's kernels make theirs
+                heads, _ = self._borrow(draft)
         if self._without_graphs:
             self.status.without_graphs(self._without_graphs)
         return Loaded(heads)
+
+    def _borrow(self, draft: LoadedDraft) -> tuple[Heads, bool]:
+        """And whether the round calls any of vLLM's layers whole."""
+        sampling = None if self._speculator.draft_logits is None else Sampling(self._speculator, self.platform)
+        heads, calls_layers_whole = Heads(draft, self.platform, self._ranks, sampling), False
+        # Now, so that vLLM counts any packed copy before it sizes the cache. If the kernels cannot be built, the
+        # self-check meets the same error, and there all ranks step down together.
+        with suppress(OSError, RuntimeError):
+            calls_layers_whole = heads.on(0).weights.calls_layers_whole
+        return heads, calls_layers_whole
 
     def profile(self, state: Loaded) -> None:
         torch.empty(self.platform.peak_bytes(state.heads.draft), dtype=torch.uint8, device=self._speculator.device)
@@ -81,7 +89,7 @@ class StartUp(Builder):
         with self.status.timing():
             dispatcher = trials.check_eagerly(may_borrow_blocks=may_borrow_blocks)
         if dispatcher is None:
-            return self.status.failed_self_check()
+            return self.status.failed_self_check(trials.steps[-1].reason)
         self.status.drafting("eager", [], trials.steps, self._without_graphs or "not_captured")
         return Bound(heads, self._drafter_class(dispatcher, cache, self._stock, self.platform, heads.sampling), trials)
 
@@ -102,8 +110,9 @@ class StartUp(Builder):
             ):
                 return self.status.without_any_graph()
             drafter = replace(drafter, dispatcher=dispatcher)
-            as_asked = "" if backend == self.platform.backend else "unsupported_draft"
-            self.status.captured(backend, dispatcher.buckets, state.trials.steps, as_asked)
+            self.status.captured(backend, dispatcher.buckets, state.trials.steps)
+            if state.trials.retired:
+                self.status.counts.retired(dispatcher.buckets)
             advise_on_buckets(self._config, dispatcher.buckets)
         return Drafting(heads, drafter, state.trials, backend)
 
@@ -113,6 +122,9 @@ class StartUp(Builder):
         for bucket in state.drafter.dispatcher.buckets:
             state.drafter.dispatcher.drop(bucket)
         return Bound(state.heads, state.drafter, state.trials, was_released=True)
+
+    def retire(self, state: Drafting) -> Drafting | HandedOver:
+        return self.status.retired_every_graph() if self.platform.stock_has_graphs else state
 
     def audit_anew(self, state: Drafting) -> None:
         # Data-parallel ranks may hear of an update in different steps, and an audit needs all of them in the same one.

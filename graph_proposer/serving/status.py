@@ -22,6 +22,8 @@ class Status:
         self.counts = create_counts(speculator.vllm_config, rank)
         self.overflow = OverflowWatch(speculator.dtype, speculator.device)
         self.start_up_seconds = 0.0  # packing weights, checking and capturing
+        self._lasting: StepDown | None = None
+        self._published: tuple[str, Sequence[int], str, str] = "", [], "", ""
 
     def hand_over(self, reason: str) -> HandedOver:
         if self.is_strict:
@@ -42,14 +44,32 @@ class Status:
                 raise ValueError(f"graph-proposer stops, because speculator_options.strict is set and {step.because}.")
             logger.warning("graph-proposer steps down to %s, because %s.", step.to, step.because)
 
-    def failed_self_check(self) -> HandedOver:
-        self._publish("stock", [], "self_check", "failed")
+    def step_down_for_good(self, step: StepDown) -> None:
+        """One that is taken as the weights load. The gauges keep it, whatever the self-check goes on to find."""
+        self.step_down([step])
+        self._lasting = step
+        self._publish(*self._published)
+
+    def failed_self_check(self, reason: str) -> HandedOver:
+        self._publish("stock", [], reason, "failed")
         return HandedOver("a draft that fails the self-check")
 
     def without_any_graph(self) -> HandedOver:
         self.step_down([StepDown("graph", "stock", "none of its graphs has passed")])
         self._publish("stock", [], "graph", "failed")
         return HandedOver("a draft whose graphs all fail the self-check")
+
+    def retired_every_graph(self) -> HandedOver:
+        """An audit never stops a server, so `strict` has no say."""
+        logger.warning("graph-proposer has no graph left, so vLLM's stock %s speculator drafts.", self._method)
+        self._publish("stock", [], "audit", self._published[-1])
+        return HandedOver("a draft whose graphs were all retired")
+
+    def stock_without_graphs(self) -> None:
+        logger.warning(
+            "The stock speculator takes over with no graphs, since vLLM cannot capture during a step. Restart the "
+            "server, with speculator_options.audit to have stock's graphs captured beside ours."
+        )
 
     def without_graphs(self, setting: str) -> None:
         logger.info("graph-proposer drafts eagerly, with no graphs, because of %s.", setting)
@@ -58,8 +78,8 @@ class Status:
         """`reason` says why this is not what was asked for, unless a step down does."""
         self._publish(backend, buckets, steps[-1].reason if steps else reason, "stepped_down" if steps else "passed")
 
-    def captured(self, backend: str, buckets: Sequence[int], steps: Sequence[StepDown], reason: str) -> None:
-        self.drafting(backend if buckets else "eager", buckets, steps, reason if buckets else "not_captured")
+    def captured(self, backend: str, buckets: Sequence[int], steps: Sequence[StepDown]) -> None:
+        self.drafting(backend if buckets else "eager", buckets, steps, "" if buckets else "not_captured")
         logger.info("graph-proposer captured buckets %s on %s in %.1f s.", buckets, backend, self.start_up_seconds)
 
     def stopped(self) -> None:
@@ -86,5 +106,8 @@ class Status:
         self.start_up_seconds += time.perf_counter() - start
 
     def _publish(self, backend: str, buckets: Sequence[int], reason: str, self_check: str) -> None:
+        if self._lasting and backend:
+            reason, self_check = reason or self._lasting.reason, "failed" if self_check == "failed" else "stepped_down"
+        self._published = backend, buckets, reason, self_check
         self.counts.drafting_on(backend, reason, self_check)
         self.counts.serving_with(buckets)

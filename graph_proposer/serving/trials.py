@@ -52,11 +52,15 @@ class Trials:
         self._module = StockModule(heads.draft.model, heads.draft.layers, speculator.vllm_config)
         self._parts, self._probe_blocks = Parts(0, 0), 1
         self.steps: list[StepDown] = []
+        self.retired: set[int] = set()  # buckets that failed an audit. The probes had passed them, and would again
 
     def check_eagerly(self, *, may_borrow_blocks: bool) -> Dispatcher | None:
-        """The first round that agrees with vLLM's module, if any does. The null block can always be borrowed."""
+        """The first round that agrees with vLLM's module, or None if stock drafts. The null block is always free."""
         self._probe_blocks = PROBE_BLOCKS if may_borrow_blocks else 1
         parts, steps = choose_parts(list(self._heads.kernels), self._cache.reader_names, self._eager_fault)
+        if parts and parts.kernels and self._platform.needs_its_kernels and self._options.backend == "auto":
+            because = f"{steps[-1].because}, and without them the round is slower than stock's"
+            parts, steps = None, [StepDown("kernels", "stock", because)]
         self._step_down(steps)
         if parts is None:
             return None
@@ -89,7 +93,8 @@ class Trials:
         if self._options.audit or first_rounds:
             # Weakly, or the two would keep each other alive, and with them old graphs and a cache that vLLM has freed.
             owner, first = weakref.proxy(dispatcher), FIRST_ROUNDS if first_rounds else 0
-            dispatcher.audit = Audit(owner, self._judge(dispatcher), self._options.audit, first, gpu_sync_allowed)
+            judge, every = self._judge(dispatcher), self._options.audit
+            dispatcher.audit = Audit(owner, judge, every, first, gpu_sync_allowed, self.retired.add)
 
     def _eager_fault(self, parts: Parts) -> str | None:
         # Only kernels that cannot be built are a fault. A ValueError here is a limit that the settings have passed.
@@ -140,12 +145,13 @@ class Trials:
         return rows, self._probe_blocks > 1 and check.judged_every_probe
 
     def _buckets(self, limit: int | None) -> list[int]:
-        wanted = self._options.buckets or default_buckets(self._speculator.vllm_config, limit)
+        config, has_graphs = self._speculator.vllm_config, self._platform.stock_has_graphs
+        wanted = self._options.buckets or default_buckets(config, limit, as_far_as_stock=has_graphs)
         sizes = fit_buckets(wanted, self._speculator.max_num_reqs)
         obstacles = {size: obstacle for size in sizes if (obstacle := self._platform.bucket_obstacle(size))}
         if obstacles:
             logger.info("graph-proposer leaves out buckets %s: %s.", list(obstacles), obstacles[max(obstacles)])
-        return [size for size in sizes if size not in obstacles]
+        return [size for size in sizes if size not in obstacles and size not in self.retired]
 
     def _dispatcher(self, parts: Parts) -> Dispatcher:
         round = self._heads.draft.family.round(

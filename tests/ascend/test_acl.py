@@ -12,7 +12,6 @@ from graph_proposer.capture.acl import AclBackend, AclGraph
 from graph_proposer.capture.backend import resolve_backend
 from graph_proposer.capture.host_sync import HostSyncError
 from graph_proposer.dummy_run import dummy_run
-from graph_proposer.plan import Fallback
 from tests.ascend.support import stand_in
 from tests.ascend.support.rigs import ascend_rig, needs_stand_in, small_head
 from tests.ascend.support.stand_in import ProtocolError
@@ -114,7 +113,7 @@ def test_a_dropped_first_bucket_does_not_take_the_later_ones_with_it():
     rig.dispatcher.drop(4)
     dummy_run(rig.dispatcher, backend, [1, 2], show_progress=False)
     matrix.every_accepted_count(Simulation(rig))
-    assert list(rig.dispatcher.counts.replays) == [2]
+    assert list(rig.dispatcher.counts.of("replays")) == ["2"]
 
 
 @needs_stand_in
@@ -122,7 +121,7 @@ def test_out_of_streams_keeps_the_buckets_so_far(caplog):
     stand_in.state.graphs_left, stream = 2, torch_npu.npu.current_stream()
     dispatcher = draft(buckets=[1, 2, 4, 8])
     assert "dropped buckets [1, 2] and keeps [4, 8]: the device is out of streams" in caplog.text
-    assert list(dispatcher.counts.replays) == [4]
+    assert list(dispatcher.counts.of("replays")) == ["4"]
     assert torch_npu.npu.current_stream() is stream
 
 
@@ -131,7 +130,7 @@ def test_with_no_memory_to_spare_the_round_runs_eagerly(caplog):
     stand_in.state.free_bytes = acl.RESERVE_BYTES - 1
     dispatcher = draft(buckets=[1, 2])
     assert "dropped buckets [1, 2] and keeps []: less than 256 MiB" in caplog.text
-    assert dispatcher.counts.fallbacks[Fallback.NO_GRAPHS] and not dispatcher.counts.replays
+    assert dispatcher.counts.of("fallbacks")["no_graphs"] and not dispatcher.counts.of("replays")
 
 
 @needs_stand_in

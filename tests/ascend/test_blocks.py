@@ -1,5 +1,6 @@
 """Block drafts inside vllm-ascend's real engine, and through torchair."""
 
+import random
 from collections import Counter
 
 import pytest
@@ -18,7 +19,7 @@ from graph_proposer.dummy_run import dummy_run
 from graph_proposer.rounds.block import BlockRound
 from tests.ascend.support import models
 from tests.ascend.support.compilers import runnable
-from tests.ascend.support.engine import K, run_engines
+from tests.ascend.support.engine import VOCAB, K, run_engines, workload
 from tests.ascend.support.no_device import DEVICE, HAS_NPU
 from tests.ascend.support.rigs import BLOCK_SIZE, interleaved, needs_stand_in, unfused
 from tests.ascend.support.setups import WHERE
@@ -31,25 +32,53 @@ from tests.support.blocks import BlockReference, random_block
 
 # The target's output layer chooses among four tokens, so DSpark, which borrows it, has some drafts accepted. DFlash has
 # its own over the whole vocabulary, in which a small fault changes a draft.
+LENGTH = 2 * BLOCK_SIZE + 12
+SHAPE = models.SHAPE | {"max_position_embeddings": LENGTH}
 DRAFTS = {
-    "dflash": random_block("dflash", **models.SHAPE, own=["lm_head"]),
-    "dspark": random_block("dspark", **models.SHAPE, is_causal=True, causal=True),
+    "dflash": random_block("dflash", **SHAPE, own=["lm_head"]),
+    "dspark": random_block("dspark", **SHAPE, is_causal=True, causal=True),
 }
 DRAFTS["dspark"].tensors["markov_head.markov_w2.weight"][4:] = 0
 TIE = 24 * torch.finfo(torch.float16).eps
+RANKS = min(2, NUM_DEVICES)
+
+
+def crowded():
+    """The usual requests, and more that outgrow a cache of four blocks. Two share blocks, and one meets the limit."""
+    rng = random.Random(1)
+    shared = rng.choices(range(VOCAB), k=2 * BLOCK_SIZE + 2)
+    growing = [(rng.choices(range(VOCAB), k=BLOCK_SIZE - 8), 9) for _ in range(2)]
+    return [*growing, *workload(), (shared, 2), ([*shared, 9], LENGTH - len(shared) - 1)]
 
 
 @pytest.fixture(scope="module")
 def engine(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("engines")
-    common = {"model": models.save(models.target(), folder / "target")}
+    folder, target = tmp_path_factory.mktemp("engines"), models.target()
+    common = {"model": models.save(target._replace(config=target.config | SHAPE), folder / "target")}
     common["worker_extension_cls"] = "tests.ascend.support.block_recorder.BlockRecorder"
-    jobs = {}
+    common |= {"requests": crowded(), "max_model_len": LENGTH, "max_num_batched_tokens": 192}
+    common |= {"num_gpu_blocks_override": 5, "scheduler_reserve_full_isl": False}
+    jobs, options = {}, {"strict": True, "audit": 10**6}  # with an audit stock has graphs too, and none is ever due
     for method, draft in DRAFTS.items():
         head = {"method": f"graph_{method}", "model": models.save(draft, folder / method), "num_speculative_tokens": K}
-        jobs[method] = common | {"speculative_config": head | {"speculator_options": {"strict": True}}}
-    jobs["dspark"]["tensor_parallel_size"] = min(2, NUM_DEVICES)
+        jobs[method] = common | {"speculative_config": head | {"speculator_options": options}}
+        jobs[method]["tensor_parallel_size"] = RANKS
+    few = [(prompt[:20], 7) for prompt, _ in workload()]
+    jobs["dflash, one rank"] = jobs["dflash"] | {"tensor_parallel_size": 1, "requests": few}
     return run_engines(jobs, folder)
+
+
+@pytest.mark.parametrize("method", DRAFTS)
+def test_the_workload_reaches_rejections_chunks_cache_hits_preemption_and_the_limit(engine, method):
+    run = engine(method)
+    report = run["ranks"][0]
+    assert len(run["ranks"]) == RANKS and {"chunked_prefill", "mixed_batch"} <= report["fallbacks"]
+    rejected = {row["rejected"] for step in report["steps"] if step["steady"] for row in step["rows"]}
+    assert K in rejected and (method == "dflash" or len(rejected) > 1)
+    starts = [[row["context"] for row in rows(run) if row["request"] == name] for name in run["texts"]]
+    assert any(each != sorted(each) for each in starts), "no preemption"
+    assert any(each[0] > 0 for each in starts), "no prefix hit"
+    assert any(row["drafts"] and LENGTH - K <= row["context"] + len(row["states"]) < LENGTH for row in rows(run))
 
 
 @pytest.mark.parametrize("method", DRAFTS)
@@ -57,25 +86,25 @@ def test_drafts_match_the_reference_and_stock(engine, method):
     run, states, checked = engine(method), {}, Counter()
     report, reference = run["ranks"][0], BlockReference(DRAFTS[method].to(torch.float16), models.target(), K)
     assert (report["backend"], report["buckets"], report["operators"]) == ("acl", [1, 4], "FusedOperators")
-    assert {"chunked_prefill", "mixed_batch"} <= report["fallbacks"]
-    rejected = {row["rejected"] for step in report["steps"] if step["steady"] for row in step["rows"]}
-    assert K in rejected and (method == "dflash" or len(rejected) > 1)
     assert [row["drafts"] for row in rows(run, -1)] == [row["drafts"] for row in rows(run)]
+    for row in rows(run):  # by prefix, because the target does not run again what the prefix cache holds
+        text = run["texts"][row["request"]]
+        states |= {tuple(text[: p + 1]): x for p, x in enumerate(row["states"], row["context"]) if p < len(text)}
     for row in rows(run):
-        history, text = states.setdefault(row["request"], []), run["texts"][row["request"]]
-        history[row["context"] :] = row["states"]
-        if row["drafts"] and len(history) < len(text):  # async scheduling runs a step past a request's end
-            scores = reference.scores(torch.stack(history), text[: len(history) + 1], row["drafts"][:-1])
+        text, end = run["texts"][row["request"]], row["context"] + len(row["states"])
+        if row["drafts"] and end < len(text):  # async scheduling runs a step past a request's end
+            history = torch.stack([states[tuple(text[: p + 1])] for p in range(end)])
+            scores = reference.scores(history, text[: end + 1], row["drafts"][:-1])
             best, second = scores.topk(2).values.T
             assert (best - scores[range(K), row["drafts"]]).max() <= TIE
-            if (best - second).min() > TIE:
+            if (best - second).min() > TIE and end + K < LENGTH:  # past the limit stock cuts the block short
                 assert row["drafts"] == row["stock"]
                 checked[tuple(row["drafts"])] += 1
     assert checked.total() >= 12 and len(checked) > 3
 
 
 @needs_stand_in
-@pytest.mark.parametrize("method", DRAFTS)
+@pytest.mark.parametrize("method", [*DRAFTS, "dflash, one rank"])
 def test_a_round_is_one_replay_and_fewer_launches_than_stocks(engine, method):
     """The recorder also runs each of our proposals under forbid_host_sync."""
     steady = [step for step in engine(method)["ranks"][0]["steps"] if step["steady"]]
@@ -155,7 +184,7 @@ def test_the_compiled_round_matches_the_reference(method, mode, tmp_path):
     simulation = block_simulation(method, 2, runnable(mode, tmp_path), [3], config=config, **unfused(), **rig)
     with torch.compiler.set_stance("fail_on_recompile"):
         matrix.block_boundaries(simulation)
-    assert simulation.rig.dispatcher.counts.replays[3] >= 4
+    assert simulation.rig.dispatcher.counts.of("replays")["3"] >= 4
 
 
 @needs_stand_in

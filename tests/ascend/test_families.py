@@ -46,10 +46,10 @@ def engine(tmp_path_factory):
 
 @pytest.mark.parametrize("name", CASES)
 def test_a_family_passes_its_self_check_and_replays(engine, name):
-    run, (_, draft_class, _, backend) = engine(name), CASES[name]
+    run, (_, draft_class, options, backend) = engine(name), CASES[name]
     (report,) = run["ranks"]
     assert (report["draft_class"], report["handed_over"], report["stock_graphs"]) == (draft_class, None, 0)
-    assert run["self_check"] == ("stepped_down" if name == "EAGLE-3" else "passed")
+    assert run["self_check"] == ("stepped_down" if backend != options.get("backend", "acl") else "passed")
     assert (report["backend"], report["buckets"]) == (backend, [4])
     parts = ("AscendOperators", "BsndReader") if name.startswith("EAGLE") else ("FusedOperators", "TndReader")
     assert (report["operators"], report["reader"]) == parts
@@ -73,6 +73,12 @@ def test_a_round_is_one_replay_with_a_task_for_each_layer_and_step(engine, name)
     assert {(cost["replays"], cost.get("task updates", 0), cost.get("eager projections")) for cost in costs} == {
         (1, tasks, None)
     }
+
+
+def test_under_a_hand_over_a_stand_alone_drafts_graphs_would_only_be_counted(engine):
+    """No test shows that vllm-ascend's speculator for it can run a round twice."""
+    obstacles = [engine(name)["ranks"][0]["rewind_obstacle"] for name in ("EAGLE", "draft model")]
+    assert obstacles == [None, "this kind of draft"]
 
 
 def test_a_hybrid_targets_blocks_are_larger_than_the_caches(engine):

@@ -26,11 +26,12 @@ def rigs(k):
 @pytest.mark.parametrize("k", [1, 2, 3, 4, 5])
 def test_fused_graphs_and_the_unfused_eager_round_match_the_reference(k, scenario):
     graph, eager = rigs(k)
-    graph.dispatcher.counts.replays.clear()
+    before = graph.dispatcher.counts.of("replays")
     scenario(Simulation(graph, eager))
-    assert graph.dispatcher.counts.replays and not eager.dispatcher.counts.replays
+    replays = graph.dispatcher.counts.of("replays") - before
+    assert replays and not eager.dispatcher.counts.of("replays")
     if scenario is matrix.every_batch_size:
-        assert sorted(graph.dispatcher.counts.replays) == BUCKETS
+        assert sorted(map(int, replays)) == BUCKETS
 
 
 @settings(max_examples=10)

@@ -161,7 +161,7 @@ def test_the_compiled_round_matches_the_reference_and_never_recompiles(mode, tmp
     with torch.compiler.set_stance("fail_on_recompile"):
         for scenario in matrix.SCENARIOS:
             scenario(Simulation(rig))
-    assert sorted(rig.dispatcher.counts.replays) == [1, 4]
+    assert set(rig.dispatcher.counts.of("replays")) == {"1", "4"}
 
 
 def test_a_round_that_npugraph_ex_loads_from_disk_follows_the_lengths(tmp_path):

@@ -29,7 +29,7 @@ def test_nan_in_rejected_rows_padded_rows_and_unwritten_slots():
     rig, dispatcher = audited()
     for scenario in matrix.SCENARIOS:
         scenario(Simulation(rig, host_slack=3))
-    assert dispatcher.counts.audits == {"passed": dispatcher.counts.replays.total()}
+    assert dispatcher.counts.of("audits") == {"passed": dispatcher.counts.of("replays").total()}
 
 
 def test_a_request_on_which_the_target_overflows():
@@ -38,7 +38,7 @@ def test_a_request_on_which_the_target_overflows():
     (request,) = sim.started(5)
     request.states.fill_(torch.inf)
     dispatcher.propose(sim.advance([request.verify(3, 1)]))
-    assert dispatcher.counts.audits == {"passed": 1, "skipped": 1} and dispatcher.buckets == [2, 8]
+    assert dispatcher.counts.of("audits") == {"passed": 1, "skipped": 1} and dispatcher.buckets == [2, 8]
 
 
 def test_a_round_that_cannot_be_judged_spends_none_of_the_first_audits():
@@ -51,4 +51,4 @@ def test_a_round_that_cannot_be_judged_spends_none_of_the_first_audits():
     (request,) = sim.started(5)
     for _ in range(3):
         sim.step(request.verify(3, 1))
-    assert dispatcher.counts.audits == {"skipped": 3, "passed": 2}
+    assert dispatcher.counts.of("audits") == {"skipped": 3, "passed": 2}

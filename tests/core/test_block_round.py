@@ -32,7 +32,7 @@ def test_drafts_and_cache_equal_the_reference(case):
     method, k, settings = CASES[case]
     simulation = block_simulation(method, k, ReplayBackend(), [1, 4], host_slack=k, **settings)
     play_every_scenario(simulation)
-    assert sorted(simulation.rig.dispatcher.counts.replays) == [1, 4]
+    assert set(simulation.rig.dispatcher.counts.of("replays")) == {"1", "4"}
 
 
 @pytest.mark.parametrize("method", ["dflash", "dspark"])

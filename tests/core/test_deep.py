@@ -75,7 +75,7 @@ def test_on_inductor_a_layer_compiles_once_a_step(monkeypatch):
     compiled = deep_rig(random_model([None] * 8), 2, create_backend("inductor"), [4], **kernels)
     for scenario in (matrix.every_accepted_count, matrix.block_boundaries, matrix.every_batch_size):
         scenario(DeepSimulation(compiled))
-    assert len(loaded) == 2 and compiled.dispatcher.counts.replays[4]
+    assert len(loaded) == 2 and compiled.dispatcher.counts.of("replays")["4"]
 
 
 @pytest.mark.parametrize("backend", ["eager", "inductor"])

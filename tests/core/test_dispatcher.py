@@ -105,4 +105,4 @@ def test_each_bucket_runs_only_the_steps_that_its_batches_want():
         batch = sim.advance([request.verify(3, 1) for request in requests[:size]])
         drafts, all_three = graph.propose(batch, num_drafts=wanted), eager.propose(batch)
         assert torch.equal(drafts[:, :made], all_three[:, :made]) and (drafts[:, made:] == -1).all()
-    assert graph.dispatcher.counts.replays == {2: 3, 4: 1}
+    assert graph.dispatcher.counts.of("replays") == {"2": 3, "4": 1}

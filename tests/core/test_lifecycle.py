@@ -1,5 +1,6 @@
 """The life cycle's transitions, with a builder that only writes down what it is asked."""
 
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
@@ -14,7 +15,9 @@ PROFILE = SimpleNamespace(dummy_run=True, skip_attn_for_dummy_run=True, is_profi
 class World:
     def __init__(self, hands_over_at=None):
         self.hands_over_at, self.calls, self.events = hands_over_at, [], set()
-        self.stock = SimpleNamespace(capture=lambda: self.calls.append("stock's capture"))
+        asked = {"capture": "stock's capture", "take_over": "stock takes over", "audit_anew": "stock's audit"}
+        self.stock = SimpleNamespace(**{method: partial(self.calls.append, call) for method, call in asked.items()})
+        self.trials, self.buckets = SimpleNamespace(retired=set()), [1, 4]
         self.lifecycle = Lifecycle(self, self.stock)
         self.lifecycle.load(lambda: self.has("loaded weights"))
 
@@ -37,14 +40,17 @@ class World:
     def bind(self, state, *, has_served):
         self.had_served = has_served
         cache = SimpleNamespace(has_moved=lambda: self.has("moved cache"))
-        drafter = SimpleNamespace(cache=cache, stock_needs_graphs=self.has("deep draft"))
+        drafter = SimpleNamespace(cache=cache, stock_needs_graphs=self.has("stock stands by"), dispatcher=self)
         return self.move("bind", Bound(state.heads, drafter, None))
 
     def capture(self, state):
-        return self.move("capture", Drafting(state.heads, state.drafter, None, "graphs"))
+        return self.move("capture", Drafting(state.heads, state.drafter, self.trials, "graphs"))
 
     def release(self, state):
         return self.move("release", Bound(state.heads, state.drafter, None))
+
+    def retire(self, state):
+        return self.move("retire", state)
 
     def audit_anew(self, state):
         self.calls.append("audit")
@@ -109,7 +115,7 @@ def test_released_graphs_come_back_only_when_asked_for_and_with_no_new_check(wor
 
 def test_stock_captures_first_if_it_needs_graphs_too():
     world = World()
-    world.events.add("deep draft")
+    world.events.add("stock stands by")
     world.lifecycle.capture()
     assert world.calls == ["load", "bind", "stock's capture", "capture"]
 
@@ -121,7 +127,18 @@ def test_a_hand_over_is_for_good(move):
     assert world.calls[-2:] == [move, "stock's capture"]
     world.events |= {"loaded weights", "moved weights"}
     world.lifecycle.forget_cache()
-    assert world.calls_for(REAL) == [] and world.drafter is world.stock and world.lifecycle.state == HandedOver(move)
+    assert world.calls_for(REAL) == ["stock's audit"] and world.calls_for(REAL) == []
+    assert world.drafter is world.stock and world.lifecycle.state == HandedOver(move)
+
+
+def test_stock_takes_over_once_the_last_graph_is_retired_and_captures_when_vllm_next_asks(world):
+    world.hands_over_at, world.trials.retired, world.buckets = "retire", {1}, [4]
+    assert world.calls_for(REAL) == []
+    world.trials.retired, world.buckets = {1, 4}, []
+    assert world.calls_for(REAL) == ["retire", "stock takes over"] and world.drafter is world.stock
+    assert world.calls_for(REAL) == []
+    world.lifecycle.capture()
+    assert world.calls == ["stock's capture"]
 
 
 def test_shutdown_lets_go_of_everything(world):

@@ -48,12 +48,13 @@ def rigs(backend, k):
 )
 def test_graph_matches_eager_and_the_reference(backend, k, scenario):
     graph, eager = rigs(backend, k)
-    graph.dispatcher.counts.replays.clear()
+    before = graph.dispatcher.counts.of("replays")
     scenario(Simulation(graph, eager, host_slack=k))
     torch.testing.assert_close(graph.cache(), eager.cache(), equal_nan=True, atol=1e-5, rtol=1e-5)
-    assert graph.dispatcher.counts.replays and not eager.dispatcher.counts.replays
+    replays = graph.dispatcher.counts.of("replays") - before
+    assert replays and not eager.dispatcher.counts.of("replays")
     if scenario is matrix.every_batch_size:
-        assert sorted(graph.dispatcher.counts.replays) == buckets(backend, k)
+        assert sorted(map(int, replays)) == buckets(backend, k)
 
 
 @pytest.mark.parametrize("backend", BACKENDS)

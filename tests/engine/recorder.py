@@ -26,7 +26,7 @@ class Recorder:
 
         def recording(batch, metadata, slots, last, aux, num_sampled, num_rejected, *args, **kwargs):
             dispatcher = dispatcher_of(speculator)
-            before = dispatcher and (dispatcher.counts.replays.total(), dispatcher.counts.fallbacks.total())
+            before = dispatcher and (dispatcher.counts.of("replays").total(), dispatcher.counts.of("fallbacks").total())
             # A deep draft, or one given images, ingests through vLLM's attention, which here reads lengths.
             steady = not batch.has_prefill and kwargs["num_speculative_tokens"] > 0
             is_ours = dispatcher and (steady or not (dispatcher.round.needs_prefill or speculator.supports_mm_inputs))
@@ -40,8 +40,8 @@ class Recorder:
                         "steady": steady,
                         "num_reqs": batch.num_reqs,
                         "padded": batch.num_reqs_after_padding > batch.num_reqs,
-                        "replays": dispatcher.counts.replays.total() - before[0],
-                        "fallbacks": dispatcher.counts.fallbacks.total() - before[1],
+                        "replays": dispatcher.counts.of("replays").total() - before[0],
+                        "fallbacks": dispatcher.counts.of("fallbacks").total() - before[1],
                     }
                 )
             states = torch.cat(aux or [last], -1)
@@ -70,7 +70,7 @@ class Recorder:
             "idle_steps": self.idle_steps,
             "handed_over": hand_over_of(speculator),
             "buckets": dispatcher and dispatcher.buckets,
-            "fallbacks": dispatcher and {reason.value for reason in dispatcher.counts.fallbacks},
+            "fallbacks": dispatcher and set(dispatcher.counts.of("fallbacks")),
             "stock_graphs": len(getattr(getattr(speculator, "prefill_cudagraph_manager", None), "graphs", ())),
         }
 

@@ -1,7 +1,10 @@
 """Hand-overs, brought about by real flags and real checkpoints."""
 
+from dataclasses import replace
+
 import pytest
 
+from graph_proposer import devices
 from graph_proposer.draft.eagle3 import Eagle3
 from graph_proposer.draft.operators import Operators
 from graph_proposer.ranks import ALONE
@@ -55,6 +58,12 @@ def test_a_variable(folders, monkeypatch):
     envs.disable_envs_cache()
     monkeypatch.setenv("VLLM_USE_NCCL_SYMM_MEM", "1")
     assert reason_for(folders, {}, {}) == "NCCL symmetric memory"
+
+
+def test_a_device_with_no_row_gets_our_round_only_by_naming_a_backend(folders, monkeypatch):
+    monkeypatch.delitem(devices.DEVICES, "cpu")
+    assert reason_for(folders, {}, {}) == "this kind of device"
+    assert reason_for(folders, {}, {"speculator_options": {"backend": "eager"}}) is None
 
 
 def test_strict_stops_for_a_flag_before_any_weights_load(folders, monkeypatch):
@@ -136,6 +145,28 @@ class TestALoadedDraft:
                 )
                 monkeypatch.setattr(config.parallel_config, "tensor_parallel_size", 2)
         assert reason_in_draft(describe(draft), config) == reason
+
+    @pytest.mark.parametrize(
+        ("is_accelerator", "options", "goes_to_stock"),
+        [
+            (False, {}, False),
+            (True, {}, True),
+            (True, {"window": 11}, True),
+            (True, {"window": 10}, False),
+            (True, {"backend": "eager"}, False),
+        ],
+    )
+    def test_a_sliding_window_that_would_move_more_bytes_than_stock(
+        self, runner, monkeypatch, is_accelerator, options, goes_to_stock
+    ):
+        from graph_proposer.serving.handover import reason_in_draft
+        from graph_proposer.serving.models.description import describe
+
+        monkeypatch.setitem(devices.DEVICES, "cpu", devices.Device(is_accelerator=is_accelerator))
+        monkeypatch.setattr(runner.vllm_config.speculative_config, "speculator_options", options)
+        description = replace(describe(state_of(runner.speculator).heads.draft), sliding_windows={90})
+        expected = "a sliding window on an accelerator" if goes_to_stock else None
+        assert reason_in_draft(description, runner.vllm_config) == expected
 
     def test_borrowed_layers(self, runner, monkeypatch):
         """Nothing is copied. And layers can be called whole: the path of quantized heads, which the host lacks."""

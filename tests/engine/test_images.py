@@ -5,7 +5,6 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from graph_proposer.plan import Fallback
 from tests.engine import families, models
 from tests.engine.harness import run_workload
 from tests.engine.models import HIDDEN, VOCAB
@@ -56,10 +55,10 @@ def waves():
 def test_a_step_with_an_image_goes_to_stock_if_the_draft_embeds_images(target):
     with strict_engine(target, None, "graph_mtp", **SETTINGS) as llm:
         ours = assert_served(run_workload(llm, waves()))
-        (fallbacks,) = llm.collective_rpc(lambda worker: worker.model_runner.speculator.counts.fallbacks)
+        (fallbacks,) = llm.collective_rpc(lambda worker: worker.model_runner.speculator.counts.of("fallbacks"))
     with strict_engine(target, None, "mtp", **SETTINGS) as llm:
         stock = run_workload(llm, waves())
-    assert fallbacks[Fallback.MULTIMODAL] == 1
+    assert fallbacks["multimodal"] == 1
     assert ours.drafts() == stock.drafts()
 
 

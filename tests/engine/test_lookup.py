@@ -100,6 +100,7 @@ class TestUnderTheScheduler:
         with monkeypatch.context() as meanwhile:
             meanwhile.setattr(triton_lookup, "look_up", lambda search, rows: None)
             ours._try_triton()
+        assert server.state()[:3] == ("replay", "kernels", "stepped_down")
         assert ours.look_up is lookup.look_up and "steps down to plain torch for lookup" in log.text
         ours._try_triton()
         assert ours.look_up is triton_lookup.look_up

@@ -81,6 +81,23 @@ class TestFloat32:
         server.set_up_again()
         assert server.state() == ("stock", "graph", "failed", []) and replayed(server) == []
 
+    def test_once_audits_have_retired_every_graph_stocks_graphs_draft(self, server, log, monkeypatch):
+        for name in ("stock_has_graphs", "stock_stands_by"):
+            monkeypatch.setattr(server.speculator.platform, name, True)
+        with_options(server, monkeypatch, audit=1, strict=True, buckets=[4])
+        server.set_up_again()
+        graphs, rounds = dispatcher_of(server.speculator)._graphs, metric("stock_rounds_total")
+        graphs[4] = lambda lengths, sound=graphs[4]: [-x if x.is_floating_point() else x for x in sound(lengths)]
+        assert replayed(server) == [4] and server.state() == ("stock", "audit", "passed", [])
+        assert (metric("stock_rounds_total") - rounds)["full",] and "with no graphs" not in log.text
+
+    def test_on_an_accelerator_the_buckets_go_as_far_as_stocks_graphs(self, server, monkeypatch):
+        monkeypatch.setattr(server.speculator.platform, "stock_has_graphs", True)
+        server.set_up_again()
+        (stocks,) = server.speculator.decode_cudagraph_manager._capture_descs.values()
+        assert max(shape.num_reqs for shape in stocks) == 6
+        assert server.state() == ("replay", "", "passed", [1, 4, 5, 6])
+
     def test_a_size_that_the_platform_cannot_capture_is_no_step_down(self, server, monkeypatch):
         monkeypatch.setattr(server.speculator.platform, "bucket_obstacle", {4: "all-to-all"}.get)
         with_options(server, monkeypatch, strict=True)

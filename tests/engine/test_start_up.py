@@ -35,7 +35,7 @@ def configure(folders, **speculative):
     ("options", "message"),
     [
         ({"bucket": [1]}, "no option 'bucket'. The options are backend, buckets"),
-        ({"backend": "tpu"}, "no backend 'tpu' for cpu devices. Use auto, eager, replay, inductor"),
+        ({"backend": "tpu"}, "no backend 'tpu' for cpu devices. Use auto, eager, inductor, replay"),
         ({"backend": "acl"}, "no backend 'acl' for cpu devices"),
         ({"backend": ["eager"]}, "backend must be the name of a backend"),
         *(({"buckets": bad}, "must list positive request counts") for bad in (True, [], [0], [1.5], [True], "1;2")),

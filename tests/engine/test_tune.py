@@ -55,9 +55,9 @@ def tuned(target, folders):
 
     def watched_step(runner, *arguments):
         counts, batch = runner.speculator.counts, runner.execute_model_state.input_batch
-        before = counts.replays.total() + counts.fallbacks.total()
+        before = counts.of("replays").total() + counts.of("fallbacks").total()
         result = sample(runner, *arguments)
-        drafted = counts.replays.total() + counts.fallbacks.total() > before
+        drafted = counts.of("replays").total() + counts.of("fallbacks").total() > before
         steps.append((batch.num_reqs, batch.num_tokens_after_padding, drafted))
         return result
 

@@ -95,6 +95,21 @@ class TestDeepSeek:
         server.llm.collective_rpc(faults.freeze_stocks_length, args=(manager,))
         assert_retired_and_right(server, deepseek)
         assert re.findall("retired stock's graph of the (.*), which", log.text) == [named]
+        server.llm.collective_rpc(faults.capture_stock_again, kwargs={"pardon": False})  # as a wake on Ascend does
+        with counting("stock_rounds_total") as rounds:
+            server.serve([(text(20), greedy(5))])
+        assert set(rounds()) == {"eager"}
+
+    def test_the_first_rounds_after_an_update_are_audited_and_the_log_counts_them(self, server, log, monkeypatch):
+        server.serve([(text(20), greedy(20))])
+        monkeypatch.setattr("graph_proposer.serving.metrics.envs.VLLM_LOG_STATS_INTERVAL", 0)
+        server.speculator.counts.log_if_due()
+        log.clear()
+        server.speculator.model.process_weights_after_loading()  # as vLLM ends every update
+        with counting("audits_total") as audits:
+            server.serve([(text(20), greedy(20))])
+        assert audits() == {"passed": 1 + 3}  # a prompt's round replays only the later steps
+        assert log.text.count("graph-proposer on stock: stock's rounds {'full': 1}, audits {'passed': 1}.") == 3
 
     def test_audit_finds_a_fault_that_comes_later(self, server, deepseek, monkeypatch):
         drafter = server.speculator.start_up.stock_drafter

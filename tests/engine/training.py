@@ -30,8 +30,12 @@ class Trainer:
 
     def __init__(self, folder):
         self.folder, self._plan, self._seed = folder, cycle([["draft"], ["target"], ["target", "draft"]]), 0
-        self._first = {"target": models.target(), "draft": models.without_shared(random_head(draft_vocab_size=256))}
+        self._first = self.untrained()
         self.now = dict(self._first)
+
+    @staticmethod
+    def untrained():
+        return {"target": models.target(), "draft": models.without_shared(random_head(draft_vocab_size=256))}
 
     @property
     def head(self):

@@ -26,7 +26,7 @@ class GraphDrafter(Drafter):
 
     @property
     def stock_needs_graphs(self) -> bool:
-        return self.dispatcher.round.needs_prefill and self.platform.captures_stock_prefill
+        return self.platform.stock_stands_by
 
     def propose(self, step: Step) -> Tensor:
         if step.dummy_run:  # its rows name stale block tables

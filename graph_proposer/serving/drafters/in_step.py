@@ -6,7 +6,6 @@ a rank's path comes from what the ranks have already agreed for the target's ste
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 import torch
@@ -19,13 +18,6 @@ from graph_proposer.serving.drafters.graph import GraphDrafter
 from graph_proposer.serving.step import Step
 
 
-def drafts_in_step(vllm_config: Any) -> bool:
-    """A stand-alone draft has no experts, but stock's pass over its prompts waits for the other ranks."""
-    spec = vllm_config.speculative_config
-    is_coupled = spec.draft_model_config.is_moe or not spec.uses_target_hidden_states
-    return bool(vllm_config.parallel_config.data_parallel_size > 1 and is_coupled)
-
-
 @dataclass(frozen=True)
 class InStepDrafter(GraphDrafter):
     @property
@@ -35,7 +27,7 @@ class InStepDrafter(GraphDrafter):
 
     @property
     def stock_needs_graphs(self) -> bool:
-        return self.leaves_prompts_to_stock
+        return self.leaves_prompts_to_stock or self.platform.stock_stands_by
 
     def propose(self, step: Step) -> Tensor:
         agreed, dispatcher = step.dp_sync_state, self.dispatcher

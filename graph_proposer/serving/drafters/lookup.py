@@ -11,7 +11,6 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
-from vllm.platforms import current_platform
 from vllm.utils.torch_utils import async_tensor_h2d
 
 from graph_proposer.checkpoint.report import cause
@@ -50,7 +49,7 @@ class Lookup:
                 self.search = self.search._replace(
                     logits=stored.values, logit_rows=stored.row_mapping, vocab_size=vocab_size
                 )
-        if current_platform.device_type != "cpu":
+        if speculator.platform.device.is_accelerator:
             self._try_triton()
 
     def add_request(self, slot: int, request: Any) -> None:
@@ -84,7 +83,7 @@ class Lookup:
             check_lookup(triton_lookup.look_up, self.search)
         except Exception as error:  # a compiler may raise anything
             because = f"lookup's Triton kernels failed: {cause(error)}"
-            self._status.step_down([StepDown("kernels", "plain torch for lookup", because)])
+            self._status.step_down_for_good(StepDown("kernels", "plain torch for lookup", because))
         else:
             self.look_up = triton_lookup.look_up
 

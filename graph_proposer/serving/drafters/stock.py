@@ -13,7 +13,7 @@ from graph_proposer.serving.status import Status
 from graph_proposer.serving.step import Step
 from graph_proposer.serving.watch.audit import StockAudit
 from graph_proposer.serving.watch.graphs import Passes, StockGraphs
-from graph_proposer.serving.watch.rewind import obstacle_in_cache, obstacle_in_settings
+from graph_proposer.serving.watch.rewind import rewind_obstacle
 
 
 class Stock(NamedTuple):
@@ -35,13 +35,22 @@ class StockDrafter(Drafter):
     """Counts each round, and audits the graphs. A round that is not audited gets no launch and no wait from that."""
 
     def __init__(self, stock: Stock, options: Options, platform: Platform, ranks: RankGroup, status: Status) -> None:
-        self.stock, self._options, self._ranks, self._status = stock, options, ranks, status
+        self.stock, self._options, self._platform, self._ranks, self._status = stock, options, platform, ranks, status
         self._audit: StockAudit | None = None
         self._graphs, self._is_new = StockGraphs(stock.speculator), True
 
     def capture(self) -> None:
         self.stock.capture()
-        self._graphs, self._is_new = StockGraphs(self.stock.speculator), True
+        self._graphs, self._is_new = StockGraphs(self.stock.speculator, self._graphs.retired), True
+
+    def take_over(self) -> None:
+        """After vLLM's capture. One now would write over the inputs of the step that is under way."""
+        if self._platform.stock_has_graphs and not self._graphs.exist:
+            self._status.stock_without_graphs()
+
+    def audit_anew(self) -> None:
+        if self._audit:
+            self._audit.start_over()
 
     def propose(self, step: Step) -> Tensor:
         if step.dummy_run:
@@ -62,13 +71,12 @@ class StockDrafter(Drafter):
         return drafts
 
     def _create_audit(self) -> StockAudit | None:
-        speculator = self.stock.speculator
         if not self._graphs.exist:
             return None
-        obstacle = obstacle_in_settings(speculator.vllm_config) or obstacle_in_cache(speculator)
+        obstacle = rewind_obstacle(self._platform)
         self._status.watching_stock(obstacle)
         if obstacle:
             return None
         return StockAudit(
-            speculator, self.stock.run, self._graphs, self._options.audit, self._ranks, self._status.counts
+            self._platform, self.stock.run, self._graphs, self._options.audit, self._ranks, self._status.counts
         )

@@ -13,7 +13,7 @@ from vllm.platforms import current_platform  # noqa: E402
 from vllm.utils.import_utils import resolve_obj_by_qualname  # noqa: E402
 
 from graph_proposer.capture.backend import resolve_backend  # noqa: E402
-from graph_proposer.devices import check_quantization  # noqa: E402
+from graph_proposer.devices import check_quantization, device_of  # noqa: E402
 from graph_proposer.methods import METHODS  # noqa: E402
 from graph_proposer.serving.frontend.checkpoint import (  # noqa: E402
     check_at_start_up,
@@ -67,8 +67,7 @@ class GraphConfig(FollowsStock):
     def configure(cls, spec: Any) -> None:
         options = Options.parse(spec.speculator_options)
         backend = resolve_backend(options.backend, current_platform.device_type)
-        if current_platform.device_type != "npu":  # where every backend has Ascend's int8 matmul
-            check_quantization(backend, options.quantization)
+        check_quantization(device_of(current_platform.device_type), backend, options.quantization)
         if spec.model is None:
             raise ValueError(f"{spec.custom_method} was given no head. {cls._name_a_head()}")
         _follow_the_targets_revision(spec)

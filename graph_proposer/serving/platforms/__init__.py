@@ -1,16 +1,13 @@
-"""What differs between devices. A new device is a file here and a row below."""
+"""What differs between devices inside a worker. A new device is a file here and a row in devices.py."""
 
 from pkgutil import resolve_name
 
 from vllm.platforms import current_platform
 
+from graph_proposer.devices import device_of
 from graph_proposer.serving.platforms.base import Platform
-
-# By vLLM's device type. Imported on demand, since each may need a package that only its device has.
-PLATFORMS = {"cuda": "cuda:CudaPlatform", "npu": "ascend:AscendPlatform"}
 
 
 def platform_class() -> type[Platform]:
-    name = PLATFORMS.get(current_platform.device_type, "default:DefaultPlatform")
-    platform: type[Platform] = resolve_name(f"{__name__}.{name}")
+    platform: type[Platform] = resolve_name(f"{__name__}.{device_of(current_platform.device_type).platform}")
     return platform

@@ -35,18 +35,20 @@ from graph_proposer.capture.acl import AclBackend
 from graph_proposer.capture.backend import Backend
 from graph_proposer.capture.torchair_backend import TorchairBackend
 from graph_proposer.draft.ascend import AscendInt8Operators, AscendOperators
-from graph_proposer.draft.head import Head
 from graph_proposer.draft.operators import Operators
-from graph_proposer.draft.weights import HeadWeights
 from graph_proposer.ranks import RankGroup
+from graph_proposer.selfcheck.graphs import describe
 from graph_proposer.selfcheck.ladder import StepDown
 from graph_proposer.serving.frontend.options import Options
 from graph_proposer.serving.models.family import LoadedDraft
 from graph_proposer.serving.platforms.ascend_readers import Readers, runs_on_fa3
 from graph_proposer.serving.platforms.default import PORTABLE_KERNELS, DefaultPlatform
+from graph_proposer.serving.step import Step
 
 BLOCK_SIZE = 128  # of every cache, as vllm-ascend's kernels view it
 MAX_K = 15  # vllm-ascend's attention verifies at most 16 tokens a request
+_REWOUND_ATTENTION = "AscendAttentionBackendImpl", "AscendMLAImpl"
+_OTHER_LAYOUTS = "use_bnsd_kv_cache", "enable_kv_nz", "fa_quant_layer", "use_flashmla"  # each stores slots otherwise
 
 
 def _is_fine_grained(layer: Any) -> bool:
@@ -63,7 +65,8 @@ def _loads_by_layer(transfer: Any) -> bool:
 
 
 class AscendPlatform(DefaultPlatform):
-    stock_has_graphs = True
+    compared_speculators = "EagleSpeculator", "MTPSpeculator"
+    needs_its_kernels = True  # an ACL graph fuses nothing, and torch_npu's operators alone launch more than stock
 
     def __init__(self, speculator: Any, options: Options, ranks: RankGroup) -> None:
         if (k := speculator.num_speculative_steps) > MAX_K:
@@ -115,12 +118,14 @@ class AscendPlatform(DefaultPlatform):
         own: Callable[[], Operators] = AscendInt8Operators if self.options.quantization else AscendOperators
         kernels = {"torch_npu's operators": own} | PORTABLE_KERNELS
         # Ascend's compilers cannot take a Triton kernel, and fuse plain operators themselves.
-        if not HAS_TRITON or (self.backend == "torchair" and not self.torchair_obstacle()):
-            return kernels
+        return kernels if self._backends[0] == "torchair" else {"the fused kernels": self._fused_kernels} | kernels
+
+    def _fused_kernels(self) -> Operators:
+        if not HAS_TRITON:
+            raise RuntimeError("they need triton-ascend, which vLLM has not found")
         from graph_proposer.draft.fused import FusedInt8Operators, FusedOperators
 
-        fused = FusedInt8Operators if self.options.quantization else FusedOperators
-        return {"the fused kernels": partial(fused, get_vectorcore_num())} | kernels
+        return (FusedInt8Operators if self.options.quantization else FusedOperators)(get_vectorcore_num())
 
     def readers(self, attention: Any) -> Sequence[Reader]:
         return self._readers.of(attention, is_compiled=self._backends[0] == "torchair")
@@ -134,13 +139,20 @@ class AscendPlatform(DefaultPlatform):
         kv_width = draft.attentions[0].num_kv_heads * draft.attentions[0].head_size
         return gather_peak_bytes(self.speculator.max_num_reqs, positions, kv_width)
 
-    def prepare_backends(self, draft: LoadedDraft, head: Head[HeadWeights]) -> StepDown | None:
+    def prepare_backends(self, *, calls_layers_whole: bool) -> StepDown | None:
         if self._backends[0] != "torchair":
             return None
-        if obstacle := self.torchair_obstacle(head.weights.calls_layers_whole):
+        if obstacle := self.torchair_obstacle(calls_layers_whole):
             self._backends = ["acl"]
             return StepDown("unsupported_draft", "acl", obstacle)
-        self.create_backend("torchair")  # now, because it cannot set itself up once npugraph_ex has compiled the target
+        try:
+            self.create_backend("torchair")  # now: it cannot set itself up once npugraph_ex has compiled the target
+            fault = None
+        except Exception as error:
+            fault = describe(error)
+        if fault := self.ranks.agreed(fault):
+            self._backends = ["acl"]
+            return StepDown("graph", "acl", f"torchair cannot start ({fault})")
         return None
 
     def backends(self) -> Sequence[str]:
@@ -177,6 +189,24 @@ class AscendPlatform(DefaultPlatform):
         notify_kv_cache_written()
         with attention_transfer_window():
             yield
+
+    def can_rewind(self, layer: Any, block_size: int) -> bool:
+        impl = getattr(layer, "impl", None)
+        return (
+            type(impl).__name__ in _REWOUND_ATTENTION
+            and not any(getattr(impl, flag, False) for flag in _OTHER_LAYOUTS)
+            and {part.shape[1] for part in self.caches_read_ahead(layer)} == {block_size}
+        )
+
+    def caches_read_ahead(self, layer: Any) -> Sequence[Tensor]:
+        """Stock's lengths here still count the rejected positions, so each step reads past its own."""
+        return [] if isinstance(layer.kv_cache, Tensor) else list(layer.kv_cache)
+
+    def overwritten_metadata(self, step: Step) -> Sequence[Tensor]:
+        """Latent attention keeps the rotary angles of whichever step runs in one pair of buffers."""
+        decodes = {id(x): x for x in (getattr(each, "decode", None) for each in step.attn_metadata.values())}
+        angles = (getattr(decode, name, None) for decode in decodes.values() for name in ("cos", "sin"))
+        return [each for each in angles if each is not None]
 
     def torchair_obstacle(self, calls_layers_whole: bool = False) -> str | None:
         speculator, modules = self.speculator, list(self.speculator.model.modules())

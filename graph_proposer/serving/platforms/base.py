@@ -13,23 +13,26 @@ if TYPE_CHECKING:
 
     from graph_proposer.attention.reader import Reader
     from graph_proposer.capture.backend import Backend
-    from graph_proposer.draft.head import Head
+    from graph_proposer.devices import Device
     from graph_proposer.draft.operators import Operators
-    from graph_proposer.draft.weights import HeadWeights
     from graph_proposer.ranks import RankGroup
     from graph_proposer.selfcheck.ladder import StepDown
     from graph_proposer.serving.frontend.options import Options
     from graph_proposer.serving.models.family import LoadedDraft
+    from graph_proposer.serving.step import Step
 
 
 class Platform(Protocol):
     """Every list of parts is in the order that the self-check tries them."""
 
     speculator: Any
+    device: Device
     backend: str  # the one that was asked for
     maps_cache_before_capture: bool  # otherwise the self-check can use the null block alone
     stock_has_graphs: bool  # real ones, which are faster than our round is without any
-    captures_stock_prefill: bool  # stock has graphs for the prompts that it ingests for a deep draft
+    stock_stands_by: bool  # it captures them beside ours, since vLLM cannot once it serves
+    needs_its_kernels: bool  # on any but the first of `kernels`, the round is slower than stock
+    compared_speculators: Sequence[str]  # those of vLLM's whose graphs the watch is tested on
 
     def __init__(self, speculator: Any, options: Options, ranks: RankGroup) -> None: ...
 
@@ -56,15 +59,15 @@ class Platform(Protocol):
         """By the name that a step down gives them."""
 
     def readers(self, attention: Any) -> Sequence[Reader]:
-        """Of one attention layer's cache. None, if its layout is unknown."""
+        """The readers of one attention layer's cache. The list is empty if its layout is unknown."""
 
     def peak_bytes(self, draft: LoadedDraft) -> int:
-        """What a round allocates beyond what stock's pass does."""
+        """The memory to set aside for a round. vLLM's profile runs stock's pass, and so misses what we gather."""
 
     # Its graphs.
 
-    def prepare_backends(self, draft: LoadedDraft, head: Head[HeadWeights]) -> StepDown | None:
-        """Called at load if graphs are wanted, before vLLM compiles anything."""
+    def prepare_backends(self, *, calls_layers_whole: bool) -> StepDown | None:
+        """Called at load if graphs are wanted, before vLLM compiles anything. A step down may change `kernels`."""
 
     def backends(self) -> Sequence[str]: ...
 
@@ -91,3 +94,14 @@ class Platform(Protocol):
 
     def connector_hooks(self, attentions: Sequence[Any], attn_metadata: dict[str, Any]) -> AbstractContextManager[None]:
         """The calls to a KV connector that the platform's attention layer makes around its work."""
+
+    # Running one of stock's rounds again, for watch/rewind.py.
+
+    def can_rewind(self, layer: Any, block_size: int) -> bool:
+        """Whether this attention layer keeps no state but what the two methods below name."""
+
+    def caches_read_ahead(self, layer: Any) -> Sequence[Tensor]:
+        """Each [blocks, block_size, ...]: those in which stock reads slots that the same round writes later."""
+
+    def overwritten_metadata(self, step: Step) -> Sequence[Tensor]:
+        """What stock's first step reads of the target's attention metadata, and its later steps write over."""

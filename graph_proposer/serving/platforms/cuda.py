@@ -12,7 +12,6 @@ from graph_proposer.serving.platforms.default import DefaultPlatform
 
 class CudaPlatform(DefaultPlatform):
     maps_cache_before_capture = False  # vLLM reserves its addresses, and maps them once it knows what the graphs took
-    stock_has_graphs = captures_stock_prefill = True
 
     def capturing(self, backend: str) -> AbstractContextManager[object]:
         """vLLM's collectives must know that they are being captured, and can replay only once that is over."""

@@ -10,6 +10,7 @@ import psutil
 from numpy.typing import NDArray
 from torch import Tensor
 from vllm.distributed.kv_transfer import get_kv_transfer_group, has_kv_transfer_group, is_v1_kv_transfer_group
+from vllm.model_executor.layers.attention import Attention
 from vllm.model_executor.layers.linear import UnquantizedLinearMethod
 from vllm.model_executor.layers.vocab_parallel_embedding import UnquantizedEmbeddingMethod
 from vllm.platforms import current_platform
@@ -19,27 +20,35 @@ from graph_proposer.attention.gather import gather_peak_bytes
 from graph_proposer.attention.reader import Reader
 from graph_proposer.capture.backend import Backend, create_backend, resolve_backend
 from graph_proposer.capture.opaque import Opaque
-from graph_proposer.devices import operators_for, reader_for
-from graph_proposer.draft.head import Head
+from graph_proposer.devices import device_of, gathers, operators_for, reader_for
 from graph_proposer.draft.operators import Operators
-from graph_proposer.draft.weights import HeadWeights
 from graph_proposer.ranks import RankGroup
 from graph_proposer.selfcheck.ladder import StepDown
 from graph_proposer.serving.buckets import setting_without_graphs
 from graph_proposer.serving.frontend.options import Options
 from graph_proposer.serving.models.family import LoadedDraft
 from graph_proposer.serving.platforms.base import Platform
+from graph_proposer.serving.step import Step
 
 PORTABLE_KERNELS: dict[str, Callable[[], Operators]] = {"plain torch": Operators}
 
 
 class DefaultPlatform(Platform):
-    maps_cache_before_capture = True
-    stock_has_graphs = captures_stock_prefill = False
+    maps_cache_before_capture, needs_its_kernels = True, False
+    compared_speculators: Sequence[str] = (
+        "EagleSpeculator",
+        "MTPSpeculator",
+        "MultiModuleMTPSpeculator",
+        "StandaloneARSpeculator",
+    )
 
     def __init__(self, speculator: Any, options: Options, ranks: RankGroup) -> None:
         self.speculator, self.options, self.ranks = speculator, options, ranks
         self.backend = resolve_backend(options.backend, current_platform.device_type)
+        self.device = device_of(current_platform.device_type)
+        self.stock_has_graphs = self.device.is_accelerator
+        # Both audit real rounds, which may retire every graph of ours.
+        self.stock_stands_by = self.stock_has_graphs and (bool(options.audit) or not self.maps_cache_before_capture)
 
     @staticmethod
     def stock_speculator(name: str) -> type:
@@ -53,6 +62,8 @@ class DefaultPlatform(Platform):
         return None
 
     def is_matrix(self, layer: Any) -> bool:
+        if current_platform.is_cpu():  # vLLM's own CPU build packs each weight, and discards the matrix
+            return False
         method = getattr(layer, "quant_method", None)  # torch's own layers have none
         return method is None or isinstance(method, UnquantizedLinearMethod | UnquantizedEmbeddingMethod)
 
@@ -71,13 +82,12 @@ class DefaultPlatform(Platform):
         return with_portable(reader_for(self._kernels_of, *cache.transpose(1, 2).chunk(2, -1)))
 
     def peak_bytes(self, draft: LoadedDraft) -> int:
-        reads_in_place = self._kernels_of in ("inductor", "cuda")
-        if reads_in_place and not any(attention.sliding_window for attention in draft.attentions):
+        if not gathers(self._kernels_of) and not any(attention.sliding_window for attention in draft.attentions):
             return 0
         kv_width = draft.attentions[0].num_kv_heads * draft.attentions[0].head_size
         return gather_peak_bytes(self.speculator.max_num_reqs, self.speculator.max_model_len, kv_width)
 
-    def prepare_backends(self, draft: LoadedDraft, head: Head[HeadWeights]) -> StepDown | None:
+    def prepare_backends(self, *, calls_layers_whole: bool) -> StepDown | None:
         return None
 
     def backends(self) -> Sequence[str]:
@@ -96,7 +106,7 @@ class DefaultPlatform(Platform):
         return nullcontext()
 
     def used_memory(self) -> int:
-        if self.speculator.device.type == "cpu":
+        if not self.device.is_accelerator:
             return int(psutil.Process().memory_info().rss)
         free, total = current_platform.mem_get_info()
         return int(total - free)
@@ -121,11 +131,21 @@ class DefaultPlatform(Platform):
     def saving_layer(self) -> AbstractContextManager[object]:
         return nullcontext()
 
+    def can_rewind(self, layer: Any, block_size: int) -> bool:
+        """Sparse attention, for one, also has an indexer's cache and buffers."""
+        return isinstance(layer, Attention)
+
+    def caches_read_ahead(self, layer: Any) -> Sequence[Tensor]:
+        return []
+
+    def overwritten_metadata(self, step: Step) -> Sequence[Tensor]:
+        return []
+
     @property
     def _kernels_of(self) -> str:
-        """The backend whose kernels to use. With neither graphs nor int8, plain torch spares a compiler."""
+        """The backend whose kernels to use. On a CPU with neither graphs nor int8, plain torch spares a compiler."""
         is_eager = setting_without_graphs(self.speculator.vllm_config, self.backend) and not self.options.quantization
-        return "eager" if is_eager else self.backend
+        return "eager" if is_eager and not self.device.is_accelerator else self.backend
 
 
 def with_portable(reader: Reader) -> list[Reader]:

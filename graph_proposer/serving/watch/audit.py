@@ -5,7 +5,7 @@ A round that passes runs once more from its graphs. So the cache and the stored 
 
 from collections import Counter
 from collections.abc import Callable, Collection
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,6 +16,7 @@ from graph_proposer.counts import AuditResult, Counts
 from graph_proposer.ranks import RankGroup
 from graph_proposer.selfcheck.judge import MAX_DOUBTS
 from graph_proposer.selfcheck.rounding import HEADROOM, MAX_TOLERANCE, SHAKEN_RUNS, Shake, least_tolerance, row_errors
+from graph_proposer.serving.platforms.base import Platform
 from graph_proposer.serving.step import Step
 from graph_proposer.serving.watch.graphs import Graph, Passes, StockGraphs
 from graph_proposer.serving.watch.rewind import Rewind
@@ -40,18 +41,22 @@ class Outcome(NamedTuple):
 class StockAudit:
     def __init__(
         self,
-        speculator: Any,
+        platform: Platform,
         run: Callable[[Step], Tensor],
         graphs: StockGraphs,
         every: int | None,
         ranks: RankGroup,
         counts: Counts,
     ) -> None:
-        self._speculator, self._run, self._graphs = speculator, run, graphs
+        self._platform, self._speculator, self._run, self._graphs = platform, platform.speculator, run, graphs
         self._every, self._ranks, self._counts = every, ranks, counts
         self._rounds: Counter[Graph] = Counter()
         self._passed: Counter[Graph] = Counter()
         self._doubts: Counter[Graph] = Counter()  # in a row
+
+    def start_over(self) -> None:
+        """Each graph has to pass its first rounds again."""
+        self._passed.clear()
 
     def propose(self, step: Step, passes: Passes) -> Tensor:
         rewind: Rewind | None = None
@@ -60,7 +65,7 @@ class StockAudit:
             nonlocal rewind
             self._rounds.update(graphs)
             if any(map(self._is_due, graphs)):
-                rewind = Rewind(self._speculator, step)
+                rewind = Rewind(self._platform, step)
 
         if passes.num_drafts and not step.has_embeddings:
             passes.before = before

@@ -41,13 +41,13 @@ class Passes:
 
 
 class StockGraphs:
-    def __init__(self, speculator: Any) -> None:
-        """Make one after each capture. It takes the place of the last."""
+    def __init__(self, speculator: Any, retired: Collection[Graph] = ()) -> None:
+        """Make one after each capture. It takes the place of the last, whose retired graphs stay retired."""
         managers = {name: each for name, each in vars(speculator).items() if isinstance(each, CudaGraphManager)}
         # Their names alone: vLLM drops the managers of its memory profile to free their graphs.
         self._speculator, self._managers, self._passes = speculator, set(managers), Passes()
         self.exist = any(manager.graphs for manager in managers.values())
-        self.retired: set[Graph] = set()
+        self.retired = set(retired)
         for name, manager in managers.items():
             manager.dispatch = partial(self._dispatch, name)
             manager.run_fullgraph = partial(self._run_fullgraph, name)

@@ -7,13 +7,9 @@ from unittest import mock
 import torch
 
 from graph_proposer.capture.host_sync import forbid_host_sync
-from graph_proposer.serving.drafters.graph import GraphDrafter
 from tests.ascend.support import launches
 from tests.ascend.support.recorder import _counting
 from tests.support.inside import attentions_of, dispatcher_of, hand_over_of, head_of, state_of
-
-# A server captures only the graphs that it will use. The worker imports this module before it captures any.
-GraphDrafter.stock_needs_graphs = True
 
 
 class BlockRecorder:
@@ -74,5 +70,5 @@ class BlockRecorder:
             report["readers_beside_glm_on_a5"] = len(speculator.platform.readers(attention))
         dispatcher = dispatcher_of(speculator)
         report |= {"backend": state_of(speculator).backend, "buckets": dispatcher.buckets}
-        report |= {"fallbacks": {reason.value for reason in dispatcher.counts.fallbacks}}
+        report |= {"fallbacks": set(dispatcher.counts.of("fallbacks"))}
         return pickle.dumps(report | {"operators": type(head_of(speculator).operators).__name__})

@@ -1,22 +1,27 @@
-"""Runs real vllm-ascend engines, each in a process of its own: python -m tests.ascend.support.engine JOBS FOLDER.
+"""Runs real vllm-ascend engines, each in a process of its own. All fork from one that has done the slow imports.
 
-JOBS is JSON, a name -> an LLM's settings. A job leaves FOLDER/name.log, and FOLDER/name.pickle if it succeeds.
+A job is an LLM's settings. It leaves NAME.log in the test's folder, and NAME.pickle if it succeeds.
 """
 
-import json
+import atexit
 import multiprocessing
 import os
 import pickle
 import random
 import subprocess
 import sys
+import tempfile
+from contextlib import ExitStack, suppress
+from functools import cache
 from importlib import import_module
+from multiprocessing.connection import Connection
 from pathlib import Path
 
 from tests.ascend.support.examples import example_settings
 from tests.ascend.support.no_device import HAS_NPU, import_torch_npu
 
 K, MAX_MODEL_LEN, VOCAB = 3, 256, 256
+GREEDY = {"temperature": 0}
 JOB_SECONDS = 1800 if HAS_NPU else 400
 DEFAULTS = {
     "dtype": "float16",
@@ -58,13 +63,24 @@ def _time_rounds(llm, batch_sizes, prompt_len, new_tokens):
     return {size: seconds.get(size, []) for size in batch_sizes}
 
 
+def serve(llm, requests, sampling=GREEDY):
+    """Each request's id -> its prompt and answer."""
+    from vllm import SamplingParams
+
+    prompts = [prompt if isinstance(prompt, str) else {"prompt_token_ids": prompt} for prompt, _ in requests]
+    params = [SamplingParams(**sampling, max_tokens=count, ignore_eos=True) for _, count in requests]
+    outputs = llm.generate(prompts, params, use_tqdm=False)
+    return {output.request_id: [*output.prompt_token_ids, *output.outputs[0].token_ids] for output in outputs}
+
+
 def generate(settings):
-    from vllm import LLM, SamplingParams
+    from vllm import LLM
 
     settings = DEFAULTS | settings
     first = settings.pop("first", None)  # a method of the recorder
     requests = settings.pop("requests", None) or workload()
-    sampling, judged = settings.pop("sampling", None) or {"temperature": 0}, settings.pop("judged", False)
+    sampling, judged = settings.pop("sampling", None) or GREEDY, settings.pop("judged", False)
+    then = settings.pop("then", None)  # a function of sequels.py
     timed = settings.pop("timed", None)  # (batch sizes, prompt length, new tokens)
     for name in settings.pop("planted", ()):
         getattr(import_module("tests.ascend.support.planted"), name)()
@@ -75,10 +91,7 @@ def generate(settings):
     try:
         for method in filter(None, [first, "start_recording"]):
             llm.collective_rpc(method)
-        prompts = [prompt if isinstance(prompt, str) else {"prompt_token_ids": prompt} for prompt, _ in requests]
-        params = [SamplingParams(**sampling, max_tokens=count, ignore_eos=True) for _, count in requests]
-        outputs = llm.generate(prompts, params, use_tqdm=False)
-        texts = {output.request_id: [*output.prompt_token_ids, *output.outputs[0].token_ids] for output in outputs}
+        texts = serve(llm, requests, sampling)
         return {
             "texts": texts,
             "sampling": sampling,
@@ -86,12 +99,15 @@ def generate(settings):
             "self_check": _self_check(),
             "shortfalls": llm.collective_rpc("shortfalls", args=(texts,))[0] if judged else None,
             "seconds": _time_rounds(llm, *timed) if timed else None,
+            "then": then and getattr(import_module("tests.ascend.support.sequels"), then)(llm),
         }
     finally:
         llm.llm_engine.engine_core.shutdown()
 
 
 def run_job(settings, stem):
+    os.chdir(stem.parent)
+    os.environ["VLLM_CACHE_ROOT"] = str(stem.parent)
     with open(f"{stem}.log", "w") as log:
         for stream in (1, 2):
             os.dup2(log.fileno(), stream)
@@ -102,39 +118,56 @@ def run_job(settings, stem):
     Path(f"{stem}.pickle").write_bytes(pickle.dumps(generate(settings) | asked))
 
 
-def main():
+def main(tests):
     import_torch_npu()
     if not HAS_NPU:
         from tests.ascend.support import cpu_engine
 
         cpu_engine.prepare()
     processes = multiprocessing.get_context("spawn" if HAS_NPU else "fork")  # a fork saves importing again
-    for name, settings in json.loads(sys.argv[1]).items():
-        job = processes.Process(target=run_job, args=(settings, Path(sys.argv[2], name)))
-        job.start()
-        job.join(JOB_SECONDS)
-        if job.is_alive():  # such as a replay that waits for an update
-            job.kill()
+    with suppress(EOFError):  # the tests are over
+        while True:
+            job = processes.Process(target=run_job, args=tests.recv())
+            job.start()
+            job.join(JOB_SECONDS)
+            if job.is_alive():  # such as a replay that waits for an update
+                job.kill()
+            tests.send("ended")
 
 
-def run_engines(jobs, folder):
-    """From a test. Returns a function from a job's name to its result, with its log under "log"."""
-    import torch_npu
-
-    torch_npu.npu.empty_cache()
+@cache
+def _connect():
+    """To a process that runs `main` until this one ends."""
+    stack = ExitStack()
+    atexit.register(stack.close)
+    folder, (ours, its) = stack.enter_context(tempfile.TemporaryDirectory()), multiprocessing.Pipe()
     environment = os.environ | {
         "PYTHONPATH": os.pathsep.join(filter(None, [str(Path(__file__).parents[3]), os.getenv("PYTHONPATH")])),
-        "ASCEND_PROCESS_LOG_PATH": str(folder),
-        "VLLM_CACHE_ROOT": str(folder),
+        "ASCEND_PROCESS_LOG_PATH": folder,
+        "VLLM_CACHE_ROOT": folder,
         "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
         "VLLM_WORKER_MULTIPROC_METHOD": "spawn" if HAS_NPU else "fork",
     }
     if not HAS_NPU:
-        environment |= {"CUDA_VISIBLE_DEVICES": "", "HOME": str(folder)}  # vLLM keeps Triton only with no devices
-    # vllm-ascend writes into the working directory and the home folder.
-    subprocess.run([sys.executable, "-m", __name__, json.dumps(jobs), folder], env=environment, cwd=folder, check=True)
+        environment |= {"CUDA_VISIBLE_DEVICES": "", "HOME": folder}  # vLLM keeps Triton only with no devices
+    with its:  # vllm-ascend writes into the working directory and the home folder
+        command = sys.executable, "-m", __name__, str(its.fileno())
+        stack.enter_context(subprocess.Popen(command, env=environment, cwd=folder, pass_fds=[its.fileno()]))
+    return stack.enter_context(ours)
+
+
+def run_engines(jobs, folder):
+    """Returns a function from a job's name to its result, with its log under "log". The first such call runs it."""
+    import torch_npu
+
+    @cache
+    def run(name):
+        torch_npu.npu.empty_cache()
+        _connect().send((jobs[name], folder / name))
+        _connect().recv()
 
     def result(name, fails=False):
+        run(name)
         log, saved = (folder / f"{name}.log").read_text(), folder / f"{name}.pickle"
         if fails:
             assert not saved.exists()
@@ -146,4 +179,4 @@ def run_engines(jobs, folder):
 
 
 if __name__ == "__main__":
-    main()
+    main(Connection(int(sys.argv[1])))

@@ -14,6 +14,11 @@ def failing_torchair():
     mock.patch(target, side_effect=RuntimeError("planted")).start()
 
 
+def file_transfer():
+    """vllm-ascend's own transports need a device."""
+    import tests.engine.transfer  # noqa: F401
+
+
 def wrong_tail_kernel():
     """It forgets the earlier drafted positions."""
     attend = FusedTail.attend

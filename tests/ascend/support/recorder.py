@@ -4,6 +4,7 @@ import pickle
 import time
 from collections import Counter
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from unittest import mock
 
 import torch
@@ -17,6 +18,7 @@ from vllm_ascend.ops.vocab_parallel_embedding import VocabParallelMode
 from graph_proposer.capture.host_sync import forbid_host_sync
 from graph_proposer.serving.models import recognize
 from graph_proposer.serving.platforms import ascend
+from graph_proposer.serving.watch.rewind import rewind_obstacle
 from tests.ascend.support import connector, launches
 from tests.support.inside import attentions_of, dispatcher_of, hand_over_of, head_of, set_up_again, state_of
 from tests.support.whole_text import WholeText
@@ -119,9 +121,10 @@ class Recorder:
         """By batch size, each decode round's seconds until `propose` returned and until the device had finished."""
         return pickle.dumps(self.seconds)
 
-    def start_recording(self):
+    def start_recording(self, with_costs=True):
+        """Counting the costs also forbids a wait for the device, which an audit needs."""
         speculator, self.steps = self.model_runner.speculator, []
-        propose, is_ours = speculator.propose, hasattr(state_of(speculator), "heads")
+        propose, is_ours = partial(type(speculator).propose, speculator), hasattr(state_of(speculator), "heads")
 
         def recording(batch, metadata, slots, last, aux, num_sampled, num_rejected, *args, **kwargs):
             states, starts = torch.cat(aux or [last], -1).cpu(), batch.query_start_loc_np[: batch.num_reqs + 1].tolist()
@@ -131,7 +134,7 @@ class Recorder:
             connector.CALLS.clear()  # the target's
             with ExitStack() as modes:
                 # Dynamo would compile again under a mode.
-                if getattr(state_of(speculator), "backend", None) != "torchair":
+                if with_costs and getattr(state_of(speculator), "backend", None) != "torchair":
                     launches.put_on_device(
                         [last, aux, num_sampled, num_rejected, args, slots, [*speculator.model.parameters()]]
                     )
@@ -159,7 +162,7 @@ class Recorder:
                     "padded": batch.num_reqs_after_padding > batch.num_reqs,
                     "costs": dict(+costs),
                     "host_contexts": speculator.platform.host_context_lens(batch).tolist() if is_ours else None,
-                    "connector": _connector_calls(speculator) if is_ours else None,
+                    "connector": _connector_calls(speculator) if is_ours and with_costs else None,
                     "batch_class": type(batch).__name__,
                 }
             )
@@ -209,6 +212,7 @@ class Recorder:
                 "refusals": _refusals(speculator) if report["draft_class"].startswith("AscendEagle3") else None,
                 "backend": getattr(state, "backend", "eager"),
                 "torchair_obstacle": speculator.platform.torchair_obstacle(),
+                "rewind_obstacle": rewind_obstacle(speculator.platform),
                 "operators": type(head_of(speculator).operators).__name__,
                 "reader": type(reader).__name__,
                 "peak_bytes": speculator.platform.peak_bytes(state.heads.draft),
@@ -217,8 +221,8 @@ class Recorder:
                 "block_sizes": speculator.block_tables.block_sizes,
                 "plain_weights": not head_of(speculator).weights.calls_layers_whole,
                 "buckets": dispatcher.buckets,
-                "replays": dispatcher.counts.replays.total(),
-                "fallbacks": {reason.value for reason in dispatcher.counts.fallbacks},
+                "replays": dispatcher.counts.of("replays").total(),
+                "fallbacks": set(dispatcher.counts.of("fallbacks")),
                 "on_runners_stream": [
                     getattr(g, "update_stream", 0) is self.model_runner.update_stream for g in graphs
                 ],

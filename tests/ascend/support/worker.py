@@ -3,10 +3,12 @@
 Its layers run on the CPU kernels, its graphs on the stand-in, and its Triton kernels in Triton's interpreter.
 """
 
+from contextlib import nullcontext
 from types import SimpleNamespace
 
 import torch
 import torch_npu
+from torch.utils._pytree import tree_leaves
 from vllm.distributed import init_distributed_environment
 from vllm.model_executor.layers.rotary_embedding import RotaryEmbedding
 from vllm.utils.torch_utils import set_random_seed
@@ -57,11 +59,35 @@ def _use_vllms_kernels():
     patch_qwen3_5._GDN_PATCH_TARGET.forward = lambda self, hidden_states: torch.zeros_like(hidden_states)
 
 
+class _Allocator:
+    """In place of CaMemAllocator. A sleep frees nothing, but loses what a device would."""
+
+    def __init__(self, worker):
+        self._worker = worker
+
+    def get_current_usage(self):
+        return 0
+
+    def use_memory_pool(self, tag):
+        return nullcontext()
+
+    def sleep(self, offloaded_tags, discarded):
+        runner = self._worker.model_runner
+        parameters = self._worker._get_sleep_parameters(runner.model).values()
+        weights = [x for x in parameters if x.untyped_storage().data_ptr() in discarded]
+        for tensor in tree_leaves([weights, runner.kv_caches]):
+            tensor.untyped_storage().fill_(0)
+
+    def wake_up(self, tags):
+        """The memory never left."""
+
+
 class CpuNpuWorker(worker.NPUWorker):
     def __init__(self, vllm_config, *args, **kwargs):
         for name in ("_register_atb_extensions", "check_ascend_device_type", "bind_cpus"):
             setattr(worker, name, lambda *args, **kwargs: None)
         _remember_nz_weights()
+        worker.CaMemAllocator.get_instance = lambda: _Allocator(self)
         # The stock speculator reads host tensors while it captures, and here those look like the device's.
         stand_in.state.refuses_host_reads = vllm_config.speculative_config.custom_method is not None
         _use_vllms_kernels()

@@ -1,0 +1,91 @@
+"""What a job may go on to do with its engine, named by its setting "then". Each returns what the test looks at."""
+
+import pickle
+from pathlib import Path
+
+from tests.ascend.support import models
+from tests.ascend.support.engine import serve, workload
+from tests.engine import training
+from tests.engine.models import without_shared
+from tests.support.heads import random_head
+from tests.support.inside import dispatcher_of, set_up_again
+
+ROLLOUTS = [(prompt[:20], 5) for prompt, _ in workload()[:2]]
+
+
+class Trainer(training.Trainer):
+    @staticmethod
+    def untrained():
+        head = random_head(**models.SHAPE, draft_vocab_size=256, eagle_aux_hidden_state_layer_ids=[1, 2, 3])
+        target = models.target()
+        target.tensors["lm_head.weight"] = head.tensors["lm_head.weight"]  # among four tokens a stale copy may not show
+        return {"target": target, "draft": without_shared(head)}
+
+
+def _state(llm):
+    return llm.collective_rpc("graph_proposer_metrics")[0]
+
+
+def _rollouts(llm, trainer, requests=ROLLOUTS):
+    llm.collective_rpc("start_recording", kwargs={"with_costs": False})
+    texts = serve(llm, requests)
+    ranks = [pickle.loads(report) for report in llm.collective_rpc("recording")]
+    return {"texts": texts, "ranks": ranks, "head": trainer.head, "metrics": _state(llm)}
+
+
+def _spoil_a_graph(worker, bucket):
+    graphs = dispatcher_of(worker.model_runner.speculator)._graphs
+    replay = graphs[bucket]
+    graphs[bucket] = lambda lengths: tuple(-x if x.is_floating_point() else x for x in replay(lengths))
+
+
+def _let_stock_capture(worker):
+    from tests.ascend.support import stand_in
+
+    stand_in.state.refuses_host_reads = False  # it reads host tensors, which here look like the device's
+
+
+def _release_graphs_in_sleep(worker):
+    from vllm_ascend.ascend_config import get_ascend_config
+
+    get_ascend_config().rl_config.sleep_mode_extra_cleanup = True
+    worker.model_runner.use_aclgraph = True  # it says so only of a compiled target, which needs CANN
+
+
+def reinforcement_learning(llm):
+    """Three steps of training. Then both graphs go wrong, one after the other, and the audit of an update finds it."""
+    trainer, runs = Trainer(Path("trained")), {"start": {"metrics": _state(llm)}}
+    sleep, runs["released"] = llm.sleep, []
+
+    def noting_what_is_left(level):
+        sleep(level)
+        runs["released"] += llm.collective_rpc(lambda worker: dispatcher_of(worker.model_runner.speculator).buckets)
+
+    llm.sleep = noting_what_is_left
+    for trained in ("draft", "target", "both"):
+        if trained == "both":
+            llm.collective_rpc(_release_graphs_in_sleep)
+        trainer.step(llm)
+        runs[trained] = _rollouts(llm, trainer)
+
+    llm.collective_rpc(_let_stock_capture)
+    for bucket in (1, 4):
+        llm.collective_rpc(_spoil_a_graph, args=(bucket,))
+        trainer.send(llm, "draft")
+        runs[f"bucket {bucket} spoilt"] = _rollouts(llm, trainer, ROLLOUTS[1:])
+        sleep(level=1)
+        llm.wake_up()
+        runs[f"woken without {bucket}"] = _rollouts(llm, trainer, ROLLOUTS[1:])
+    return runs
+
+
+def _set_up_on_auto(worker):
+    start_up = worker.model_runner.speculator.start_up
+    start_up.options = type(start_up.options)()
+    _let_stock_capture(worker)
+    set_up_again(worker)
+    return len(worker.model_runner.speculator.decode_cudagraph_manager.graphs)
+
+
+def with_no_backend_named(llm):
+    return {"stock_graphs": llm.collective_rpc(_set_up_on_auto)[0], "metrics": _state(llm)}
