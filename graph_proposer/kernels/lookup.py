@@ -82,9 +82,13 @@ def _best_match(search: Search, slots: Tensor, lengths: Tensor, width: int) -> T
 
 
 def _make_certain(logits: Tensor, rows: Tensor, tokens: Tensor) -> None:
-    """Leaves alone the requests whose row is -1. Picking the others out would wait for the device."""
-    is_mine, request = (torch.arange(len(logits), device=rows.device)[:, None] == rows).int().max(1)
-    chosen = is_mine.bool()[:, None, None]
-    columns = torch.where(chosen, tokens[request, :, None].long(), 0)
-    logits.masked_fill_(chosen, -torch.inf)
-    logits.scatter_(2, columns, torch.where(chosen, 0, logits.gather(2, columns)))
+    """Touches only the batch's rows of a large tensor. Leaving out the requests at -1 would wait for the device.
+
+    So those repeat another request's writes. If all are at -1 they write to row 0, which is then put back.
+    """
+    is_chosen, first = rows >= 0, logits[0].clone()
+    requests = torch.where(is_chosen, torch.arange(len(rows), device=rows.device), rows.argmax())
+    rows, tokens = rows[requests].clamp(min=0).long(), tokens[requests].clamp(0, logits.shape[2] - 1)
+    logits.index_fill_(0, rows, -torch.inf)
+    logits[rows[:, None], torch.arange(tokens.shape[1], device=rows.device), tokens] = logits.new_zeros(())
+    logits[0] = torch.where(is_chosen.any(), logits[0], first)

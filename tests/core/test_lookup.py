@@ -72,14 +72,16 @@ def test_rows_that_keep_the_heads_draft(look_up):
 
 
 @both
-@pytest.mark.parametrize(("rows", "written"), [(None, 1), ([0, 3, 1, 2, 4], 3), ([0, -1, 1, 2, 3], None)])
+@pytest.mark.parametrize(
+    ("rows", "written"), [(None, 1), ([0, 3, 1, 2, 4], 3), ([3, 0, 1, 2, 4], 0), ([0, -1, 1, 2, 3], None)]
+)
 def test_a_replaced_draft_gets_all_the_probability(look_up, rows, written):
     """Slot 0 is greedy, slot 2 has no match, and the last two are not in the batch."""
     logits = torch.randn(SLOTS, K, VOCAB, device=DEVICE).half()
     expected, texts = logits.clone(), [TEXT, TEXT, list(range(8)), TEXT, TEXT]
     search = search_in(texts, [8] * SLOTS, logits=logits, logit_rows=rows and integers(rows))
     assert run(look_up, search, [2, 1, 0], temperature=[0, 1, 1, 1, 1], steps=3) == [None, FOLLOWS[:3], FOLLOWS[:3]]
-    if written:
+    if written is not None:
         expected[written, :3] = torch.eye(VOCAB, device=DEVICE)[FOLLOWS[:3]].log()
     assert torch.equal(logits, expected)
 

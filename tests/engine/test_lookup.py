@@ -83,6 +83,12 @@ class TestUnderTheScheduler:
         assert split_by_the_rule(run)[0] == 0 and metric("lookup_rows_total") == before
         run.assert_matches_reference(HEADS["some"])
 
+    def test_vllm_is_asked_to_keep_the_tokens_on_the_device(self, server, monkeypatch):
+        spec = server.speculator.vllm_config.speculative_config
+        assert spec.speculator_config.prefer_dense_token_history
+        monkeypatch.setattr(spec, "speculator_options", {"lookup": "false"})
+        assert not spec.speculator_config.prefer_dense_token_history
+
     def test_the_counter(self, server):
         prompts = quoting(server.generate, range(3))
         whole = server.serve([(prompt, greedy(24)) for prompt in prompts]).texts.values()

@@ -14,6 +14,8 @@ from vllm.v1.worker.gpu.spec_decode.speculator_config import (
     get_speculator_config_class,
 )
 
+from graph_proposer.serving.frontend.options import Options
+
 SPECULATOR = "graph_proposer.serving.speculator.GraphSpeculator"
 
 
@@ -38,10 +40,10 @@ class FollowsStock(DraftModelSpeculatorConfig):
     supported_options = frozenset(_METHOD_SPECIFIC_OPTIONS)
 
     def __new__(cls, spec: Any) -> Any:
-        if (other := other_stock_class(spec)) is None:
-            return super().__new__(cls)
-        config = other(spec)
+        config = super().__new__(cls) if (other := other_stock_class(spec)) is None else other(spec)
         config.speculator_class = SPECULATOR
+        if Options.parse(spec.speculator_options).lookup:  # it reads all tokens in each step, so not over the bus
+            config.prefer_dense_token_history = True
         return config
 
     @classmethod
