@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from vllm.logger import init_logger
 from vllm.model_executor.layers.logits_processor import LogitsProcessor
@@ -83,10 +84,16 @@ class ShortLayer:
     def widened(self, logits: Tensor) -> Tensor:
         return logits.index_select(-1, self._places).masked_fill_(self._is_unlisted, -torch.inf)
 
+    def share_of(self, logits: Tensor) -> Tensor:
+        """The columns that the full layer gives on this rank. Our own rows are split otherwise."""
+        held = self._full.shard_indices
+        share = logits[..., held.org_vocab_start_index : held.org_vocab_end_index]
+        return F.pad(share, (0, self._full.num_embeddings_per_partition - share.shape[-1]), value=-torch.inf)
+
     def _listed(self) -> tuple[Tensor, Tensor]:
         """On the host: the full layer's rows whose tokens are listed, and those tokens."""
         d2t, rows = getattr(self._model, "draft_id_to_target_id", None), torch.arange(self._width, device="cpu")
-        tokens = rows if d2t is None else rows + tensor_of(d2t).cpu()
+        tokens = rows if d2t is None else rows + tensor_of(d2t).cpu()[: self._width]  # it also maps any padding
         is_listed = torch.isin(tokens, torch.tensor(self._ids, device="cpu"))
         return rows[is_listed], tokens[is_listed]
 
@@ -145,10 +152,12 @@ class Shortlist:
         embedding_bias: Tensor | None = None,
         skip_gather: bool = False,
     ) -> Tensor | None:
-        if skip_gather or not (short := self.layers.get(lm_head)):  # such a caller counts on the full layer's shards
+        if not (short := self.layers.get(lm_head)):
             return own(lm_head, hidden_states, embedding_bias, skip_gather)
         logits = own(short.layer, hidden_states, short.layer.bias)
-        return None if logits is None else short.widened(logits)
+        if logits is None:
+            return None
+        return short.share_of(short.widened(logits)) if skip_gather else short.widened(logits)
 
     def _top_tokens(
         self, own: Callable[..., Tensor], lm_head: Any, hidden_states: Tensor, embedding_bias: Tensor | None = None

@@ -11,11 +11,12 @@ from tests.engine import faults, models
 from tests.engine.conftest import HEADS
 from tests.engine.deepseek import deepseek_v3, plain_attention
 from tests.engine.families import FAMILIES
-from tests.engine.harness import run_engine, run_workload
+from tests.engine.harness import engine, run_engine, run_workload
 from tests.engine.live import live, metric
 from tests.engine.models import VOCAB
 from tests.engine.test_reloads import OWN, SHARED, load, paths, reload, target  # noqa: F401
 from tests.engine.test_sampling import MIXED, PROBABILISTIC, generate
+from tests.support.heads import Checkpoint
 from tests.support.inside import head_of
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:invalid value encountered")]
@@ -44,8 +45,23 @@ def drafted(run):
     return {token for drafts in run.drafts().values() for token in drafts}
 
 
-def test_under_tensor_parallelism(folders, shared_run, options):
-    run = run_engine(folders["target"], folders["some"], options=options | {"buckets": [6]}, tensor_parallel_size=2)
+def test_a_padded_head_under_tensor_parallelism(folders, shared_run, options, tmp_path):
+    config, tensors = HEADS["some"]
+    rows = {name: torch.cat([tensors[name], torch.ones(2, models.HIDDEN)]) for name in SHARED}
+    padded = Checkpoint(config | {"vocab_size": VOCAB + 2, "draft_vocab_size": VOCAB + 2}, tensors | rows)
+    states = torch.randn(3, models.HIDDEN)
+
+    def ungathered(worker):
+        """As stock's DSpark asks for logits under batch-sharded sampling."""
+        model = worker.get_draft_model()
+        return model.logits_processor.forward(model.lm_head, states, skip_gather=True).tolist()
+
+    pair = folders["target"], models.save(padded, tmp_path)
+    with engine(*pair, options=options | {"buckets": [6]}, tensor_parallel_size=2) as llm:
+        run, shards = run_workload(llm), llm.collective_rpc(ungathered)
+    logits = torch.cat(list(map(torch.tensor, shards)), 1)
+    assert logits.shape[1] == VOCAB + 64 and logits.isfinite().any(0).nonzero()[:, 0].tolist() == IDS
+    torch.testing.assert_close(logits[:, IDS], states @ tensors["lm_head.weight"][IDS].T)
     stock = shared_run("some", "eagle3")
     assert run.texts == stock.texts and run.drafts(0) == run.drafts(1) and not drafted(stock) <= set(IDS)
     run.assert_matches_reference(cut_down(HEADS["some"]))
