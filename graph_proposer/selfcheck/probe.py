@@ -1,9 +1,8 @@
 """Made-up batches over a few borrowed cache blocks, for rounds that no request asked for."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from copy import copy
-from itertools import cycle
 
 import numpy as np
 import torch
@@ -28,13 +27,12 @@ class Probes:
         self.capacity = self._num_blocks * self._block_size
         self.max_context = max(0, min(max_context, round.max_blocks * self._block_size) - 2 * round.k - 2)
         self._generator = torch.Generator().manual_seed(0)  # so that every rank draws the same
-        self._scales = cycle((1, 8))  # at a scale of 1 a norm changes little, and 16 bits would hide a missing one
 
     def on(self, head: Head[HeadWeights], window: int | None) -> "Probes":
         """Over the same blocks, with a round of the same kind for one request."""
         other, round = copy(self), self.round
-        create: Callable[..., Round] = type(round)
-        other.round = create(head, round.readers, k=round.k, max_num_reqs=1, max_blocks=round.max_blocks, window=window)
+        kind = type(round)
+        other.round = kind(head, round.readers, k=round.k, max_num_reqs=1, max_blocks=round.max_blocks, window=window)
         return other
 
     @contextmanager
@@ -63,8 +61,8 @@ class Probes:
         states = torch.randn(length, self._weights.states_width, generator=self._generator)
         return tokens.to(self._device), states.to(self._weights.cos_sin)
 
-    def batch(self, contexts: Sequence[int], survivors: Sequence[int]) -> Batch:
-        """Rows of k + 1 random tokens. Their slots are only compared, and nothing is written to them."""
+    def batch(self, contexts: Sequence[int], survivors: Sequence[int], scale: int = 1) -> Batch:
+        """Rows of k + 1 random tokens and states. Their slots are only compared, and nothing is written to them."""
         num_reqs, width = len(contexts), self.round.k + 1
         self._picks.next_probe(num_reqs)
         tokens, states = self.text(num_reqs * width)
@@ -74,7 +72,7 @@ class Probes:
             return torch.tensor(array, dtype=torch.int32, device=self._device)
 
         return Batch(
-            states=[states * next(self._scales)] if self._weights.states_width else [],
+            states=[states * scale] if self._weights.states_width else [],
             token_ids=tokens.int(),
             positions=tensor(lengths[:, None] + np.arange(width)).flatten().long(),
             slots=torch.arange(len(tokens), device=self._device) % self._block_size,

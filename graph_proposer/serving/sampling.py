@@ -17,6 +17,7 @@ from graph_proposer.batch import Batch
 from graph_proposer.draft.round import RoundOutputs
 from graph_proposer.selfcheck.picks import LOGITS_ROWS, Picks, shortfall
 from graph_proposer.selfcheck.rounding import Error, relative_error
+from graph_proposer.serving.models.family import LoadedDraft
 from graph_proposer.serving.models.lender import forward_context
 from graph_proposer.serving.platforms.base import Platform
 from graph_proposer.serving.step import Step
@@ -27,8 +28,8 @@ PROBE_REQUESTS = 2  # that sample in a probe. Their rows of stored logits are sa
 class Sampling(Picks):
     """Stock's own sampler, so that its noise and what it stores are what vLLM expects."""
 
-    def __init__(self, speculator: Any, platform: Platform) -> None:
-        self._speculator, self._stored = speculator, speculator.draft_logits
+    def __init__(self, speculator: Any, platform: Platform, draft: LoadedDraft) -> None:
+        self._speculator, self._stored, self._draft = speculator, speculator.draft_logits, draft
         self._call = platform.whole(self._sample, (), speculator.draft_tokens)
         # Each its own tensor: kernels expect an aligned pointer.
         self._steps = [
@@ -89,8 +90,7 @@ class Sampling(Picks):
         for part in torch.arange(len(slots), device=slots.device).split(LOGITS_ROWS):
             greedy, mine = slots[part] < 0, rows[part] >= 0
             for step in range(found.states.shape[1]):
-                with forward_context(owner.vllm_config, len(part)):
-                    logits = owner.compute_draft_logits(found.states[part, step], 0)
+                logits = self._draft.logits(owner.vllm_config, found.states[part, step])
                 drafts = found.drafts[part, step]
                 if greedy.any():
                     yield Error("drafts", shortfall(logits[greedy], drafts[greedy].cpu()), tolerance)

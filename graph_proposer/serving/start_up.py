@@ -65,7 +65,7 @@ class StartUp(Builder):
 
     def _borrow(self, draft: LoadedDraft) -> tuple[Heads, bool]:
         """And whether the round calls any of vLLM's layers whole."""
-        sampling = None if self._speculator.draft_logits is None else Sampling(self._speculator, self.platform)
+        sampling = None if self._speculator.draft_logits is None else Sampling(self._speculator, self.platform, draft)
         heads, calls_layers_whole = Heads(draft, self.platform, self._ranks, sampling), False
         # Now, so that vLLM counts any packed copy before it sizes the cache. If the kernels cannot be built, the
         # self-check meets the same error, and there all ranks step down together.

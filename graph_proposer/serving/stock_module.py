@@ -13,7 +13,8 @@ import torch
 from torch import Tensor
 
 from graph_proposer.draft.operators import Layer
-from graph_proposer.selfcheck.reference import Reference, Stages
+from graph_proposer.selfcheck.reference import Stages
+from graph_proposer.selfcheck.stepwise import Reference
 from graph_proposer.serving.models.lender import forward_context, has_experts
 from graph_proposer.swap import swapped
 
@@ -27,11 +28,6 @@ class StockModule(Reference):
         with forward_context(self.vllm_config, len(states)):
             combined: Tensor = getattr(self.model, "combine_hidden_states", torch.clone)(states)
         return combined
-
-    def logits(self, states: Tensor) -> Tensor:
-        with forward_context(self.vllm_config, len(states)):
-            logits: Tensor = self.model.compute_logits(states)
-        return logits
 
     def attend(self, layer: int, query: Tensor, keys: Tensor, values: Tensor) -> Tensor:
         # On the host and in float32, so that no device kernel is on both sides of the comparison.

@@ -22,6 +22,7 @@ from graph_proposer.selfcheck.judge import Judge
 from graph_proposer.selfcheck.ladder import Parts, StepDown, choose_graphs, choose_parts
 from graph_proposer.selfcheck.picks import GreedyPicks
 from graph_proposer.selfcheck.probe import Probes
+from graph_proposer.selfcheck.reference import compare_with_reference
 from graph_proposer.serving.buckets import default_buckets, draft_schedule
 from graph_proposer.serving.cache import DraftCache
 from graph_proposer.serving.frontend.options import Options
@@ -107,9 +108,8 @@ class Trials:
         probes, judge = self._probes(dispatcher), self._judge(dispatcher)
         try:
             with probes.borrowing(), self._ranks.in_lockstep():
-                verdicts = self._heads.draft.family.compare(
-                    self._module, probes, replace(judge, head=None), self._options.window
-                )
+                comparison = self._heads.draft.family.comparison(self._module)
+                verdicts = compare_with_reference(comparison, probes, replace(judge, head=None), self._options.window)
                 if not all(verdict.is_judged for verdict in verdicts):
                     self._status.overflow.warn()
                 if not any(verdict.is_judged for verdict in verdicts):
@@ -172,7 +172,7 @@ class Trials:
         head = dispatcher.round.head
         # A quantized layer may round its input, and so magnify a difference in the last bit.
         is_quantized = head.operators.is_quantized or self._speculator.draft_model_config.quantization
-        picks = self._heads.sampling or GreedyPicks(self._module.logits)
+        picks = self._heads.sampling or GreedyPicks(partial(self._heads.draft.logits, self._speculator.vllm_config))
         routed = any(block.experts for block in head.weights.blocks)
         return Judge(torch.int8 if is_quantized else self._speculator.dtype, picks, routed, self._ranks, head)
 

@@ -9,6 +9,7 @@ from graph_proposer.selfcheck import judge, reference, rounding
 from graph_proposer.selfcheck.probe import Probes
 from tests.engine import families, models, subtle
 from tests.engine.live import live
+from tests.support.blocks import random_block
 from tests.support.heads import random_head
 
 LONG = 4096
@@ -28,6 +29,10 @@ def dense_head():
 
 def head_with_experts():
     return with_config(families.glm4_moe(), routed_scaling_factor=2.5)
+
+
+def block_draft(method):
+    return families.Pair(method, models.target(), random_block(method, attention_bias=True))
 
 
 @contextmanager
@@ -66,7 +71,8 @@ def nearness(server, seed=0):
 def redrawn(server, seed, outliers=False):
     """Other weights of the same spread. With outliers, as in a large model, two channels of the residual are 100 times
     the rest, a norm's largest weights are 20 times the rest, and a few biases of queries and keys are 50 times."""
-    generator, weights = torch.Generator().manual_seed(seed), dict(server.speculator.model.named_parameters())
+    model = server.speculator.model
+    generator, weights = torch.Generator().manual_seed(seed), dict(model.named_parameters())
     own = (name for name in weights if not name.endswith(("head.weight", "embed_tokens.weight")))  # not the target's
     saved = {name: weights[name].data.clone() for name in own if weights[name].is_floating_point()}
     with torch.inference_mode():
@@ -79,12 +85,17 @@ def redrawn(server, seed, outliers=False):
                 weight[[5, -2]] *= 20 if len(weight) >= models.HIDDEN else 4
             elif outliers and name.endswith("qkv_proj.bias"):
                 weight[15 : len(weight) * 3 // 4 : 32] *= 50
+            elif outliers and name.endswith("fc.weight") and server.speculator.method == "eagle":
+                # EAGLE feeds its state back with no norm. Undamped, the outliers grow each step and overflow float16.
+                weight[:, [models.HIDDEN + 3, models.HIDDEN + 40]] /= 100
+        model.process_weights_after_loading()  # a block draft's module has copies
     try:
         yield
     finally:
         with torch.inference_mode():
             for name, original in saved.items():
                 weights[name].data.copy_(original)
+            model.process_weights_after_loading()
 
 
 def honest(server, seed, outliers=False):

@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 
 from graph_proposer.attention.layer import LayerAttention
+from graph_proposer.draft import block_round
 from graph_proposer.draft.operators import Operators
 from graph_proposer.swap import swapped
 from tests.engine import faults
@@ -62,9 +63,19 @@ def rope_scaling(monkeypatch, size=1):
     _in_angles(lambda p, f: (p - 2000).clamp(min=0) * f * (f < f.median()) * -size / 10, monkeypatch)
 
 
+def _in_queries(change, monkeypatch):
+    attend, open_context = LayerAttention.__call__, block_round.open_context
+
+    def open_for_a_block(*args):
+        read = open_context(*args)
+        return lambda query, positions: read(query.copy_(change(query)), positions)  # in place, for the tail too
+
+    monkeypatch.setattr(LayerAttention, "__call__", lambda self, query, *rest: attend(self, change(query), *rest))
+    monkeypatch.setattr(block_round, "open_context", open_for_a_block)
+
+
 def attention_scale(monkeypatch, size=1):
-    attend = LayerAttention.__call__
-    monkeypatch.setattr(LayerAttention, "__call__", lambda self, q, *rest: attend(self, q * (1 + size / 10), *rest))
+    _in_queries(lambda query: query * (1 + size / 10), monkeypatch)
 
 
 def dropped_bias(monkeypatch, size=1):
@@ -132,8 +143,7 @@ def fused_rounding(monkeypatch):
     swiglu = Operators.swiglu
     monkeypatch.setattr(Operators, "add_rms_norm", add_rms_norm)
     monkeypatch.setattr(Operators, "swiglu", lambda self, x: swiglu(self, x.float()).to(x.dtype))
-    attend = LayerAttention.__call__
-    monkeypatch.setattr(LayerAttention, "__call__", lambda self, q, *rest: attend(self, q * 0.3 / 0.3, *rest))
+    _in_queries(lambda query: query * 0.3 / 0.3, monkeypatch)
 
 
 def split_sums(monkeypatch):

@@ -2,7 +2,6 @@
 
 import json
 import os
-from dataclasses import replace
 from functools import cache
 from unittest.mock import patch
 
@@ -12,7 +11,7 @@ import torch
 from graph_proposer.cli import main
 from tests.engine import harness, models
 from tests.engine.harness import MAX_MODEL_LEN, K, engine, run_workload
-from tests.engine.live import live, text
+from tests.engine.live import metric, text
 from tests.engine.test_sampling import PROBABILISTIC, sampled_run
 from tests.support.blocks import TARGET_LAYERS, BlockReference, in_speculators_format, random_block
 from tests.support.heads import Checkpoint
@@ -85,9 +84,8 @@ def shared(folders, saved):
     return cache(lambda name, prefix="graph_": run_steered(folders["target"], saved[name], prefix + method_of(name)))
 
 
-def assert_matches_reference(run, name, tie=0.0):
-    reference = BlockReference(DRAFTS[name], TARGET, K, MASK_EMBEDDING if "mask file" in name else None)
-    with patch.object(harness, "Reference", lambda _: reference):
+def assert_drafts_as(run, draft, target=TARGET, mask_embedding=None, tie=0.0):
+    with patch.object(harness, "Reference", lambda _: BlockReference(draft, target, K, mask_embedding)):
         run.assert_matches_reference(None, tie)
 
 
@@ -101,7 +99,7 @@ def assert_same_drafts(run, other):
 
 @pytest.mark.parametrize("name", DRAFTS)
 def test_drafts_equal_the_reference_and_stock(shared, name):
-    assert_matches_reference(shared(name), name)
+    assert_drafts_as(shared(name), DRAFTS[name], mask_embedding=MASK_EMBEDDING if "mask file" in name else None)
     assert_same_drafts(shared(name), shared(name, ""))
 
 
@@ -140,11 +138,16 @@ def test_preemption_with_a_token_budget_below_all_requests_blocks(folders, saved
     small = {"num_gpu_blocks_override": 8 if name == "dspark" else 13, "max_num_batched_tokens": 14}
     small |= {"enable_prefix_caching": False, "scheduler_reserve_full_isl": False, "async_scheduling": False}
     waves = [[(text(length, length), 36) for length in (12, 17, 20, 23)]]
-    run = run_steered(folders["target"], saved[name], f"graph_{method_of(name)}", {"backend": "eager"}, waves, **small)
+    run, stock = (
+        run_steered(folders["target"], saved[name], prefix + method_of(name), {"buckets": [4]}, waves, **small)
+        for prefix in ("graph_", "")
+    )
     proposals = run.report["proposals"]
     starts = [[p.start for p in proposals if p.request_id == each] for each in {p.request_id for p in proposals}]
     assert any(positions != sorted(positions) for positions in starts), "nothing was preempted"
-    assert_matches_reference(run, name)
+    assert all(step["replays"] == 1 for step in run.report["steps"] if step["steady"])
+    assert_drafts_as(run, DRAFTS[name])
+    assert_same_drafts(run, stock)
 
 
 @pytest.mark.parametrize("name", ["dflash", "dspark, speculators"])
@@ -155,22 +158,21 @@ def test_tensor_parallel_ranks_draft_as_one_rank_does(folders, saved, shared, na
     assert_same_drafts(run, shared(name, ""))
 
 
-def test_int8_on_inductor(folders, saved):
-    """Logits have a spread of about 1.5, so a wrong draft falls short by about 4."""
-    options = {"backend": "inductor", "buckets": [6], "quantization": "int8"}
-    run = run_steered(folders["target"], saved["dspark"], "graph_dspark", options)
-    assert run.report["buckets"] == [6]
-    assert_matches_reference(run, "dspark", tie=1.0)
-
-
-@pytest.mark.parametrize("name", ["dflash", "dspark, speculators"])
-def test_under_a_shortlist_each_draft_is_the_best_listed_token(folders, saved, tmp_path, name):
+@pytest.mark.parametrize(
+    ("method", "draft"),
+    [
+        ("dflash", random_block("dflash", own=REDUCED["own"], vocab_size=models.VOCAB + 2)),
+        ("dspark", DRAFTS["dspark, speculators"]),
+    ],
+    ids=["a padded vocabulary", "a reduced one"],
+)
+def test_under_a_shortlist_each_draft_is_the_best_listed_token(folders, tmp_path, method, draft):
     (path := tmp_path / "list.txt").write_text("".join(f"{token}\n" for token in range(0, models.VOCAB, 3)))
     options = {"backend": "eager", "shortlist": str(path)}
-    run = run_steered(folders["target"], saved[name], f"graph_{method_of(name)}", options)
-    scores, unlisted = BlockReference.scores, torch.arange(models.VOCAB) % 3 > 0
+    run = run_steered(folders["target"], models.save(draft, tmp_path / "draft"), f"graph_{method}", options)
+    scores, unlisted = BlockReference.scores, torch.arange(draft.config["vocab_size"]) % 3 > 0
     with patch.object(BlockReference, "scores", lambda *args: scores(*args).masked_fill(unlisted, -torch.inf)):
-        assert_matches_reference(run, name)
+        assert_drafts_as(run, draft)
 
 
 @pytest.mark.parametrize("name", ["dflash", "dspark, speculators"])
@@ -183,32 +185,6 @@ def test_seeded_requests_get_stocks_drafts_and_text(folders, saved, name):
     used = ours[2].flatten(1).any(1)  # stock's warm-up has written the other rows too
     assert used.sum() == 3
     torch.testing.assert_close(ours[2][used], stock[2][used], atol=1e-3, rtol=1e-3)
-
-
-def test_the_self_check_finds_a_round_that_differs_from_vllms_module(folders, saved, log):
-    from graph_proposer.serving.models import FAMILIES
-
-    faults = {
-        "the fresh keys": lambda weights: {"hidden_norm": weights.norm},
-        "attention": lambda weights: {"causal": [False, True]},
-        "queries": lambda weights: {"mask_token_id": 7},
-        "the fresh values": lambda weights: {"attention_value_scale": 0.9},
-        "drafts": lambda weights: {"markov_w2": weights.markov_w2._replace(weight=weights.markov_w2.weight.flip(0))},
-        "picked from": lambda weights: {"markov_w1": weights.markov_w1.flip(0)},
-    }
-    family = FAMILIES["Qwen3DSparkForCausalLM"]
-    with live(folders["target"], saved["dspark"], "graph_dspark", {"backend": "eager"}, dtype="bfloat16") as server:
-        assert server.state()[2] == "passed"
-        for stage, fault in faults.items():
-
-            def borrow(*args, fault=fault):
-                weights = family.borrow(*args)
-                return replace(weights, **fault(weights))
-
-            log.clear()
-            with patch.dict(FAMILIES, Qwen3DSparkForCausalLM=family._replace(borrow=borrow)):
-                server.set_up_again()
-            assert server.state()[:3] == ("stock", "self_check", "failed") and stage in log.text, stage
 
 
 def served(capsys, target, draft):
@@ -262,11 +238,12 @@ def dflash2():
     ids=["DFlash2", "top k", "mixed layers", "short window"],
 )
 def test_other_variants_draft_on_stock(folders, tmp_path, capsys, method, draft, speculative, reason):
-    pair, runs = (folders["target"], models.save(draft, tmp_path)), []
+    pair, runs, before = (folders["target"], models.save(draft, tmp_path)), [], metric("stock_rounds_total")
     for prefix in ("graph_", ""):
         with engine(*pair, prefix + method, speculative=speculative) as llm:
             runs.append(run_workload(llm, [[([3, 1, 4, 1, 5], 4)]]))
     assert runs[0].report["handed_over"] == reason
+    assert (metric("stock_rounds_total") - before).total() == len(runs[0].report["proposals"])
     if not speculative:
         assert served(capsys, *pair) == ("stock", reason)
     assert runs[0].drafts() == runs[1].drafts() and len(runs[0].drafts()) >= 3

@@ -1,5 +1,7 @@
 """The self-check in 16 and 8 bits: small faults are caught, and rounding is not. `make soak` runs many more seeds."""
 
+from functools import partial
+
 import pytest
 
 from graph_proposer.draft.cpu_operators import CpuOperators
@@ -14,6 +16,8 @@ SET_UPS = {
     "int8": (margins.dense_head, margins.INT8),
     "experts": (margins.head_with_experts, {}),
     "experts with int8": (margins.head_with_experts, margins.INT8),
+    "DSpark": (partial(margins.block_draft, "dspark"), {}),
+    "DFlash with int8": (partial(margins.block_draft, "dflash"), margins.INT8),
 }
 
 
@@ -56,6 +60,24 @@ def test_outliers_hide_no_fault(server, monkeypatch):
     assert server.state()[0] == "stock"
 
 
+IN_A_BLOCK = {
+    "the fresh keys": lambda weights, _: {"hidden_norm": weights.norm},
+    "attention": lambda weights, _: {"causal": [False, True]},
+    "queries": lambda weights, _: {"mask_token_id": 7},
+    "the fresh values": lambda weights, _: {"attention_value_scale": 0.9},
+    "drafts": lambda weights, _: {"markov_w2": weights.markov_w2._replace(weight=weights.markov_w2.weight.flip(0))},
+    "what the drafts are picked from": lambda weights, _: {"markov_w1": weights.markov_w1.flip(0)},
+}
+
+
+@on("DSpark")
+@pytest.mark.parametrize("stage", IN_A_BLOCK)
+def test_a_fault_in_a_block_is_named_by_its_stage(server, log, monkeypatch, stage):
+    subtle.in_weights(IN_A_BLOCK[stage], monkeypatch)
+    server.set_up_again()
+    assert server.state()[:3] == ("stock", "self_check", "failed") and stage in log.text
+
+
 @on("int8")
 @pytest.mark.parametrize(
     "change",
@@ -69,7 +91,7 @@ def test_faulty_int8_kernels_give_way_to_plain_torch(server, log, monkeypatch, c
     assert server.state()[1:3] == ("kernels", "stepped_down") and "an int8 product" in log.text
 
 
-@on("bfloat16", "experts")
+@on("bfloat16", "experts", "DSpark")
 @pytest.mark.parametrize("plant", [subtle.attention_scale, subtle.residual_after_norm])
 def test_a_small_fault_in_a_graph_is_caught_at_start_up_and_by_the_audit(server, monkeypatch, plant):
     subtle.in_graphs(plant, monkeypatch)
@@ -101,7 +123,7 @@ def test_a_fault_that_a_routers_tie_could_explain_counts_once_it_persists(server
     assert metric("audits_total") - audits == {("skipped",): 7, ("mismatch",): 1}
 
 
-@on("bfloat16", "experts")
+@on("bfloat16", "experts", "DSpark")
 def test_the_audit_lets_other_rounding_pass(server, monkeypatch):
     subtle.in_graphs(subtle.fused_rounding, monkeypatch)
     with_options(server, monkeypatch, audit=1, buckets=[4])

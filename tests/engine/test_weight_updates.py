@@ -6,17 +6,22 @@ import os
 import runpy
 import sys
 from types import SimpleNamespace
+from unittest.mock import Mock, patch
 
 import pytest
 import torch
 from safetensors.torch import save_file
 
+from graph_proposer.capture import inductor
+from graph_proposer.capture.host_sync import forbid_host_sync
 from graph_proposer.draft.cpu_operators import CpuOperators
 from tests.engine import families, faults, models
 from tests.engine.harness import run_engine, run_workload
-from tests.engine.live import live, metric
+from tests.engine.live import greedy, live, metric, text
+from tests.engine.test_blocks import DRAFTS, REDUCED, assert_drafts_as, poison_the_cache_and_steer_acceptance
 from tests.engine.training import SHARED, Trainer, nudged, rollouts, serving
 from tests.product.test_example import EXAMPLE
+from tests.support.blocks import random_block
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:invalid value encountered")]
 
@@ -70,6 +75,36 @@ def test_int8_drafts_as_an_engine_that_started_on_the_new_weights(tmp_path, monk
         assert metric("captures_total") == captures
         server.set_up_again()  # quantizes anew, into new memory
         assert server.serve().drafts() == run.drafts()
+
+
+def test_a_compiled_block_draft_needs_no_compile_and_no_capture(tmp_path, monkeypatch):
+    """In int8. Logits have a spread of about 1.5, so a wrong draft falls short by about 4."""
+    trainer = Trainer(tmp_path, draft := DRAFTS["dspark"])
+    options = STRICT | {"backend": "inductor", "buckets": [6], "quantization": "int8"}
+    monkeypatch.setattr(inductor, "cached_build", build := Mock(wraps=inductor.cached_build))
+    with serving(tmp_path, "graph_dspark", options, draft=draft) as server:
+        server.llm.collective_rpc(poison_the_cache_and_steer_acceptance)
+        with patch("tests.engine.recorder.forbid_host_sync", forbid_host_sync):
+            assert_drafts_as(run_workload(server.llm), draft, tie=1.0)
+        assert build.called
+        build.reset_mock()
+        captures = metric("captures_total")
+        for _ in range(CYCLES):
+            trainer.step(server.llm)
+            run = server.serve([(text(length, length), greedy(24)) for length in (3, 14, 30)])
+            assert_drafts_as(run, trainer.now["draft"], trainer.now["target"], tie=1.0)
+        assert not build.called and metric("captures_total") == captures
+        assert server.state() == ("inductor", "", "passed", [6])
+
+
+def test_sampled_block_drafts_follow_a_new_reduced_vocabulary(tmp_path):
+    trainer = Trainer(tmp_path, old := DRAFTS["dspark, speculators"])
+    trainer.now["draft"] = new = random_block("dspark", seed=1, **REDUCED, sample_from_anchor=False)
+    with serving(tmp_path, "graph_dspark", STRICT | {"buckets": [3]}, PROBABILISTIC, old) as server:
+        trainer.send(server.llm, "draft")
+        assert_drafts_as(server.serve(), new)
+        assert server.state() == ("replay", "", "passed", [3])
+        assert "compute_logits" not in vars(server.speculator.model), "vLLM's module was changed"
 
 
 def test_after_an_update_that_failed_the_next_whole_one_gives_right_drafts(tmp_path, packed):

@@ -18,19 +18,19 @@ def nudged(checkpoint, seed):
     return checkpoint._replace(tensors=noisy)
 
 
-def serving(folder, method="graph_eagle3", options=None, speculative=None, **settings):
+def serving(folder, method="graph_eagle3", options=None, speculative=None, draft=None, **settings):
     import tests.engine.transfer  # noqa: F401  # a forked worker inherits the registration
 
-    trainer = Trainer(folder)
+    trainer = Trainer(folder, draft)
     return live(trainer.saved("target"), trainer.saved("draft"), method, options, speculative, **SETTINGS | settings)
 
 
 class Trainer:
-    """Its head borrows the target's embedding and output layer."""
+    """By default its head is EAGLE-3's, and borrows the target's embedding and output layer."""
 
-    def __init__(self, folder):
+    def __init__(self, folder, draft=None):
         self.folder, self._plan, self._seed = folder, cycle([["draft"], ["target"], ["target", "draft"]]), 0
-        self._first = self.untrained()
+        self._first = self.untrained() | ({"draft": draft} if draft else {})
         self.now = dict(self._first)
 
     @staticmethod

@@ -1,4 +1,4 @@
-"""`python -m tests.soak.margins [families] [models] [example]`: the self-check's margins, for docs/monitoring.md.
+"""`python -m tests.soak.margins [families] [models] [example] [memory]`: the self-check's margins, for the docs.
 
 Every figure is an error over its tolerance. It fails on a false alarm, a missed fault, or a costly fault that passes.
 """
@@ -9,10 +9,12 @@ import sys
 import tempfile
 import time
 from functools import partial
+from itertools import accumulate, product
 from pathlib import Path
 from unittest.mock import patch
 
 import pytest
+import torch
 
 from tests.engine import conftest, margins, subtle  # conftest selects the host platform
 from tests.engine.families import FAMILIES
@@ -21,6 +23,13 @@ from tests.engine.test_qwen3_next import qwen3_next
 
 SEEDS, OUTLIER_SEEDS, MAX_COST = 20, 5, 0.03
 EXAMPLE = Path(__file__).parents[2] / "examples" / "smollm2-135m-eagle3"
+PLANTED = {
+    "dense": margins.dense_head,
+    "experts": margins.head_with_experts,
+    "DFlash": partial(margins.block_draft, "dflash"),
+    "DSpark": partial(margins.block_draft, "dspark"),
+}
+DRAFTS = PLANTED | FAMILIES | {"MTP, Qwen3-Next": qwen3_next}
 failures = []
 
 
@@ -30,15 +39,16 @@ def report(name, results):
 
 
 def sound(server, name, measure, seeds=SEEDS):
-    results = []
+    results, status = [], server.speculator.status
     for seed in range(seeds):
-        status = server.speculator.status
-        with patch.object(status, "step_down", wraps=status.step_down) as step_down:
+        with (
+            patch.object(status, "step_down", wraps=status.step_down) as step_down,
+            patch.object(status.overflow, "warn") as overflow,
+        ):
             results.append(measure(server, seed))
-        causes = [step.because for call in step_down.call_args_list for step in call.args[0]]
-        if causes and all("module's own states are not finite" in cause for cause in causes):
-            print(f"margin: {name}, seed {seed}: vLLM's module overflows, so the draft is not sound")
-        elif causes:
+        if overflow.called:
+            failures.append(f"vLLM's module overflows for {name}, seed {seed}, so a probe was not judged")
+        if causes := [step.because for call in step_down.call_args_list for step in call.args[0]]:
             failures.append(f"a false alarm for {name}, seed {seed}: {causes}")
     report(name, results)
 
@@ -53,18 +63,16 @@ def faulty(server, name, faults):
 
 
 def families():
-    planted = {"dense": margins.dense_head, "experts": margins.head_with_experts}
-    every = planted | FAMILIES | {"MTP, Qwen3-Next": qwen3_next}
-    set_ups = [(name, dtype, {"dtype": dtype}) for name in every for dtype in ("float32", "float16", "bfloat16")]
-    for name, dtype, settings in set_ups + [(name, "int8", margins.INT8) for name in every]:
+    for name, dtype in product(DRAFTS, ("float32", "float16", "bfloat16", "int8")):
+        settings = margins.INT8 if dtype == "int8" else {"dtype": dtype}
         with (
             tempfile.TemporaryDirectory() as folder,
-            margins.serving(every[name](), Path(folder), **settings) as server,
+            margins.serving(DRAFTS[name](), Path(folder), **settings) as server,
         ):
             sound(server, f"{name}, {dtype}", margins.honest)
             if dtype != "float32":
                 sound(server, f"{name}, {dtype}, outliers", partial(margins.honest, outliers=True), OUTLIER_SEEDS)
-            if name in planted and dtype in ("bfloat16", "int8"):
+            if name in PLANTED and dtype in ("bfloat16", "int8"):
                 faulty(server, f"{name}, {dtype}", [x for x in subtle.FAULTS if "expert" not in x or name == "experts"])
 
 
@@ -83,6 +91,27 @@ def _example():
 def _real(target, draft, method, dtype, **settings):
     sizes = {"max_model_len": 8192, "max_num_batched_tokens": 512, "kv_cache_memory_bytes": 1 << 30}
     return live(target, draft, method, dtype=dtype, **sizes | margins.NO_GRAPHS | settings)
+
+
+def _peak_bytes(work):
+    """Of the tensors that it allocates."""
+    with torch.profiler.profile(profile_memory=True) as profile:
+        work()
+    events = [event for event in profile.profiler.kineto_results.events() if event.name() == "[memory]"]
+    return max(accumulate(event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())))
+
+
+def memory():
+    """The check runs when the cache has taken all that vLLM's profile run left."""
+    script, folders = _example()
+    draft = next(name for name in folders if "360M" in name)
+    with _real(folders[script["TARGET"]], folders[draft], "graph_draft_model", "bfloat16") as server:
+        used = _peak_bytes(lambda: margins.nearness(server))
+        server.speculator.lifecycle.forget_cache()  # as when vLLM profiles
+        reserved = _peak_bytes(lambda: server.llm.collective_rpc(lambda worker: worker.model_runner.profile_run()))
+    print(f"margin: {draft}: the check peaks at {used / 2**20:.0f} MiB, and vLLM's profile at {reserved / 2**20:.0f}")
+    if used > reserved:
+        failures.append("the check needs more memory than vLLM reserves")
 
 
 def models():
@@ -134,7 +163,7 @@ def example():
 
 def main():
     os.environ.update(VLLM_NO_USAGE_STATS="1", VLLM_LOGGING_LEVEL="ERROR")
-    parts = {part.__name__: part for part in (families, models, example)}
+    parts = {part.__name__: part for part in (families, models, example, memory)}
     next(setting_up := conftest.models_import_here.__wrapped__())
     with patch("gc.collect", lambda generation=2: 0):
         for name in sys.argv[1:] or parts:

@@ -1,18 +1,17 @@
 """A block draft on a rig, with no vLLM. Its layers lie side by side in the rig's one cache, as more KV heads."""
 
-import torch
+from functools import partial
 
 from graph_proposer.attention.gather import GatherReader
 from graph_proposer.dispatcher import Dispatcher
 from graph_proposer.draft.dflash import DFlash, DFlashWeights
 from graph_proposer.draft.dspark import DSpark, DSparkWeights
-from graph_proposer.draft.operators import Dense, Operators
+from graph_proposer.draft.operators import Operators
 from graph_proposer.draft.sharding import VocabShard
-from graph_proposer.draft.weights import BlockWeights
 from graph_proposer.dummy_run import dummy_run
 from graph_proposer.rounds.block import BlockRound
 from tests.support.blocks import BlockReference, random_block
-from tests.support.heads import random_head, weights_of
+from tests.support.heads import block_of, dense_of, random_head, weights_of
 from tests.support.rig import MAX_NUM_REQS, Rig
 from tests.support.simulation import Simulation
 
@@ -20,22 +19,8 @@ from tests.support.simulation import Simulation
 def _head(checkpoint, cos_sin, operators):
     config, tensors = checkpoint
     config = config | config.get("dflash_config", {})
-
-    def dense(prefix, *names):
-        return Dense(torch.cat([tensors[f"{prefix}{name}.weight"] for name in names or [""]]))
-
-    blocks = [
-        BlockWeights(
-            qkv_proj=dense(f"{layer}.self_attn.", "q_proj", "k_proj", "v_proj"),
-            o_proj=dense(f"{layer}.self_attn.o_proj"),
-            gate_up_proj=dense(f"{layer}.mlp.", "gate_proj", "up_proj"),
-            down_proj=dense(f"{layer}.mlp.down_proj"),
-            **{name: tensors[f"{layer}.{name}.weight"] for name in ("input_layernorm", "post_attention_layernorm")},
-            **{name: tensors[f"{layer}.self_attn.{name}.weight"] for name in ("q_norm", "k_norm")},
-            sliding_window=config.get("sliding_window"),
-        )
-        for layer in (f"layers.{index}" for index in range(config["num_hidden_layers"]))
-    ]
+    dense, layers = partial(dense_of, tensors), range(config["num_hidden_layers"])
+    blocks = [block_of(tensors, f"layers.{index}", config.get("sliding_window")) for index in layers]
     fields = {
         **{name: VocabShard(dense(name), 0, len(dense(name).weight)) for name in ("embed_tokens", "lm_head")},
         **{name: tensors[f"{name}.weight"] for name in ("norm", "hidden_norm")},

@@ -3,7 +3,7 @@
 import torch
 import torch.nn.functional as F
 
-from tests.support.heads import TINY, Checkpoint
+from tests.support.heads import TINY, Checkpoint, RandomTensors
 
 MASK, TARGET_LAYERS = 255, [0, 2]
 BORROWED = "embed_tokens.weight", "lm_head.weight"
@@ -18,38 +18,24 @@ def random_block(method, seed=0, *, own=(), dflash_config=None, **overrides):
         config |= {"architectures": ["DFlashDraftModel"], "dflash_config": ids | (dflash_config or {})}
     else:
         config |= ids | {"architectures": ["Qwen3DSparkModel"], "markov_rank": 8, "sample_from_anchor": True}
-    config, generator, tensors = config | overrides, torch.Generator().manual_seed(seed), {}
-    hidden, mlp, vocab, dim = (config[name] for name in ("hidden_size", "intermediate_size", "vocab_size", "head_dim"))
-    query, key, drafted = config["num_attention_heads"] * dim, config["num_key_value_heads"] * dim, vocab
+    config |= overrides
+    hidden, vocab, tensors = config["hidden_size"], config["vocab_size"], RandomTensors(config, seed)
+    drafted = config.get("draft_vocab_size") or vocab
     if config.get("draft_vocab_size"):
-        drafted = config["draft_vocab_size"]
-        tensors["d2t"] = torch.randperm(vocab, generator=generator)[:drafted].sort().values - torch.arange(drafted)
-
-    def linear(name, rows, columns, gain=1.0, bias=False):
-        tensors[f"{name}.weight"] = torch.randn(rows, columns, generator=generator) * gain / columns**0.5
-        if bias:
-            tensors[f"{name}.bias"] = torch.randn(rows, generator=generator) / 2
-
-    def norm(name, width=hidden):
-        tensors[f"{name}.weight"] = torch.rand(width, generator=generator) + 0.5
-
+        tensors.d2t()
     for name in own:
-        linear(name, drafted if name == "lm_head" else vocab, hidden, 1 if name == "lm_head" else 8)
-    linear("fc", hidden, len(TARGET_LAYERS) * hidden)
-    norm("hidden_norm")
-    norm("norm")
+        tensors.linear(name, drafted if name == "lm_head" else vocab, hidden, 1 if name == "lm_head" else 8)
+    tensors.linear("fc", hidden, len(TARGET_LAYERS) * hidden)
+    tensors.norm("hidden_norm")
+    tensors.norm("norm")
     for layer in (f"layers.{index}" for index in range(config["num_hidden_layers"])):
-        for name, rows in (("q", query), ("k", key), ("v", key)):
-            linear(f"{layer}.self_attn.{name}_proj", rows, hidden, 1.3, config.get("attention_bias"))
-        linear(f"{layer}.self_attn.o_proj", hidden, query, 3.0, config.get("attention_bias"))
-        for name, shape in (("gate", (mlp, hidden)), ("up", (mlp, hidden)), ("down", (hidden, mlp))):
-            linear(f"{layer}.mlp.{name}_proj", *shape)
+        tensors.projections(layer, hidden)
         for name in ("input_layernorm", "post_attention_layernorm", "self_attn.q_norm", "self_attn.k_norm"):
-            norm(f"{layer}.{name}", dim if "self_attn" in name else hidden)
+            tensors.norm(f"{layer}.{name}", config["head_dim"] if "self_attn" in name else hidden)
     if method == "dspark":
-        linear("markov_head.markov_w1", vocab, config["markov_rank"], config["markov_rank"] ** 0.5)
-        linear("markov_head.markov_w2", drafted, config["markov_rank"])
-    return Checkpoint(config, tensors)
+        tensors.linear("markov_head.markov_w1", vocab, config["markov_rank"], config["markov_rank"] ** 0.5)
+        tensors.linear("markov_head.markov_w2", drafted, config["markov_rank"])
+    return Checkpoint(config, dict(tensors))
 
 
 def in_speculators_format(checkpoint, **top):

@@ -1,5 +1,6 @@
 """Random EAGLE-3 heads, as a checkpoint's config and tensors."""
 
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -42,65 +43,83 @@ class Checkpoint(NamedTuple):
         return Checkpoint(self.config, moved)
 
 
-def random_head(seed=0, **overrides):
+class RandomTensors(dict):
     """Scaled so that attention, the MLP and each norm all sway the drafts."""
-    config = TINY | overrides
-    generator = torch.Generator().manual_seed(seed)
-    hidden, mlp, vocab = config["hidden_size"], config["intermediate_size"], config["vocab_size"]
-    query, key = (config[name] * config["head_dim"] for name in ("num_attention_heads", "num_key_value_heads"))
-    tensors = {}
 
-    def linear(name, rows, columns, gain=1.0, bias=False):
-        tensors[f"{name}.weight"] = torch.randn(rows, columns, generator=generator) * gain / columns**0.5
+    def __init__(self, config, seed):
+        self._config, self._generator = config, torch.Generator().manual_seed(seed)
+
+    def linear(self, name, rows, columns, gain=1.0, bias=False):
+        self[f"{name}.weight"] = torch.randn(rows, columns, generator=self._generator) * gain / columns**0.5
         if bias:
-            tensors[f"{name}.bias"] = torch.randn(rows, generator=generator) / 2
+            self[f"{name}.bias"] = torch.randn(rows, generator=self._generator) / 2
 
-    def norm(name, width=hidden):
-        tensors[f"{name}.weight"] = torch.rand(width, generator=generator) + 0.5
+    def norm(self, name, width=None):
+        self[f"{name}.weight"] = torch.rand(width or self._config["hidden_size"], generator=self._generator) + 0.5
 
-    linear("embed_tokens", vocab, hidden)
-    linear("lm_head", config["draft_vocab_size"], hidden)
-    for name, rows in (("q", query), ("k", key), ("v", key)):
-        linear(f"midlayer.self_attn.{name}_proj", rows, 2 * hidden, 1.3, config.get("attention_bias"))
-    linear("midlayer.self_attn.o_proj", hidden, query, 3.0, config.get("attention_bias"))
-    for name, shape in (("gate", (mlp, hidden)), ("up", (mlp, hidden)), ("down", (hidden, mlp))):
-        linear(f"midlayer.mlp.{name}_proj", *shape, bias=config.get("mlp_bias"))
+    def projections(self, layer, input_width):
+        """A decoder layer, but for its norms."""
+        config, hidden, mlp = self._config, self._config["hidden_size"], self._config["intermediate_size"]
+        query, key = (config[name] * config["head_dim"] for name in ("num_attention_heads", "num_key_value_heads"))
+        for name, rows in (("q", query), ("k", key), ("v", key)):
+            self.linear(f"{layer}.self_attn.{name}_proj", rows, input_width, 1.3, config.get("attention_bias"))
+        self.linear(f"{layer}.self_attn.o_proj", hidden, query, 3.0, config.get("attention_bias"))
+        for name, shape in (("gate", (mlp, hidden)), ("up", (mlp, hidden)), ("down", (hidden, mlp))):
+            self.linear(f"{layer}.mlp.{name}_proj", *shape, bias=config.get("mlp_bias"))
+
+    def d2t(self):
+        size = self._config["draft_vocab_size"]
+        kept = torch.randperm(self._config["vocab_size"], generator=self._generator)[:size].sort().values
+        self["d2t"] = kept - torch.arange(size)
+
+
+def random_head(seed=0, **overrides):
+    config = TINY | overrides
+    hidden, vocab, tensors = config["hidden_size"], config["vocab_size"], RandomTensors(config, seed)
+    tensors.linear("embed_tokens", vocab, hidden)
+    tensors.linear("lm_head", config["draft_vocab_size"], hidden)
+    tensors.projections("midlayer", 2 * hidden)
     for name in ("norm", "midlayer.input_layernorm", "midlayer.hidden_norm", "midlayer.post_attention_layernorm"):
-        norm(name)
+        tensors.norm(name)
     if config.get("eagle_config", {}).get("use_aux_hidden_state", True):
-        linear("fc", hidden, 3 * hidden)
+        tensors.linear("fc", hidden, 3 * hidden)
     if config.get("norm_before_fc"):
-        norm("input_norm", 3 * hidden)
+        tensors.norm("input_norm", 3 * hidden)
     for index in range(3 if config.get("fc_norm") else 0):
-        norm(f"fc_norm.{index}")
+        tensors.norm(f"fc_norm.{index}")
     if config["draft_vocab_size"] < vocab:
-        kept = torch.randperm(vocab, generator=generator)[: config["draft_vocab_size"]].sort().values
-        tensors["d2t"] = kept - torch.arange(len(kept))
-    return Checkpoint(config, tensors)
+        tensors.d2t()
+    return Checkpoint(config, dict(tensors))
+
+
+def dense_of(tensors, *names):
+    """Fused as vLLM's loader fuses them."""
+    parts = ([tensors.get(f"{name}.{kind}") for name in names] for kind in ("weight", "bias"))
+    return Dense(*(None if part[0] is None else torch.cat(part) for part in parts))
+
+
+def block_of(tensors, layer, sliding_window=None):
+    return BlockWeights(
+        qkv_proj=dense_of(tensors, *(f"{layer}.self_attn.{name}_proj" for name in "qkv")),
+        o_proj=dense_of(tensors, f"{layer}.self_attn.o_proj"),
+        gate_up_proj=dense_of(tensors, f"{layer}.mlp.gate_proj", f"{layer}.mlp.up_proj"),
+        down_proj=dense_of(tensors, f"{layer}.mlp.down_proj"),
+        **{name: tensors[f"{layer}.{name}.weight"] for name in ("input_layernorm", "post_attention_layernorm")},
+        **{name: tensors.get(f"{layer}.self_attn.{name}.weight") for name in ("q_norm", "k_norm")},
+        sliding_window=sliding_window,
+    )
 
 
 def weights_of(checkpoint):
-    """Fused as vLLM's loader fuses them."""
     config, tensors = checkpoint
-
-    def dense(*names):
-        parts = ([tensors.get(f"{name}.{kind}") for name in names] for kind in ("weight", "bias"))
-        return Dense(*(None if part[0] is None else torch.cat(part) for part in parts))
-
+    dense = partial(dense_of, tensors)
     dim = config["head_dim"]
     frequencies = config["rope_theta"] ** (-torch.arange(0, dim, 2) / dim)
     angles = torch.arange(config["max_position_embeddings"])[:, None] * frequencies
-    block = BlockWeights(
-        qkv_proj=dense(*(f"midlayer.self_attn.{name}_proj" for name in "qkv")),
-        o_proj=dense("midlayer.self_attn.o_proj"),
-        gate_up_proj=dense("midlayer.mlp.gate_proj", "midlayer.mlp.up_proj"),
-        down_proj=dense("midlayer.mlp.down_proj"),
-        **{name: tensors[f"midlayer.{name}.weight"] for name in ("input_layernorm", "post_attention_layernorm")},
-    )
     return Eagle3Weights(
         embed_tokens=VocabShard(dense("embed_tokens"), 0, config["vocab_size"]),
         fc=dense("fc") if "fc.weight" in tensors else None,
-        blocks=[block],
+        blocks=[block_of(tensors, "midlayer")],
         lm_head=VocabShard(dense("lm_head"), 0, config["draft_vocab_size"]),
         d2t=tensors.get("d2t"),
         cos_sin=torch.cat([angles.cos(), angles.sin()], -1).to(tensors["norm.weight"]),

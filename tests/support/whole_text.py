@@ -15,6 +15,10 @@ class WholeText(StockModule):
     def __init__(self, model, attentions, vllm_config):
         self.model, self.attentions, self.vllm_config = model, attentions, vllm_config
 
+    def logits(self, states):
+        with forward_context(self.vllm_config, len(states)):
+            return self.model.compute_logits(states)
+
     def __call__(self, tokens, hidden, last_position):
         """The last position's `state`, and the `hidden` that it feeds back."""
 

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from graph_proposer.draft.dflash import BlockSampler, DFlash, DFlashWeights
 from graph_proposer.rounds.block import BlockRound
-from graph_proposer.serving.models.block_comparison import compare_blocks
+from graph_proposer.serving.models.block_comparison import BlockComparison
 from graph_proposer.serving.models.family import Family, LoadedDraft, common_fields
 from graph_proposer.serving.models.lender import Lender, forward_context, tensor_of
 
@@ -54,4 +54,4 @@ def _borrow(draft: LoadedDraft, lend: Lender) -> DFlashWeights:
     return DFlashWeights(**block_fields(draft, lend, partial(_sample, lend.platform.speculator)))
 
 
-DFLASH = Family(DFlash, _borrow, round=BlockRound, compare=compare_blocks)
+DFLASH = Family(DFlash, _borrow, round=BlockRound, comparison=BlockComparison)

@@ -2,7 +2,6 @@
 
 from functools import partial
 from typing import Any
-from weakref import proxy
 
 import torch
 from torch import Tensor
@@ -10,7 +9,7 @@ from torch import Tensor
 from graph_proposer.draft.dspark import DSpark, DSparkWeights
 from graph_proposer.draft.operators import Dense, Layer
 from graph_proposer.rounds.block import BlockRound
-from graph_proposer.serving.models.block_comparison import compare_blocks
+from graph_proposer.serving.models.block_comparison import BlockComparison
 from graph_proposer.serving.models.dflash import block_fields, rows_to_sample
 from graph_proposer.serving.models.family import Family, LoadedDraft
 from graph_proposer.serving.models.lender import Lender, forward_context, tensor_of
@@ -26,7 +25,7 @@ def _sample(speculator: Any, states: Tensor, anchors: Tensor, positions: Tensor)
 
 
 def _logits_with_bias(model: Any, picked_from: Tensor) -> Tensor:
-    """[rows, vocab], by vLLM's layers, from a state and the previous token's Markov embedding side by side."""
+    """From a state and the previous token's Markov embedding side by side. `compute_logits` knows no such bias."""
     hidden, d2t = model.config.hidden_size, model.draft_id_to_target_id
     states, previous = picked_from[:, :hidden].contiguous(), picked_from[:, hidden:].contiguous()
     logits: Tensor = model.compute_draft_logits(states) + model.markov_bias(previous)
@@ -42,15 +41,18 @@ def _only(rows: Tensor, layer: Dense | Layer, lend: Lender) -> Dense | Layer:
     return lambda x: layer(x)[..., rows]
 
 
+def _map_vocabulary(speculator: Any) -> None:
+    """Stock's sampler spreads a reduced vocabulary over the target's, by columns that it works out only as it loads."""
+    d2t = tensor_of(speculator.model.draft_id_to_target_id)
+    speculator._d2t_scatter_index.copy_(d2t + torch.arange(len(d2t), device=d2t.device))
+    speculator._draft_scatter_buf.fill_(-torch.inf)  # the old columns would keep their last logits
+
+
 def _borrow(draft: LoadedDraft, lend: Lender) -> DSparkWeights:
-    model, markov = draft.model, draft.model.model.markov_head
-    # The self-check holds each pick to this method. The one that the module inherits knows no bias, and vLLM never
-    # calls it.
-    model.compute_logits = partial(_logits_with_bias, proxy(model))
-    speculator, w2 = (
-        lend.platform.speculator,
-        lend.output(markov.markov_w2, draft.logits_processor.org_vocab_size).layer,
-    )
+    model, markov, speculator = draft.model, draft.model.model.markov_head, lend.platform.speculator
+    if speculator._d2t_scatter_index is not None:
+        lend.derived.follow(partial(_map_vocabulary, speculator))
+    w2 = lend.output(markov.markov_w2, draft.logits_processor.org_vocab_size).layer
     if speculator.shortlist:  # it takes rows out of the output layer, and the bias must lose the same
         w2 = _only(speculator.shortlist.layers[model.lm_head].rows, w2, lend)
     return DSparkWeights(
@@ -60,4 +62,4 @@ def _borrow(draft: LoadedDraft, lend: Lender) -> DSparkWeights:
     )
 
 
-DSPARK = Family(DSpark, _borrow, round=BlockRound, compare=compare_blocks)
+DSPARK = Family(DSpark, _borrow, round=BlockRound, comparison=BlockComparison, logits=_logits_with_bias)

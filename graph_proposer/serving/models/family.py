@@ -10,18 +10,20 @@ from graph_proposer.draft.head import Head
 from graph_proposer.draft.weights import HeadWeights
 from graph_proposer.rounds.base import Round
 from graph_proposer.rounds.stepwise import StepwiseRound
-from graph_proposer.selfcheck.judge import Verdict
-from graph_proposer.selfcheck.reference import compare_with_reference
-from graph_proposer.serving.models.lender import Lender
+from graph_proposer.selfcheck.reference import Comparison
+from graph_proposer.selfcheck.stepwise import StepwiseComparison
+from graph_proposer.serving.models.lender import Lender, forward_context
 
 
 class Family(NamedTuple):
     head: type[Head[Any]]  # its maths
     borrow: Callable[["LoadedDraft", Lender], HeadWeights]
     layers: Callable[[Any], list[Any]] = lambda model: list(model.model.layers)  # the module's decoder layers
-    round: Callable[..., Round] = StepwiseRound
-    # Holds the eager round to vLLM's module. It is given a StockModule, the probes, the judge and the window.
-    compare: Callable[..., list[Verdict]] = compare_with_reference
+    round: type[Round] = StepwiseRound
+    # For the self-check. The first is given a StockModule.
+    comparison: Callable[[Any], Comparison] = StepwiseComparison
+    # By vLLM's module: from what drafts are picked from [rows, width], to [rows, vocab].
+    logits: Callable[[Any, Tensor], Tensor] = lambda model, states: model.compute_logits(states)
 
 
 class LoadedDraft(NamedTuple):
@@ -42,6 +44,10 @@ class LoadedDraft(NamedTuple):
     @property
     def logits_processor(self) -> Any:
         return getattr(self.model, "logits_processor", None) or self.model.model.logits_processor
+
+    def logits(self, vllm_config: Any, states: Tensor) -> Tensor:
+        with forward_context(vllm_config, len(states)):
+            return self.family.logits(self.model, states)
 
 
 def common_fields(draft: LoadedDraft, lend: Lender, lm_head: Any, *, with_bias: bool = False) -> dict[str, Any]:
