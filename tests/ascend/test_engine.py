@@ -60,6 +60,7 @@ def engine(tmp_path_factory):
         jobs["upper bounds"] = job(first="stop_syncing_lengths", requests=few, enforce_eager=True)
         for k in (1, 5):
             jobs |= {f"ours {k}": with_k(k, requests=few), f"stock {k}": with_k(k, "eagle3", requests=few)}
+        jobs["ours 1"]["then"] = "without_torchair_or_triton"
     if HAS_NPU:  # each needs CANN to run at all
         for mode in ("ge", "npugraph_ex"):
             jobs[mode] = job(options={"speculator_options": {"backend": "torchair", "torchair_mode": mode}})
@@ -205,6 +206,15 @@ def test_without_our_kernels_stock_launches_less_and_so_drafts_unless_a_backend_
     metrics = run["then"]["metrics"]
     assert metrics["graph_proposer_backend"]["stock: kernels"] == metrics["graph_proposer_self_check"]["failed"] == 1
     assert run["then"]["stock_graphs"] and re.search("steps down to stock, because .* slower than stock's", run["log"])
+
+
+@needs_stand_in
+def test_a_torchair_that_cannot_start_and_a_missing_triton_are_step_downs(engine):
+    run = engine("ours 1")
+    metrics, operators = run["then"]["torchair"]
+    assert "steps down to acl, because torchair cannot start (RuntimeError: planted)" in run["log"]
+    assert metrics["graph_proposer_backend"]["acl: graph"] == metrics["graph_proposer_self_check"]["stepped_down"] == 1
+    assert operators == "FusedOperators" and re.search("strict is set .* need triton-ascend", run["then"]["Triton"])
 
 
 @needs_stand_in

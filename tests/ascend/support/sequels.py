@@ -2,13 +2,16 @@
 
 import pickle
 from pathlib import Path
+from unittest import mock
+
+import pytest
 
 from tests.ascend.support import models
 from tests.ascend.support.engine import serve, workload
 from tests.engine import training
 from tests.engine.models import without_shared
 from tests.support.heads import random_head
-from tests.support.inside import dispatcher_of, set_up_again
+from tests.support.inside import dispatcher_of, head_of, set_up_again
 
 ROLLOUTS = [(prompt[:20], 5) for prompt, _ in workload()[:2]]
 
@@ -77,6 +80,26 @@ def reinforcement_learning(llm):
         llm.wake_up()
         runs[f"woken without {bucket}"] = _rollouts(llm, trainer, ROLLOUTS[1:])
     return runs
+
+
+def _load_without(worker):
+    """What comes of a load in which torchair is out of order, and of a strict one with no Triton."""
+    from graph_proposer.serving.platforms import ascend
+
+    speculator, found = worker.model_runner.speculator, {}
+    platform, start_up = speculator.platform, speculator.start_up
+    platform._backends = ["torchair", "acl"]
+    with mock.patch.object(ascend, "TorchairBackend", side_effect=RuntimeError("planted")):
+        set_up_again(worker)
+    found["torchair"] = worker.graph_proposer_metrics(), type(head_of(speculator).operators).__name__
+    start_up.status.is_strict = True
+    with mock.patch.object(ascend, "HAS_TRITON", False), pytest.raises(ValueError) as refusal:
+        set_up_again(worker)
+    return found | {"Triton": str(refusal.value)}
+
+
+def without_torchair_or_triton(llm):
+    return llm.collective_rpc(_load_without)[0]
 
 
 def _set_up_on_auto(worker):
