@@ -23,10 +23,11 @@ HEADS = {
 }
 
 
-@pytest.fixture(autouse=True)
-def no_forced_collections(monkeypatch):
+@pytest.fixture(autouse=True, scope="module")
+def no_forced_collections():
     """vLLM forces a dozen per engine to free device memory, which is a third of a tiny engine's life."""
-    monkeypatch.setattr(gc, "collect", lambda generation=2: 0)
+    with patch.object(gc, "collect", lambda generation=2: 0):
+        yield
 
 
 @pytest.fixture(autouse=True, scope="module")
