@@ -3,6 +3,7 @@
 import asyncio
 import os
 import random
+from gc import collect  # the real one, which conftest.py switches off
 
 import pytest
 import torch
@@ -11,6 +12,8 @@ from graph_proposer.attention.gather import GatherReader
 from tests.engine import families, faults, models
 from tests.engine.harness import MAX_MODEL_LEN, K, Run, engine, run_workload
 from tests.engine.live import text
+from tests.engine.test_images import SETTINGS, taking_images
+from tests.engine.test_images import waves as waves_with_an_image
 from tests.engine.wiring import save_random
 from tests.support.inside import set_up_again
 
@@ -32,6 +35,11 @@ def plant_on_rank_1(worker, name):
         set_up_again(worker)
 
 
+def take_images(worker, is_on):
+    """Without them, the head is one like GLM-4's, which ingests its own prompts."""
+    worker.model_runner.speculator.supports_mm_inputs = is_on
+
+
 def save_recording(worker, folder):
     """A call to data-parallel ranks returns only the first one's result."""
     recording = worker.recording() | {"counts": worker.model_runner.speculator.counts.values}
@@ -41,12 +49,12 @@ def save_recording(worker, folder):
 class Pair:
     """A server of two ranks, and a single rank of stock's to hold it to."""
 
-    def __init__(self, folder, target, draft, method, options):
+    def __init__(self, folder, target, draft, method, options, requests=REQUESTS, **settings):
         from vllm import AsyncEngineArgs
 
-        self.folder, self.runner, self.served = folder, asyncio.Runner(), 0
-        with engine(target, draft, method) as llm:
-            self.stock = run_workload(llm, [REQUESTS])
+        self.folder, self.runner, self.requests, self.served = folder, asyncio.Runner(), requests, 0
+        with engine(target, draft, method, **settings) as llm:
+            self.stock = run_workload(llm, [requests])
         speculative = {"method": f"graph_{method}", "model": draft, "num_speculative_tokens": K}
         self.arguments = AsyncEngineArgs(
             target,
@@ -61,6 +69,7 @@ class Pair:
             max_num_batched_tokens=40,
             enable_prefix_caching=False,
             kv_cache_memory_bytes=8 << 20,
+            **settings,
         )
 
     def __enter__(self):
@@ -69,6 +78,7 @@ class Pair:
         async def start():
             return AsyncLLMEngine.from_engine_args(self.arguments)
 
+        collect()  # a forked worker that freed stock's engine would join threads that it does not have
         self.llm = self.run(start(), 300)
         return self
 
@@ -92,10 +102,11 @@ class Pair:
         texts = {}
 
         async def answer(index, rank):
-            (prompt, count), self.served = REQUESTS[index], self.served + 1
+            (prompt, count), self.served = self.requests[index], self.served + 1
             name, sampling = str(self.served), SamplingParams(temperature=0, max_tokens=count, ignore_eos=True)
-            outputs = self.llm.generate({"prompt_token_ids": prompt}, sampling, name, data_parallel_rank=rank)
-            texts[name] = [*prompt, *[output async for output in outputs][-1].outputs[0].token_ids]
+            prompt = {"prompt_token_ids": prompt} if isinstance(prompt, list) else prompt
+            *_, last = [output async for output in self.llm.generate(prompt, sampling, name, data_parallel_rank=rank)]
+            texts[name] = [*last.prompt_token_ids, *last.outputs[0].token_ids]
             assert texts[name] == self.stock.texts[str(index)]
 
         async def together(wave):
@@ -128,10 +139,25 @@ def assert_replayed(ranks):
 class TestAHeadWithExperts:
     @pytest.fixture(scope="class")
     @staticmethod
-    def pair(tmp_path_factory):
-        folder = tmp_path_factory.mktemp("experts")
-        with Pair(folder, *families.glm4_moe().save(folder), "mtp", {"audit": 3}) as pair:
-            yield pair
+    def server(tmp_path_factory):
+        """Qwen3.5 MoE. The last request has an image."""
+        folder, requests = tmp_path_factory.mktemp("experts"), [*REQUESTS, (waves_with_an_image()[1][0][0], 10)]
+        with pytest.MonkeyPatch.context() as monkeypatch:
+            target = models.save(taking_images(families.qwen3_5(experts=True).target, monkeypatch), folder)
+            with Pair(folder, target, None, "mtp", {"audit": 3}, requests, **SETTINGS) as pair:
+                yield pair
+
+    @pytest.fixture(params=[True, False], ids=["takes images", "text alone"])
+    def pair(self, server, request):
+        server.on_workers(take_images, request.param)
+        return server
+
+    def test_an_image_on_one_rank(self, server):
+        """Beside an idle rank, and then beside one that decodes."""
+        image = len(REQUESTS)
+        ranks = server.serve([(image, 0)], [(0, 0), (2, 1), (image, 1)])
+        assert_replayed(ranks)
+        assert not any(step["replays"] for rank in ranks for step in rank["steps"] if not step["steady"])
 
     def test_it_drafts_as_a_single_rank_does(self, pair):
         ranks = pair.serve(*EVERY_KIND)
@@ -142,14 +168,15 @@ class TestAHeadWithExperts:
 
     def test_nothing_hangs_in_mixed_rounds(self, pair):
         rng, rounds = random.Random(0), 0
-        while rounds < ROUNDS:
+        while rounds < ROUNDS / 2:  # of each kind of head
             wave = [(rng.randrange(len(REQUESTS)), rng.randrange(2)) for _ in range(rng.randint(1, 7))]
             rounds += max(len(rank["steps"]) for rank in pair.serve(wave))
 
     @pytest.mark.parametrize(("fault", "buckets"), list(zip(ON_RANK_1, [[3], [1], None], strict=True)))
-    def test_a_fault_on_one_rank_takes_both_down_alike(self, pair, fault, buckets):
-        pair.on_workers(plant_on_rank_1, fault)
-        assert [rank["buckets"] for rank in pair.serve(*EVERY_KIND[1:3])] == [buckets] * 2
+    def test_a_fault_on_one_rank_takes_both_down_alike(self, server, fault, buckets):
+        server.on_workers(take_images, False)  # or stock would answer more of the steps
+        server.on_workers(plant_on_rank_1, fault)
+        assert [rank["buckets"] for rank in server.serve(*EVERY_KIND[1:3])] == [buckets] * 2
 
 
 def test_a_stand_alone_draft(tmp_path):

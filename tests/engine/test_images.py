@@ -20,6 +20,10 @@ SETTINGS = {"enable_mm_embeds": True, "limit_mm_per_prompt": {"image": 0, "video
 
 @pytest.fixture
 def target(tmp_path, monkeypatch):
+    return models.save(taking_images(TEXT_MODEL, monkeypatch), tmp_path / "target")
+
+
+def taking_images(text_model, monkeypatch):
     from vllm.model_executor.models.qwen3_vl import Qwen3VLMultiModalProcessor
     from vllm.model_executor.models.qwen3_vl import Qwen3VLProcessingInfo as Info
 
@@ -30,18 +34,18 @@ def target(tmp_path, monkeypatch):
     monkeypatch.setattr(Info, "get_tokenizer", lambda self: None)
     monkeypatch.setattr(Info, "get_mm_max_tokens_per_item", lambda self, *args, **kwargs: {"image": 12, "video": 12})
     config = {
-        "architectures": ["Qwen3_5ForConditionalGeneration"],
-        "model_type": "qwen3_5",
-        "text_config": TEXT_MODEL.config,
-        "layer_types": TEXT_MODEL.config["layer_types"],  # so that vLLM sizes no blocks for linear attention
+        "architectures": [text_model.config["architectures"][0].replace("CausalLM", "ConditionalGeneration")],
+        "model_type": text_model.config["model_type"].removesuffix("_text"),
+        "text_config": text_model.config,
+        "layer_types": text_model.config["layer_types"],  # so that vLLM sizes no blocks for linear attention
         "vision_config": {"depth": 1, "hidden_size": 32, "num_heads": 2, "out_hidden_size": HIDDEN},
         "vision_start_token_id": START,
         "image_token_id": IMAGE,
         "video_token_id": VIDEO,
         "vision_end_token_id": END,
     }
-    tensors = {name.replace("model.", "model.language_model."): x for name, x in TEXT_MODEL.tensors.items()}
-    return models.save(Checkpoint(config, tensors), tmp_path / "target")
+    tensors = {name.replace("model.", "model.language_model."): x for name, x in text_model.tensors.items()}
+    return Checkpoint(config, tensors)
 
 
 def waves():
