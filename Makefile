@@ -15,7 +15,7 @@ serve: setup
 	$(EXAMPLE)/serve.sh $(ARGS)
 
 test: lint
-	.venv/bin/pytest --numprocesses 2 --dist loadfile $(ARGS)
+	.venv/bin/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 test-fast: setup
 	.venv/bin/pytest -m 'not slow' $(ARGS)

@@ -2,15 +2,17 @@ PYTHON ?= python3
 ASCEND_ENV := .venv-ascend
 ASCEND_PIP := $(ASCEND_ENV)/bin/python -m pip install --quiet --no-compile --no-deps
 
-.PHONY: test-ascend
+.PHONY: test-ascend setup-ascend
 
 ifeq ($(wildcard /dev/davinci_manager),)
 
 TORCH := $(shell grep '^torch==' requirements/vllm.txt)
 LOWERING_ENV := $(ASCEND_ENV)/triton-ascend
 
-test-ascend: $(ASCEND_ENV)/.ready $(LOWERING_ENV)/.ready
-	$(ASCEND_ENV)/bin/python -m pytest tests/ascend --numprocesses 2 --dist loadfile $(ARGS)
+setup-ascend: $(ASCEND_ENV)/.ready $(LOWERING_ENV)/.ready
+
+test-ascend: setup-ascend
+	$(ASCEND_ENV)/bin/python -m pytest tests/ascend --numprocesses 2 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 # Apart from .venv, because with torch_npu installed and no CANN a plain `import torch` fails.
 $(ASCEND_ENV)/.ready: requirements/vllm.txt requirements/dev.txt requirements/ascend.txt pyproject.toml

@@ -15,6 +15,7 @@ from graph_proposer.capture.trace import trace
 SETTINGS = {
     "cpp.min_chunk_size": 16384,  # waking a thread costs more than a smaller loop does
     "compile_threads": 1,  # the graph is one file, so a pool of compiler processes would only idle
+    "aot_inductor.enable_line_tables": False,  # they are for a debugger, and slow the compiler
     # Inductor keeps these, 290 MB of them, in the shared temporary folder, wherever it is told to build.
     "aot_inductor.precompile_headers": False,
     "cpp_cache_precompile_headers": False,

@@ -12,3 +12,11 @@ settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, max_examples=25, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+
+LONGEST_FILES = "test_example.py", "test_engine.py", "test_parity.py"
+
+
+def pytest_collection_modifyitems(items):
+    """Workers take whole files in this order. With the quick ones last, neither waits long for the other."""
+    slow = {item.path for item in items if item.get_closest_marker("slow")}
+    items.sort(key=lambda item: (item.path.name not in LONGEST_FILES, item.path not in slow))

@@ -1,65 +1,86 @@
-"""What `graph-proposer tune` predicts, against real servers with its line and with no speculation, in turns."""
+"""What `graph-proposer tune` predicts, against a real server with its line or with no speculation.
+
+A shared machine's speed drifts within a minute, so the server gets its turn in the middle of each of tune's.
+"""
 
 import argparse
+import io
 import json
 import os
-import subprocess
 import time
-from collections import defaultdict
-from concurrent.futures import ThreadPoolExecutor
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from contextlib import redirect_stdout
 from functools import partial
-from itertools import cycle, islice, product
+from itertools import cycle, islice
 from typing import Any
 
 import httpx
 from acceptance import HERE, PROMPTS, REVISIONS, TARGET
-from demo import serving
+from demo import read_metrics, serving
 
-SIZES, MAX_TOKENS = (1, 4, 8), 64
+SIZES, MAX_TOKENS, TURNS = (1, 4, 8), 64, 6
 FLAGS = ["--revision", REVISIONS[TARGET], "--dtype", "float32", "--max-model-len", "2048", "--max-num-seqs", "8"]
 FLAGS += ["--no-enable-prefix-caching", "-cc.decode_cudagraph_capture_request_sizes", json.dumps(SIZES)]
 
 
-def tune() -> Any:
-    own = ["--prompts", HERE / "unseen_prompts.txt", "--temperature", "0", "--max-tokens", str(MAX_TOKENS), "-k", "3"]
-    command = ["graph-proposer", "tune", TARGET, HERE, *own, "--turns", "3", "--json", *FLAGS]
-    return json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
-
-
-def ask(server: httpx.Client, prompt: str) -> tuple[int, float]:
-    """The answer's tokens and seconds."""
+def ask(server: httpx.Client, prompt: str) -> None:
     request = {"messages": [{"role": "user", "content": prompt}], "temperature": 0, "max_tokens": MAX_TOKENS}
-    start = time.perf_counter()
-    reply = server.post("/v1/chat/completions", json=request, timeout=300).raise_for_status().json()
-    return reply["usage"]["completion_tokens"], time.perf_counter() - start
+    server.post("/v1/chat/completions", json=request, timeout=300).raise_for_status()
+
+
+def reading(server: httpx.Client) -> Counter[str]:
+    return Counter(tokens=read_metrics(server)["vllm:generation_tokens_total"][""], seconds=time.perf_counter())
+
+
+def load(server: httpx.Client, size: int, prompts: Iterator[str]) -> Counter[str]:
+    """Tokens and seconds while the server has `size` requests: from the first answer until the prompts run out."""
+    timed = max(size, len(PROMPTS) // TURNS)
+    with ThreadPoolExecutor(size) as pool:
+        answers = as_completed([pool.submit(ask, server, prompt) for prompt in islice(prompts, timed + size)])
+        next(answers).result()
+        start = reading(server)
+        for answer in islice(answers, timed):
+            answer.result()
+        return reading(server) - start
+
+
+def tune(server_turn: Any) -> Any:
+    from graph_proposer.cli import main
+    from graph_proposer.cli.tune.engine import Engine
+    from graph_proposer.swap import swapped
+
+    time_round = Engine.time_round
+
+    def after_the_server(engine: Engine, k: int | None) -> Any:
+        if k == 1:
+            server_turn(engine.batch_size)
+        return time_round(engine, k)
+
+    own = ["--prompts", str(HERE / "unseen_prompts.txt"), "--temperature", "0", "--max-tokens", str(MAX_TOKENS)]
+    with swapped(Engine, "time_round", after_the_server), redirect_stdout(io.StringIO()) as report:
+        main(["tune", TARGET, str(HERE), *own, "-k", "3", "--turns", str(TURNS), "--json", *FLAGS])
+    return json.loads(report.getvalue())
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--speculative-config", required=True, help="as an earlier run of tune printed it")
+    parser.add_argument("--speculative-config", type=json.loads, help="as tune printed it; default: no speculation")
     config = parser.parse_args().speculative_config
     os.environ.update(GRAPH_PROPOSER_HOST="1", VLLM_NO_USAGE_STATS="1", VLLM_WORKER_MULTIPROC_METHOD="fork")
-    serve, answers = ["vllm", "serve", TARGET, "--host", "127.0.0.1", *FLAGS], defaultdict(list)
-    with serving([*serve, "--speculative-config", config]) as speculating, serving(serve) as plain:
-
-        def load(prompts: list[str]) -> None:
-            for size, (name, server) in product(SIZES, {"speculating": speculating, "plain": plain}.items()):
-                with ThreadPoolExecutor(size) as pool:
-                    some = prompts[::3] if size == 1 else islice(cycle(prompts), max(len(prompts), 2 * size))
-                    answers[size, name] += pool.map(partial(ask, server), some)
-
-        load(PROMPTS[::2])
-        report = tune()
-        print(json.dumps(report["batches"]), flush=True)
-        load(PROMPTS[1::2])
+    speculation = ["--speculative-config", json.dumps(config)] if config else []
+    served, prompts = defaultdict(Counter), defaultdict(partial(cycle, PROMPTS))
+    with serving(["vllm", "serve", TARGET, "--host", "127.0.0.1", *FLAGS, *speculation]) as server:
+        report = tune(lambda size: served[size].update(load(server, size, prompts[size])))
 
     for batch in report["batches"]:
-        size = batch["size"]
-        k = next(k for _, last, k in json.loads(config)["num_speculative_tokens_per_batch_size"] if size <= last)
-        for name, row in (("speculating", batch["by_k"][k]), ("plain", batch["no_speculation"])):
-            tokens, seconds = map(sum, zip(*answers[size, name], strict=True))
-            real, predicted = size * tokens / seconds, row["tokens_per_second"]
-            print(f"batch {size}, {name}: {real:.1f} tokens/s, predicted {predicted:.1f} ({predicted / real - 1:+.0%})")
+        size, row = batch["size"], batch["no_speculation"]
+        if config:
+            schedule = config["num_speculative_tokens_per_batch_size"]
+            row = batch["by_k"][next(k for _, last, k in schedule if size <= last)]
+        real, predicted = served[size]["tokens"] / served[size]["seconds"], row["tokens_per_second"]
+        print(f"batch {size}: {real:.1f} tokens/s, predicted {predicted:.1f} ({predicted / real - 1:+.0%})")
 
 
 if __name__ == "__main__":

@@ -6,7 +6,7 @@ Runs with different seeds can share a folder: on a CPU, one single-threaded run 
 
 import argparse
 import random
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -40,12 +40,10 @@ def prepack(linear: nn.Linear) -> None:
     linear.forward = lambda x: torch.ops.mkldnn._linear_pointwise(x, packed, None, "none", [], "")
 
 
-def answers(rng: random.Random) -> Iterator[dict[str, Any]]:
+def answers(next_prompt: Callable[[], str], dtype: torch.dtype = torch.float32) -> Iterator[dict[str, Any]]:
     AttentionInterface.register("by_row", attend_by_row)
     tokenizer = AutoTokenizer.from_pretrained(TARGET, revision=REVISION)
-    model = AutoModelForCausalLM.from_pretrained(
-        TARGET, revision=REVISION, dtype=torch.float32, attn_implementation="by_row"
-    )
+    model = AutoModelForCausalLM.from_pretrained(TARGET, revision=REVISION, dtype=dtype, attn_implementation="by_row")
     for module in model.modules():
         if isinstance(module, nn.Linear):
             prepack(module)
@@ -57,10 +55,11 @@ def answers(rng: random.Random) -> Iterator[dict[str, Any]]:
     # Every chat opens with the same system message, which a row computes only once.
     shared = next(i for i, (a, b) in enumerate(zip(encode("a"), encode("b"), strict=True)) if a != b)
     config = model.config
-    paged = torch.zeros(config.num_hidden_layers, 2, ROWS, config.num_key_value_heads, MAX_LENGTH, config.head_dim)
+    shape = config.num_hidden_layers, 2, ROWS, config.num_key_value_heads, MAX_LENGTH, config.head_dim
+    paged = torch.zeros(shape, dtype=dtype)
     # The three auxiliary states, then the normed last one, from which the target's logits follow.
     states = torch.zeros(ROWS, MAX_LENGTH, 4, config.hidden_size, dtype=torch.bfloat16)
-    texts = [encode(random_prompt(rng)) for _ in range(ROWS)]
+    texts = [encode(next_prompt()) for _ in range(ROWS)]
     prompt_lengths = [len(text) for text in texts]
     at = torch.zeros(ROWS, dtype=torch.long)
     while True:
@@ -79,7 +78,7 @@ def answers(rng: random.Random) -> Iterator[dict[str, Any]]:
             if sampled[row] == tokenizer.eos_token_id or position == MAX_LENGTH:
                 yield {"tokens": torch.tensor(text), "states": states[row, :position].clone(),
                        "prompt_length": prompt_lengths[row]}  # fmt: skip
-                texts[row] = encode(random_prompt(rng))
+                texts[row] = encode(next_prompt())
                 prompt_lengths[row], at[row] = len(texts[row]), shared
 
 
@@ -95,7 +94,7 @@ def main() -> None:
     done = len(list(args.data.glob(f"{args.seed}-*.pt")))
     rng = random.Random(f"{args.seed}-{done}")
     torch.manual_seed(rng.getrandbits(32))
-    stream = answers(rng)
+    stream = answers(lambda: random_prompt(rng))
     for index in range(done, args.shards):
         shard = [next(stream) for _ in range(ANSWERS_PER_SHARD)]
         path = args.data / f"{args.seed}-{index:03}.pt"

@@ -105,6 +105,10 @@ class Engine:
         self._tokens.clear()
 
     @property
+    def batch_size(self) -> int:
+        return len(self._tokens)
+
+    @property
     def longest_answer(self) -> int:
         return max(self._tokens.values())
 
