@@ -6,15 +6,16 @@ Runs with different seeds can share a folder: on a CPU, one single-threaded run 
 
 import argparse
 import random
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from prompts import random_prompt
 from torch import Tensor, nn
 from transformers import AttentionInterface, AutoModelForCausalLM, AutoTokenizer
+
+from graph_proposer.kernels.cpu import cpu_kernels
 
 TARGET = "HuggingFaceTB/SmolLM2-135M-Instruct"
 REVISION = "12fd25f77366fa6b3b4b768ec3050bf629380bac"
@@ -27,12 +28,12 @@ def attend_by_row(
     module: nn.Module, query: Tensor, key: Tensor, value: Tensor, mask: None, *, paged: Tensor, at: Tensor, **_: Any
 ) -> tuple[Tensor, None]:
     """One token a row, each at its own position `at`, so that a finished row can start its next prompt at once."""
-    keys, values = paged[module.layer_idx]  # [rows, kv_heads, MAX_LENGTH, dim]
-    rows = torch.arange(len(at))
-    keys[rows, :, at], values[rows, :, at] = key[:, :, 0], value[:, :, 0]
-    visible = torch.arange(MAX_LENGTH) <= at[:, None, None, None]
-    grouped = query.reshape(*keys.shape[:2], -1, keys.shape[-1])
-    return F.scaled_dot_product_attention(grouped, keys, values, visible).flatten(1)[:, None], None
+    keys, values = paged[module.layer_idx]  # [rows, MAX_LENGTH, kv_heads, dim]: a paged cache of one block a row
+    rows = torch.arange(len(at), dtype=torch.int32)
+    keys[rows, at], values[rows, at] = key[:, :, 0], value[:, :, 0]
+    grouped = query.reshape(len(at), keys.shape[2], -1, keys.shape[3]).float()
+    out = cpu_kernels().paged_attention(grouped, keys, values, rows[:, None], at.int() + 1)[0]
+    return out.to(query.dtype).flatten(1)[:, None], None
 
 
 def prepack(linear: nn.Linear) -> None:
@@ -40,7 +41,9 @@ def prepack(linear: nn.Linear) -> None:
     linear.forward = lambda x: torch.ops.mkldnn._linear_pointwise(x, packed, None, "none", [], "")
 
 
-def answers(next_prompt: Callable[[], str], dtype: torch.dtype = torch.float32) -> Iterator[dict[str, Any]]:
+def answers(
+    rng: random.Random, temperature: float = TEMPERATURE, dtype: torch.dtype = torch.float32
+) -> Iterator[dict[str, Any]]:
     AttentionInterface.register("by_row", attend_by_row)
     tokenizer = AutoTokenizer.from_pretrained(TARGET, revision=REVISION)
     model = AutoModelForCausalLM.from_pretrained(TARGET, revision=REVISION, dtype=dtype, attn_implementation="by_row")
@@ -55,11 +58,11 @@ def answers(next_prompt: Callable[[], str], dtype: torch.dtype = torch.float32) 
     # Every chat opens with the same system message, which a row computes only once.
     shared = next(i for i, (a, b) in enumerate(zip(encode("a"), encode("b"), strict=True)) if a != b)
     config = model.config
-    shape = config.num_hidden_layers, 2, ROWS, config.num_key_value_heads, MAX_LENGTH, config.head_dim
+    shape = config.num_hidden_layers, 2, ROWS, MAX_LENGTH, config.num_key_value_heads, config.head_dim
     paged = torch.zeros(shape, dtype=dtype)
     # The three auxiliary states, then the normed last one, from which the target's logits follow.
     states = torch.zeros(ROWS, MAX_LENGTH, 4, config.hidden_size, dtype=torch.bfloat16)
-    texts = [encode(next_prompt()) for _ in range(ROWS)]
+    texts = [encode(random_prompt(rng)) for _ in range(ROWS)]
     prompt_lengths = [len(text) for text in texts]
     at = torch.zeros(ROWS, dtype=torch.long)
     while True:
@@ -69,7 +72,7 @@ def answers(next_prompt: Callable[[], str], dtype: torch.dtype = torch.float32) 
         )
         states[torch.arange(ROWS), at] = torch.cat([output.hidden_states[i] for i in (*AUX_LAYERS, -1)], 1).bfloat16()
         logits, candidates = output.logits[:, 0].topk(10)
-        sampled = candidates.gather(1, (logits / TEMPERATURE).softmax(-1).multinomial(1))[:, 0].tolist()
+        sampled = candidates.gather(1, (logits / temperature).softmax(-1).multinomial(1))[:, 0].tolist()
         at += 1
         for row, (text, position) in enumerate(zip(texts, at.tolist(), strict=True)):
             if position < len(text):
@@ -78,7 +81,7 @@ def answers(next_prompt: Callable[[], str], dtype: torch.dtype = torch.float32) 
             if sampled[row] == tokenizer.eos_token_id or position == MAX_LENGTH:
                 yield {"tokens": torch.tensor(text), "states": states[row, :position].clone(),
                        "prompt_length": prompt_lengths[row]}  # fmt: skip
-                texts[row] = encode(next_prompt())
+                texts[row] = encode(random_prompt(rng))
                 prompt_lengths[row], at[row] = len(texts[row]), shared
 
 
@@ -94,7 +97,7 @@ def main() -> None:
     done = len(list(args.data.glob(f"{args.seed}-*.pt")))
     rng = random.Random(f"{args.seed}-{done}")
     torch.manual_seed(rng.getrandbits(32))
-    stream = answers(lambda: random_prompt(rng))
+    stream = answers(rng)
     for index in range(done, args.shards):
         shard = [next(stream) for _ in range(ANSWERS_PER_SHARD)]
         path = args.data / f"{args.seed}-{index:03}.pt"

@@ -60,7 +60,8 @@ def measure(args: argparse.Namespace, line: ServeLine, server: Any, texts: Seque
     }
     acceptance = [float(rounds[position:].sum() / rounds.sum()) for position in range(1, k + 1)]
     modules = getattr(server.speculative_config.draft_model_config.hf_config, "n_predict", None) or 1
-    return Result(setup, speculative, acceptance, answer_tokens, batches, notes, modules)
+    is_block = server.speculative_config.speculator_config.parallel_drafting
+    return Result(setup, speculative, acceptance, answer_tokens, batches, notes, modules, is_block)
 
 
 def _batch_sizes(asked: Sequence[int] | None, server: Any) -> list[int]:

@@ -38,6 +38,7 @@ class Result:
     batches: list[Batch]
     notes: list[str]
     modules: int = 1  # of an MTP head. vLLM takes a larger k only if it is a multiple of that
+    is_block: bool = False  # a block's rows see each other, so only one of the measured length drafts as measured
 
     def length(self, k: int) -> float:
         """The tokens that a request gets from a round."""
@@ -79,5 +80,8 @@ class Result:
         """None if speculation pays at no batch size."""
         if not (k := max(k for *_, k in self.schedule)):
             return None
-        k += -k % self.modules if k > self.modules else 0
+        if self.is_block:
+            k = len(self.acceptance)
+        elif k > self.modules:
+            k += -k % self.modules
         return self.speculative | {"num_speculative_tokens": k, "num_speculative_tokens_per_batch_size": self.schedule}
