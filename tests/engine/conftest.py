@@ -73,8 +73,10 @@ def shared_run(folders):
 @pytest.fixture
 def log(caplog):
     """vLLM's logger does not propagate to the root, where pytest listens."""
-    import vllm.logger  # noqa: F401  # configures its loggers once, which would drop the handler below
+    from vllm.config.logging import LoggingConfig
+    from vllm.logger import configure_logging_if_needed
 
+    configure_logging_if_needed(LoggingConfig())  # or the first engine would, and that drops the handler below
     logger = logging.getLogger("vllm.graph_proposer")
     with patch.object(logger, "handlers", [caplog.handler]), patch.object(logger, "propagate", False):
         yield caplog
