@@ -20,7 +20,7 @@ from graph_proposer.ranks import ALONE, RankGroup
 from graph_proposer.selfcheck.picks import Picks
 from graph_proposer.selfcheck.rounding import (
     HEADROOM,
-    MAX_TOLERANCE,
+    NEARLY_UNRELATED,
     SHAKEN_RUNS,
     Error,
     first_fault,
@@ -92,7 +92,7 @@ class Judge:
 
     def errors(self, found: RoundOutputs, expected: RoundOutputs, num_reqs: int) -> Iterator[Error]:
         tolerance, steps = self._tolerance, found.states.shape[1]
-        loose = MAX_TOLERANCE if self._may_reroute else tolerance
+        loose = NEARLY_UNRELATED if self._may_reroute else tolerance
         drafts, other_drafts = (outputs.drafts[:num_reqs, :steps].cpu() for outputs in (found, expected))
         # Once two drafts differ, the later steps had different inputs.
         comparable = torch.ones_like(drafts, dtype=torch.bool)

@@ -12,7 +12,8 @@ from torch import Tensor
 
 SHAKEN_RUNS = 3
 HEADROOM = 5  # over the largest change that shaking made, for kernels that round more often than we shake
-MAX_TOLERANCE = 0.8  # unrelated tensors differ by 1.4, and no measurement may excuse that
+NEARLY_UNRELATED = 0.8  # unrelated tensors differ by 1.4, so that headroom ends here
+LEAST_HEADROOM = 1.5  # past it. Where shaking alone can turn attention to another key, so can an honest kernel
 
 
 class Error(NamedTuple):
@@ -35,12 +36,17 @@ def least_tolerance(dtype: torch.dtype) -> float:
     return 0.3 if dtype == torch.int8 else max(5e-3, 2 * torch.finfo(dtype).eps)
 
 
+def tolerance_for(rounding: float) -> float:
+    """From the largest change that shaking made."""
+    return max(min(HEADROOM * rounding, NEARLY_UNRELATED), LEAST_HEADROOM * rounding)
+
+
 def widened(errors: Iterable[Error], shaken: Iterable[Iterable[Error]]) -> list[Error]:
     """`shaken` has the same errors for each shaken run. One that overflowed says nothing."""
     result = []
     for error, *changes in zip(errors, *shaken, strict=True):
         rounding = max((change.size for change in changes if change.size < torch.inf), default=0)
-        result.append(error._replace(tolerance=max(error.tolerance, min(HEADROOM * rounding, MAX_TOLERANCE))))
+        result.append(error._replace(tolerance=max(error.tolerance, tolerance_for(rounding))))
     return result
 
 

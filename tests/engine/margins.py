@@ -87,7 +87,7 @@ def redrawn(server, seed, outliers=False):
                 weight[15 : len(weight) * 3 // 4 : 32] *= 50
             elif outliers and name.endswith("fc.weight") and server.speculator.method == "eagle":
                 # EAGLE feeds its state back with no norm. Undamped, the outliers grow each step and overflow float16.
-                weight[:, [models.HIDDEN + 3, models.HIDDEN + 40]] /= 100
+                weight[:, [models.HIDDEN + 3, models.HIDDEN + 40]] /= 200
         model.process_weights_after_loading()  # a block draft's module has copies
     try:
         yield

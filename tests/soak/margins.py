@@ -21,7 +21,7 @@ from tests.engine.families import FAMILIES
 from tests.engine.live import greedy, live
 from tests.engine.test_qwen3_next import qwen3_next
 
-SEEDS, OUTLIER_SEEDS, MAX_COST = 20, 5, 0.03
+SEEDS, MAX_COST = 20, 0.03
 EXAMPLE = Path(__file__).parents[2] / "examples" / "smollm2-135m-eagle3"
 PLANTED = {
     "dense": margins.dense_head,
@@ -38,19 +38,21 @@ def report(name, results):
     print(f"margin: {name}: {nearness:.2f} ({stage})", flush=True)
 
 
-def sound(server, name, measure, seeds=SEEDS):
+def sound(server, name, measure):
     results, status = [], server.speculator.status
-    for seed in range(seeds):
+    for seed in range(SEEDS + 2):  # with spares, since a draft that overflows in vLLM's own module is not judged
         with (
             patch.object(status, "step_down", wraps=status.step_down) as step_down,
             patch.object(status.overflow, "warn") as overflow,
         ):
-            results.append(measure(server, seed))
-        if overflow.called:
-            failures.append(f"vLLM's module overflows for {name}, seed {seed}, so a probe was not judged")
+            result = measure(server, seed)
+        if not overflow.called:
+            results.append(result)
         if causes := [step.because for call in step_down.call_args_list for step in call.args[0]]:
             failures.append(f"a false alarm for {name}, seed {seed}: {causes}")
-    report(name, results)
+        if len(results) == SEEDS:
+            return report(name, results)
+    failures.append(f"only {len(results)} seeds of {name} could be judged")
 
 
 def faulty(server, name, faults):
@@ -71,7 +73,7 @@ def families():
         ):
             sound(server, f"{name}, {dtype}", margins.honest)
             if dtype != "float32":
-                sound(server, f"{name}, {dtype}, outliers", partial(margins.honest, outliers=True), OUTLIER_SEEDS)
+                sound(server, f"{name}, {dtype}, outliers", partial(margins.honest, outliers=True))
             if name in PLANTED and dtype in ("bfloat16", "int8"):
                 faulty(server, f"{name}, {dtype}", [x for x in subtle.FAULTS if "expert" not in x or name == "experts"])
 

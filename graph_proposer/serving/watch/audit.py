@@ -15,7 +15,7 @@ from vllm.utils.gpu_sync_debug import gpu_sync_allowed
 from graph_proposer.counts import AuditResult, Counts
 from graph_proposer.ranks import RankGroup
 from graph_proposer.selfcheck.judge import MAX_DOUBTS
-from graph_proposer.selfcheck.rounding import HEADROOM, MAX_TOLERANCE, SHAKEN_RUNS, Shake, least_tolerance, row_errors
+from graph_proposer.selfcheck.rounding import SHAKEN_RUNS, Shake, least_tolerance, row_errors, tolerance_for
 from graph_proposer.serving.platforms.base import Platform
 from graph_proposer.serving.step import Step
 from graph_proposer.serving.watch.graphs import Graph, Passes, StockGraphs
@@ -94,7 +94,7 @@ class StockAudit:
             return self._ranks.any(bool(outcome.errors(expected).median() > tolerance))
 
         if differs(found):
-            tolerance = max(tolerance, min(HEADROOM * self._rounding(expected, rewind), MAX_TOLERANCE))
+            tolerance = max(tolerance, tolerance_for(self._rounding(expected, rewind)))
         is_in_doubt = differs(found)
         for graph in graphs:
             self._passed[graph] += not is_in_doubt
