@@ -9,6 +9,7 @@ from torch import Tensor, fx
 
 from graph_proposer.capture.backend import Backend, BuffersT, Function, HostLengths, Replay
 from graph_proposer.capture.build_cache import cached_build, compiler
+from graph_proposer.capture.direct_calls import direct_calls
 from graph_proposer.capture.regions import Compiled, compile_regions, uncompiled
 from graph_proposer.capture.trace import trace
 
@@ -28,10 +29,11 @@ def _compile(module: fx.GraphModule, inputs: list[Tensor], folder: Path) -> None
     """A plain library and no .pt2 package, whose writer aborts the process on a full disk, and whose loader runs the
     compiler and unpacks into the shared temporary folder."""
     compiler()
+    options = SETTINGS | {"aot_inductor.custom_ops_to_c_shims": direct_calls(module)}
     with torch.inference_mode(False), torch.no_grad():
         exported = torch.export.export(module, tuple(inputs)).module(check_guards=False)
-        library = Path(str(torch._inductor.aot_compile(exported, tuple(inputs), options=dict(SETTINGS))))
-    for built in (library, library.with_suffix(".json")):  # the second lists the calls to our own operators, if any
+        library = Path(str(torch._inductor.aot_compile(exported, tuple(inputs), options=options)))
+    for built in (library, library.with_suffix(".json")):  # the second lists calls through the dispatcher, if any
         if built.exists():
             shutil.move(built, folder / f"graph{built.suffix}")
 
@@ -43,7 +45,7 @@ def _open(folder: Path) -> Compiled:
 def _load(module: fx.GraphModule, inputs: list[Tensor]) -> Compiled:
     # Weights are inputs, so the operators and the inputs' layouts are all there is to a graph.
     layouts = [(tensor.dtype, tensor.shape, tensor.stride()) for tensor in inputs]
-    source = f"{module.code} {layouts} {SETTINGS} {torch.get_num_threads()} threads"
+    source = f"{module.code} {layouts} {SETTINGS} {direct_calls(module)} {torch.get_num_threads()} threads"
     return cached_build("a graph", source, partial(_compile, module, inputs), _open)
 
 

@@ -44,7 +44,7 @@ class Stopwatch:
         if backend == "inductor":
             panels = block.view(-1, 2048, cpu_kernels().layout()[0])
             is_narrow = torch.zeros(1, dtype=torch.bool, device=device)
-            self._probes.append(lambda: cpu_kernels().linear_max(block[:1], panels, is_narrow, None, len(block)))
+            self._probes.append(lambda: cpu_kernels().packed_linear_max(block[:1], panels, is_narrow, None, len(block)))
 
     def seconds(self, call: Callable[[], object]) -> float:
         self._wait()

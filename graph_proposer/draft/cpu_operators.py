@@ -4,10 +4,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from graph_proposer.attention.tail import PlainTail, Tail, TailShape
 from graph_proposer.draft.operators import Dense, MaxLayer, Operators
 from graph_proposer.kernels.cpu import cpu_kernels
 
 MANY_ROWS = 128  # from here on arithmetic costs more than reading the weights
+FEW_PRODUCTS = 1 << 16  # up to here a call to BLAS costs more than its arithmetic
 MAX_INT8_INPUTS = (2**31 - 1) // 127**2  # so that no sum overflows int32
 
 
@@ -32,10 +34,10 @@ class PackedLinear:
         # room for any weights. Heads are published in 16 bits, so bfloat16 often loses nothing. Then only the first
         # half is used, which halves what a step reads, and the flag says so.
         stored = torch.int8 if int8 else torch.bfloat16 if dense.weight.dtype == torch.bfloat16 else torch.float32
-        panel, group, bfloat16_a_word = cpu_kernels().layout()
+        panel, bfloat16_a_word = cpu_kernels().layout()
         self._a_word: int = {torch.int8: 4, torch.bfloat16: bfloat16_a_word}.get(stored, 1)  # inputs
         depth = -(-dense.weight.shape[1] // self._a_word)
-        shape = -(-self._columns // group) * group // panel, depth, panel * self._a_word
+        shape = -(-self._columns // panel), depth, panel * self._a_word
         self.panels = torch.empty(shape, dtype=stored, device="cpu")  # as kernels/linear.h describes them
         self.is_narrow = torch.zeros(1, dtype=torch.bool, device="cpu")
         self._scales = torch.empty(self._columns, dtype=torch.float32, device="cpu") if int8 else None
@@ -50,7 +52,7 @@ class PackedLinear:
         if self._prompts_to_torch and x.shape[:-1].numel() >= MANY_ROWS:
             return F.linear(x, *self._dense)
         rows, scale = self._rows(x)
-        product: Tensor = cpu_kernels().linear(rows, self.panels, self.is_narrow, self._scales, self._columns)
+        product: Tensor = cpu_kernels().packed_linear(rows, self.panels, self.is_narrow, self._scales, self._columns)
         if scale is not None:
             product = product * scale
         if self._dense.bias is not None:
@@ -61,7 +63,7 @@ class PackedLinear:
         if self._dense.bias is not None:
             return self(x).max(-1)
         rows, scale = self._rows(x)
-        score, index = cpu_kernels().linear_max(rows, self.panels, self.is_narrow, self._scales, self._columns)
+        score, index = cpu_kernels().packed_linear_max(rows, self.panels, self.is_narrow, self._scales, self._columns)
         return (score if scale is None else score * scale[:, 0]).view(x.shape[:-1]), index.view(x.shape[:-1])
 
     def _rows(self, x: Tensor) -> tuple[Tensor, Tensor | None]:
@@ -84,3 +86,13 @@ class CpuOperators(Operators):
 
     def linear_max(self, dense: Dense) -> MaxLayer:
         return self.linear(dense).max
+
+    def tail(self, keys: Tensor, values: Tensor, shape: TailShape) -> Tail:
+        return PlainTail.of_fresh(keys, values, shape, _matmul)
+
+
+def _matmul(left: Tensor, right: Tensor) -> Tensor:
+    """Inductor writes a sum of products as one more of its loops, where a matmul is a call to BLAS."""
+    if left.numel() * right.shape[-1] > FEW_PRODUCTS:
+        return left @ right
+    return (left.unsqueeze(-1) * right.unsqueeze(-3)).sum(-2)

@@ -1,20 +1,14 @@
 // The CPU kernels as torch operators, so that a compiled graph calls them without Python. cpu.py has the shapes.
+#include <ATen/Parallel.h>
 #include <omp.h>
-#include <torch/csrc/stable/library.h>
-#include <torch/csrc/stable/ops.h>
-#include <torch/csrc/stable/tensor.h>
-#include <torch/headeronly/util/BFloat16.h>
-#include <torch/headeronly/util/Half.h>
+#include <torch/library.h>
 
+#include "direct_calls.h"
 #include "linear.h"
 #include "pack.h"
 #include "paged_attention.h"
 
-using torch::headeronly::ScalarType;
-using torch::stable::contiguous;
-using torch::stable::get_num_threads;
-using torch::stable::new_empty;
-using torch::stable::Tensor;
+using at::get_num_threads, at::ScalarType, at::Tensor;
 
 namespace {
 
@@ -34,8 +28,8 @@ auto product(const Tensor& x, const Tensor& panels, const Tensor& is_narrow, con
   const int64_t rows = x.size(0), depth = panels.size(1), steps = steps_a_word(type);
   // float32 panels may hold bfloat16 in their first half, so that new values never change a tensor's type.
   const bool narrow = *data<bool>(is_narrow);
-  STD_TORCH_CHECK(x.scalar_type() == (steps > 1 ? type : ScalarType::Float) && x.size(1) == depth * steps &&
-                  columns <= panels.size(0) * PANEL, "the input does not fit the weights");
+  TORCH_CHECK(x.scalar_type() == (steps > 1 ? type : ScalarType::Float) && x.size(1) == depth * steps &&
+              columns <= panels.size(0) * PANEL, "the input does not fit the weights");
   return [=, input = x.data_ptr(), weights = panels.data_ptr(), factors = scales ? data<float>(*scales) : nullptr](auto sink) {
     const auto scaled = [&](int64_t row, int64_t column, float* values, int64_t count) {
       for (int64_t j = 0; factors && j < count; ++j) values[j] *= factors[column + j];
@@ -52,9 +46,10 @@ auto product(const Tensor& x, const Tensor& panels, const Tensor& is_narrow, con
   };
 }
 
-Tensor linear(Tensor x, Tensor panels, Tensor is_narrow, std::optional<Tensor> scales, int64_t columns) {
-  x = contiguous(x);
-  Tensor result = new_empty(x, {x.size(0), columns}, ScalarType::Float);
+Tensor packed_linear(Tensor x, const Tensor& panels, const Tensor& is_narrow, const std::optional<Tensor>& scales,
+                     int64_t columns) {
+  x = x.contiguous();
+  Tensor result = allocate({x.size(0), columns}, ScalarType::Float);
   float* out = data<float>(result);
   const auto run = product(x, panels, is_narrow, scales, columns);
 #pragma omp parallel num_threads(get_num_threads())
@@ -65,8 +60,9 @@ Tensor linear(Tensor x, Tensor panels, Tensor is_narrow, std::optional<Tensor> s
 }
 
 // The largest element of each row of the product, and its first index. The product itself is never stored.
-std::tuple<Tensor, Tensor> linear_max(Tensor x, Tensor panels, Tensor is_narrow, std::optional<Tensor> scales, int64_t columns) {
-  x = contiguous(x);
+std::tuple<Tensor, Tensor> packed_linear_max(Tensor x, const Tensor& panels, const Tensor& is_narrow,
+                                             const std::optional<Tensor>& scales, int64_t columns) {
+  x = x.contiguous();
   const int64_t rows = x.size(0), threads = get_num_threads();
   std::vector<std::pair<float, int64_t>> found(threads * rows, {-INFINITY, 0});
   const auto run = product(x, panels, is_narrow, scales, columns);
@@ -79,7 +75,7 @@ std::tuple<Tensor, Tensor> linear_max(Tensor x, Tensor panels, Tensor is_narrow,
     for (int64_t j = 0; better && j < count; ++j)
       if (values[j] > mine[row].first) mine[row] = {values[j], column + j};
   });
-  Tensor scores = new_empty(x, {rows}, ScalarType::Float), indices = new_empty(x, {rows}, ScalarType::Long);
+  Tensor scores = allocate({rows}, ScalarType::Float), indices = allocate({rows}, ScalarType::Long);
   for (int64_t row = 0; row < rows; ++row) {
     auto best = found[row];
     for (int64_t thread = 1; thread < threads; ++thread) {
@@ -106,18 +102,18 @@ bool pack(Tensor weight, Tensor panels, std::optional<Tensor> scales) {
   const ScalarType type = weight.scalar_type();
   const bool is_narrow = type == ScalarType::BFloat16;
   const ScalarType format = scales ? ScalarType::Char : is_narrow ? type : ScalarType::Float;
-  STD_TORCH_CHECK((is_narrow || type == ScalarType::Float || type == ScalarType::Half) && panels.scalar_type() == format &&
-                  panels.size(1) == (weight.size(1) + steps_a_word(format) - 1) / steps_a_word(format) &&
-                  weight.size(0) <= panels.size(0) * PANEL, "the panels do not fit the weights");
-  const auto run = is_narrow                   ? pack_as<torch::headeronly::BFloat16>
+  TORCH_CHECK((is_narrow || type == ScalarType::Float || type == ScalarType::Half) && panels.scalar_type() == format &&
+              panels.size(1) == (weight.size(1) + steps_a_word(format) - 1) / steps_a_word(format) &&
+              weight.size(0) <= panels.size(0) * PANEL, "the panels do not fit the weights");
+  const auto run = is_narrow                   ? pack_as<at::BFloat16>
                    : type == ScalarType::Float ? pack_as<float>
-                                               : pack_as<torch::headeronly::Half>;
-  return run(contiguous(weight), panels, scales);
+                                               : pack_as<at::Half>;
+  return run(weight.contiguous(), panels, scales);
 }
 
 template <typename Scalar>
 Pages<Scalar> pages_of(const Tensor& cache) {
-  STD_TORCH_CHECK(cache.stride(3) == 1, "a head's elements must be adjacent in the cache");
+  TORCH_CHECK(cache.stride(3) == 1, "a head's elements must be adjacent in the cache");
   return {data<Scalar>(cache), nullptr, cache.size(1), cache.stride(0), cache.stride(1), cache.size(3)};
 }
 
@@ -139,14 +135,16 @@ void attend_all(const Tensor& query, const Tensor& keys, const Tensor& values, c
   }
 }
 
-std::tuple<Tensor, Tensor> paged_attention(Tensor query, Tensor keys, Tensor values, Tensor table, Tensor lengths) {
-  STD_TORCH_CHECK(table.scalar_type() == ScalarType::Int && lengths.scalar_type() == ScalarType::Int, "need int32");
-  Tensor out = new_empty(query, query.sizes()), lse = new_empty(query, {query.size(0), query.size(1), query.size(2), 1});
+std::tuple<Tensor, Tensor> paged_attention(const Tensor& query, const Tensor& keys, const Tensor& values, const Tensor& table,
+                                           const Tensor& lengths) {
+  TORCH_CHECK(table.scalar_type() == ScalarType::Int && lengths.scalar_type() == ScalarType::Int, "need int32");
+  Tensor out = allocate(query.sizes(), ScalarType::Float);
+  Tensor lse = allocate({query.size(0), query.size(1), query.size(2), 1}, ScalarType::Float);
   const ScalarType type = keys.scalar_type();
   const auto run = type == ScalarType::Float      ? attend_all<float>
-                   : type == ScalarType::BFloat16 ? attend_all<torch::headeronly::BFloat16>
-                                                  : attend_all<torch::headeronly::Half>;
-  run(contiguous(query), keys, values, contiguous(table), contiguous(lengths), out, lse);
+                   : type == ScalarType::BFloat16 ? attend_all<at::BFloat16>
+                                                  : attend_all<at::Half>;
+  run(query.contiguous(), keys, values, table.contiguous(), lengths.contiguous(), out, lse);
   return {out, lse};
 }
 
@@ -156,12 +154,12 @@ void write_rows(const Tensor& cache, const Tensor& rows, const Tensor& slots) {
   const int64_t count = slots.size(0), end = cache.size(0) * block_size;
   const int64_t by_block = cache.stride(0), by_position = cache.stride(1), by_head = cache.stride(2);
   const bool is_wide = slots.scalar_type() == ScalarType::Long;
-  STD_TORCH_CHECK(rows.scalar_type() == cache.scalar_type() && rows.numel() == count * heads * dim && cache.stride(3) == 1 &&
-                  (is_wide || slots.scalar_type() == ScalarType::Int), "the rows do not fit the cache");
+  TORCH_CHECK(rows.scalar_type() == cache.scalar_type() && rows.numel() == count * heads * dim && cache.stride(3) == 1 &&
+              (is_wide || slots.scalar_type() == ScalarType::Int), "the rows do not fit the cache");
   char *to = data<char>(cache), *from = data<char>(rows);
   for (int64_t row = 0; row < count; ++row) {
     const int64_t slot = is_wide ? data<int64_t>(slots)[row] : data<int32_t>(slots)[row];
-    STD_TORCH_CHECK(slot < end, "a slot lies past the cache");
+    TORCH_CHECK(slot < end, "a slot lies past the cache");
     for (int64_t head = 0; slot >= 0 && head < heads; ++head)
       std::memcpy(to + (slot / block_size * by_block + slot % block_size * by_position + head * by_head) * size,
                   from + (row * heads + head) * dim * size, dim * size);
@@ -169,29 +167,41 @@ void write_rows(const Tensor& cache, const Tensor& rows, const Tensor& slots) {
 }
 
 void write_cache(Tensor keys, Tensor values, Tensor key, Tensor value, Tensor slots) {
-  slots = contiguous(slots);
-  write_rows(keys, contiguous(key), slots), write_rows(values, contiguous(value), slots);
+  slots = slots.contiguous();
+  write_rows(keys, key.contiguous(), slots), write_rows(values, value.contiguous(), slots);
 }
 
-std::tuple<int64_t, int64_t, int64_t> layout() { return {PANEL, GROUP, Bfloat16Row::STEPS}; }
+std::tuple<int64_t, int64_t> layout() { return {PANEL, Bfloat16Row::STEPS}; }
 
 }  // namespace
 
-STABLE_TORCH_LIBRARY(graph_proposer, library) {
-  library.def("layout() -> (int, int, int)");
+// One for each operator that a graph can hold, with the parameters of its schema below, and then its results.
+DIRECT_CALL(packed_linear)(Handle x, Handle panels, Handle is_narrow, Handle* scales, int64_t columns, Handle* out) {
+  return give(packed_linear(borrow(x), borrow(panels), borrow(is_narrow), borrow(scales), columns), out);
+}
+
+DIRECT_CALL(packed_linear_max)(Handle x, Handle panels, Handle is_narrow, Handle* scales, int64_t columns,
+                               Handle* score, Handle* index) {
+  return give(packed_linear_max(borrow(x), borrow(panels), borrow(is_narrow), borrow(scales), columns), score, index);
+}
+
+DIRECT_CALL(paged_attention)(Handle query, Handle keys, Handle values, Handle table, Handle lengths, Handle* out, Handle* lse) {
+  return give(paged_attention(borrow(query), borrow(keys), borrow(values), borrow(table), borrow(lengths)), out, lse);
+}
+
+TORCH_LIBRARY(graph_proposer, library) {
+  library.def("layout() -> (int, int)", layout);
   library.def("pack(Tensor weight, Tensor(a!) panels, Tensor(b!)? scales) -> bool");
-  library.def("linear(Tensor x, Tensor panels, Tensor is_narrow, Tensor? scales, int columns) -> Tensor");
-  library.def("linear_max(Tensor x, Tensor panels, Tensor is_narrow, Tensor? scales, int columns) -> (Tensor, Tensor)");
+  library.def("packed_linear(Tensor x, Tensor panels, Tensor is_narrow, Tensor? scales, int columns) -> Tensor");
+  library.def("packed_linear_max(Tensor x, Tensor panels, Tensor is_narrow, Tensor? scales, int columns) -> (Tensor, Tensor)");
   library.def("paged_attention(Tensor query, Tensor keys, Tensor values, Tensor table, Tensor lengths) -> (Tensor, Tensor)");
   library.def("write_cache(Tensor(a!) keys, Tensor(b!) values, Tensor key, Tensor value, Tensor slots) -> ()");
 }
 
-STABLE_TORCH_LIBRARY_IMPL(graph_proposer, CompositeExplicitAutograd, library) { library.impl("layout", TORCH_BOX(&layout)); }
-
-STABLE_TORCH_LIBRARY_IMPL(graph_proposer, CPU, library) {
-  library.impl("pack", TORCH_BOX(&pack));
-  library.impl("linear", TORCH_BOX(&linear));
-  library.impl("linear_max", TORCH_BOX(&linear_max));
-  library.impl("paged_attention", TORCH_BOX(&paged_attention));
-  library.impl("write_cache", TORCH_BOX(&write_cache));
+TORCH_LIBRARY_IMPL(graph_proposer, CPU, library) {
+  library.impl("pack", TORCH_FN(pack));
+  library.impl("packed_linear", TORCH_FN(packed_linear));
+  library.impl("packed_linear_max", TORCH_FN(packed_linear_max));
+  library.impl("paged_attention", TORCH_FN(paged_attention));
+  library.impl("write_cache", TORCH_FN(write_cache));
 }

@@ -1,5 +1,6 @@
 """Builds the C++ kernels for this CPU, once, and tells tracers their shapes."""
 
+import ctypes
 import subprocess
 from functools import cache
 from pathlib import Path
@@ -21,14 +22,16 @@ _FLAGS = [
     "-fopenmp",
     "-shared",
     "-fPIC",
+    "-fvisibility=hidden",
 ]
+_LIBRARIES = ["-ltorch_cpu", "-lc10"]
 
 
 def _build(folder: Path) -> None:
     """Not by cpp_extension.load, which needs ninja on the PATH, and runs it and the compiler at every start."""
     from torch.utils.cpp_extension import include_paths, library_paths  # slow to import
 
-    paths = [*(f"-I{path}" for path in include_paths()), *(f"-L{path}" for path in library_paths()), "-ltorch_cpu"]
+    paths = [*(f"-I{path}" for path in include_paths()), *(f"-L{path}" for path in library_paths()), *_LIBRARIES]
     command = [compiler(), *_FLAGS, str(_HERE / "cpu.cpp"), *paths, "-o", str(folder / "kernels.so")]
     result = subprocess.run(command, capture_output=True, text=True, errors="replace")
     if result.returncode:
@@ -36,7 +39,7 @@ def _build(folder: Path) -> None:
 
 
 def _load(folder: Path) -> None:
-    torch.ops.load_library(folder / "kernels.so")
+    ctypes.CDLL(str(folder / "kernels.so"), ctypes.RTLD_GLOBAL)  # so that a compiled graph finds the direct calls
 
 
 @cache
@@ -44,8 +47,8 @@ def cpu_kernels() -> Any:
     """The operators' namespace."""
     sources = [path.read_text() for path in [_HERE / "cpu.cpp", *sorted(_HERE.glob("*.h"))]]
     cached_build("the CPU kernels", "".join(sources + _FLAGS), _build, _load)
-    torch.library.register_fake("graph_proposer::linear", _linear)
-    torch.library.register_fake("graph_proposer::linear_max", _linear_max)
+    torch.library.register_fake("graph_proposer::packed_linear", _linear)
+    torch.library.register_fake("graph_proposer::packed_linear_max", _linear_max)
     torch.library.register_fake("graph_proposer::paged_attention", _paged_attention)
     return torch.ops.graph_proposer
 

@@ -4,6 +4,8 @@
 // Weights come as panels, [panels, depth, PANEL], so that each is one forward stream through memory.
 #pragma once
 
+#include <omp.h>
+
 #include <algorithm>
 #include <array>
 #include <cstdint>
@@ -28,7 +30,7 @@ constexpr int ONE_PASS_ROWS = 6, TILE_PANELS = 1, NEAR = 1024, LOCALITY = 2;
 #endif
 constexpr int TILE_ROWS = 6;
 constexpr int PANEL = 2 * LANES;         // columns
-constexpr int PANELS_PER_GROUP = 4;      // a thread's unit of work
+constexpr int PANELS_PER_GROUP = 4;      // at most; a group is a thread's unit of work
 constexpr int GROUP = PANELS_PER_GROUP * PANEL;
 constexpr int BLOCK_ROWS = 16 * TILE_ROWS;
 
@@ -91,12 +93,13 @@ struct Int8Row {  // a word holds four steps of the depth, in the input too. Not
 #else
   void load(Ints& a, Ints& b) const { a = low, b = high; }
   static int32_t start(const int32_t*, int64_t) { return 0; }
-  // These instructions want one side unsigned too, and saturate, so the input's signs move over to the weights.
+  // These instructions want one side unsigned too, and saturate, so that side's signs move over to the other.
   static Ints add_product(Ints sum, int32_t x, Ints weights) {
 #if defined(__AVX512BW__)
     const __m512i inputs = _mm512_set1_epi32(x), w = (__m512i)weights;
-    const __m512i turned = _mm512_mask_sub_epi8(w, _mm512_movepi8_mask(inputs), _mm512_setzero_si512(), w);
-    return sum + (Ints)_mm512_madd_epi16(_mm512_maddubs_epi16(_mm512_abs_epi8(inputs), turned), _mm512_set1_epi16(1));
+    // The weights give up theirs, which is then done once for all the rows of a tile.
+    const __m512i turned = _mm512_mask_sub_epi8(inputs, _mm512_movepi8_mask(w), _mm512_setzero_si512(), inputs);
+    return sum + (Ints)_mm512_madd_epi16(_mm512_maddubs_epi16(_mm512_abs_epi8(w), turned), _mm512_set1_epi16(1));
 #elif defined(__AVX2__)
     const __m256i inputs = _mm256_set1_epi32(x), turned = _mm256_sign_epi8((__m256i)weights, inputs);
     return sum + (Ints)_mm256_madd_epi16(_mm256_maddubs_epi16(_mm256_abs_epi8(inputs), turned), _mm256_set1_epi16(1));
@@ -148,31 +151,33 @@ void tile(Inputs<Row> inputs, const Row* weights, float* out, const char* ahead,
       *(Floats*)(out + r * GROUP + v * LANES) = __builtin_convertvector(sums[r][v], Floats);
 }
 
-// out[rows, GROUP], in tiles of PANELS panels and up to as many rows as the sequence is long.
+// out[rows, count * PANEL], in tiles of PANELS panels and up to as many rows as the sequence is long.
 template <int PANELS, typename Row, int... INDEX>
-void in_tiles(std::integer_sequence<int, INDEX...>, Inputs<Row> inputs, int rows, const Row* weights, float* out) {
+void in_tiles(std::integer_sequence<int, INDEX...>, Inputs<Row> inputs, int rows, const Row* weights, int count, float* out) {
   static constexpr std::array TILES{tile<INDEX + 1, PANELS, Row>...};
   const int passes = (rows + TILES.size() - 1) / TILES.size();
   const int64_t depth = inputs.depth, step = (sizeof(Row) + passes - 1) / passes;
-  for (int p = 0; p < PANELS_PER_GROUP; p += PANELS, weights += PANELS * depth) {
+  for (int p = 0; p < count; p += PANELS, weights += PANELS * depth) {
     // Later passes find these panels in the cache, so the passes share the fetching of the next ones.
     const char* ahead = passes == 1 ? (const char*)weights + 2 * NEAR : (const char*)(weights + PANELS * depth);
     for (int pass = 0; pass < passes; ++pass, ahead += step * depth) {
-      const int first = rows * pass / passes, count = rows * (pass + 1) / passes - first;
-      TILES[count - 1](inputs.from(first), weights, out + first * GROUP + p * PANEL, ahead, step);
+      const int first = rows * pass / passes, height = rows * (pass + 1) / passes - first;
+      TILES[height - 1](inputs.from(first), weights, out + first * GROUP + p * PANEL, ahead, step);
     }
   }
 }
 
-// out[rows, GROUP], for up to BLOCK_ROWS rows.
+// out[rows, count * PANEL], for up to BLOCK_ROWS rows and PANELS_PER_GROUP panels.
 template <typename Row>
-void multiply_group(Inputs<Row> inputs, int rows, const Row* weights, float* out) {
+void multiply_group(Inputs<Row> inputs, int rows, const Row* weights, int count, float* out) {
+  static constexpr std::array ONE_ROW{tile<1, 1, Row>, tile<1, 2, Row>, tile<1, 3, Row>, tile<1, PANELS_PER_GROUP, Row>};
   if (rows == 1)  // one row has too few sums to keep the multipliers busy, so it takes all the panels
-    tile<1, PANELS_PER_GROUP>(inputs, weights, out, (const char*)weights + NEAR, sizeof(Row));
-  else if (rows <= ONE_PASS_ROWS || Row::STEPS == 2)  // with half the arithmetic, fewer passes win
-    in_tiles<1>(std::make_integer_sequence<int, ONE_PASS_ROWS>(), inputs, rows, weights, out);
-  else
-    in_tiles<TILE_PANELS>(std::make_integer_sequence<int, TILE_ROWS>(), inputs, rows, weights, out);
+    return ONE_ROW[count - 1](inputs, weights, out, (const char*)weights + NEAR, sizeof(Row));
+  // The panels that go in wide tiles: none if one pass will do, or with half the arithmetic, where fewer passes win.
+  const int wide = rows <= ONE_PASS_ROWS || Row::STEPS == 2 ? 0 : count / TILE_PANELS * TILE_PANELS;
+  in_tiles<TILE_PANELS>(std::make_integer_sequence<int, TILE_ROWS>(), inputs, rows, weights, wide, out);
+  in_tiles<1>(std::make_integer_sequence<int, ONE_PASS_ROWS>(), inputs, rows, weights + wide * inputs.depth, count - wide,
+              out + wide * PANEL);
 }
 
 // Hands each stretch of the product to sink(row, column, values, count). Call it from every thread of a team. Each
@@ -180,15 +185,20 @@ void multiply_group(Inputs<Row> inputs, int rows, const Row* weights, float* out
 template <typename Row, typename Sink>
 void multiply(const void* input, int64_t rows, const Row* weights, int64_t depth, int64_t columns, Sink sink) {
   const auto* x = static_cast<const typename Row::Input*>(input);
+  // Every thread can have as many groups as the others. In a small layer, one more would be a large part of its time.
+  const int64_t panels = (columns + PANEL - 1) / PANEL, threads = omp_get_num_threads();
+  const int64_t groups = std::min(panels, ((panels - 1) / (PANELS_PER_GROUP * threads) + 1) * threads);
   alignas(64) float out[BLOCK_ROWS * GROUP];
   for (int64_t first = 0; first < rows; first += BLOCK_ROWS) {
     const int count = std::min<int64_t>(BLOCK_ROWS, rows - first);
     typename Row::Input starts[BLOCK_ROWS];
     for (int r = 0; r < count; ++r) starts[r] = Row::start(x + (first + r) * depth, depth);
 #pragma omp for schedule(monotonic : guided) nowait
-    for (int64_t column = 0; column < columns; column += GROUP) {
-      multiply_group<Row>({x + first * depth, starts, depth}, count, weights + column / PANEL * depth, out);
-      for (int r = 0; r < count; ++r) sink(first + r, column, out + r * GROUP, std::min<int64_t>(GROUP, columns - column));
+    for (int64_t group = 0; group < groups; ++group) {
+      const int64_t begin = panels * group / groups, end = panels * (group + 1) / groups;
+      multiply_group<Row>({x + first * depth, starts, depth}, count, weights + begin * depth, end - begin, out);
+      for (int r = 0; r < count; ++r)
+        sink(first + r, begin * PANEL, out + r * GROUP, std::min(columns, end * PANEL) - begin * PANEL);
     }
   }
 }

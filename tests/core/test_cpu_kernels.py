@@ -6,8 +6,12 @@ import torch.nn.functional as F
 
 from graph_proposer.attention.cpu import CpuReader
 from graph_proposer.attention.gather import GatherReader
-from graph_proposer.draft.cpu_operators import MAX_INT8_INPUTS, CpuOperators, quantize_rows
-from graph_proposer.draft.operators import Dense
+from graph_proposer.attention.reader import Attended
+from graph_proposer.attention.tail import TailShape
+from graph_proposer.capture.backend import create_backend
+from graph_proposer.draft.cpu_operators import FEW_PRODUCTS, MAX_INT8_INPUTS, CpuOperators, quantize_rows
+from graph_proposer.draft.operators import Dense, Operators
+from graph_proposer.kernels.cpu import cpu_kernels
 from tests.support.readers import READER_CASES, assert_reads_as_gathering_does
 
 pytestmark = pytest.mark.slow  # the first use compiles them
@@ -42,6 +46,39 @@ def test_linear_and_its_maximum(stored, shape, rows):
     assert (linear.panels.dtype == torch.int8) == (stored == torch.int8)
     torch.testing.assert_close(linear(x), expected + bias, atol=1e-4, rtol=1e-4)
     torch.testing.assert_close(operators.linear_max(Dense(weight))(x), tuple(expected.max(-1)), atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("threads", [1, 2, 3, 7])
+def test_threads_share_any_number_of_panels(threads):
+    torch.set_num_threads(threads)
+    panel, x = cpu_kernels().layout()[0], torch.randn(9, 5)
+    for panels in range(1, 4 * threads + 6):
+        weight = torch.randn(panels * panel - 1, 5)
+        linear = CpuOperators().linear(Dense(weight))
+        for rows in (x[:1], x):
+            torch.testing.assert_close(linear(rows), F.linear(rows, weight))
+
+
+def test_a_compiled_graph_calls_the_kernels_directly_and_outlives_their_errors():
+    linear, x = CpuOperators().linear(Dense(torch.randn(40, 6))), torch.randn(3, 6)
+    replay = create_backend("inductor").capture(lambda inputs, _: (linear(inputs[0]),), (x,), [])
+    with torch.profiler.profile() as profile:
+        expected, (found,) = linear(x), replay([])
+    assert found.equal(expected)
+    assert [event.name for event in profile.events()].count("graph_proposer::packed_linear") == 1  # the eager call
+    linear.panels.resize_(1, 1, 1)
+    with pytest.raises(RuntimeError):
+        replay([])
+
+
+@pytest.mark.parametrize("num_reqs", [1, FEW_PRODUCTS // 256])
+def test_the_tail_on_both_sides_of_its_limit(num_reqs):
+    query, out = torch.randn(2, num_reqs, 1, 4, 32)
+    keys, values = torch.randn(2, num_reqs, 4, 2, 32)
+    keys[:, 3] = values[:, 3] = torch.nan
+    shape, context = TailShape(*torch.full((2, num_reqs), 3), room=1), Attended(out, torch.randn(num_reqs, 1, 4))
+    found, expected = (each.tail(keys, values, shape).attend(query, context) for each in (CpuOperators(), Operators()))
+    torch.testing.assert_close(found, expected)
 
 
 @pytest.mark.parametrize("rows", [1, 4, 8, 13, 97])
