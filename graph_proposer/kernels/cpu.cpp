@@ -1,4 +1,4 @@
-// The CPU kernels as torch operators, so that a compiled graph calls them without Python. cpu.py has the shapes.
+// The CPU kernels as torch operators, and as the C functions that a compiled graph calls. cpu.py has the shapes.
 #include <ATen/Parallel.h>
 #include <omp.h>
 #include <torch/library.h>

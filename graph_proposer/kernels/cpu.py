@@ -1,6 +1,5 @@
 """Builds the C++ kernels for this CPU, once, and tells tracers their shapes."""
 
-import ctypes
 import subprocess
 from functools import cache
 from pathlib import Path
@@ -10,6 +9,7 @@ import torch
 from torch import Tensor
 
 from graph_proposer.capture.build_cache import cached_build, compiler
+from graph_proposer.capture.direct_calls import KERNEL_LIBRARY
 
 _HERE = Path(__file__).parent
 _FLAGS = [
@@ -22,7 +22,7 @@ _FLAGS = [
     "-fopenmp",
     "-shared",
     "-fPIC",
-    "-fvisibility=hidden",
+    f"-Wl,-soname,{KERNEL_LIBRARY}",
 ]
 _LIBRARIES = ["-ltorch_cpu", "-lc10"]
 
@@ -39,14 +39,14 @@ def _build(folder: Path) -> None:
 
 
 def _load(folder: Path) -> None:
-    ctypes.CDLL(str(folder / "kernels.so"), ctypes.RTLD_GLOBAL)  # so that a compiled graph finds the direct calls
+    torch.ops.load_library(folder / "kernels.so")
 
 
 @cache
 def cpu_kernels() -> Any:
     """The operators' namespace."""
     sources = [path.read_text() for path in [_HERE / "cpu.cpp", *sorted(_HERE.glob("*.h"))]]
-    cached_build("the CPU kernels", "".join(sources + _FLAGS), _build, _load)
+    cached_build("the CPU kernels", "".join(sources + _FLAGS + _LIBRARIES), _build, _load)
     torch.library.register_fake("graph_proposer::packed_linear", _linear)
     torch.library.register_fake("graph_proposer::packed_linear_max", _linear_max)
     torch.library.register_fake("graph_proposer::paged_attention", _paged_attention)

@@ -10,7 +10,7 @@ using Handle = AtenTensorHandle;  // how a compiled graph holds a tensor: a poin
 
 // The name by which a compiled graph calls an operator. capture/direct_calls.py declares it from the operator's schema.
 // The graph is C++ too, and catches what an operator throws.
-#define DIRECT_CALL(name) extern "C" [[gnu::visibility("default")]] AOTITorchError aoti_torch_cpu_##name
+#define DIRECT_CALL(name) extern "C" AOTITorchError aoti_torch_cpu_##name
 
 inline const at::Tensor& borrow(Handle tensor) { return *reinterpret_cast<at::Tensor*>(tensor); }
 

@@ -151,7 +151,7 @@ void tile(Inputs<Row> inputs, const Row* weights, float* out, const char* ahead,
       *(Floats*)(out + r * GROUP + v * LANES) = __builtin_convertvector(sums[r][v], Floats);
 }
 
-// out[rows, count * PANEL], in tiles of PANELS panels and up to as many rows as the sequence is long.
+// `count` panels of out[rows, GROUP], in tiles of PANELS panels and up to as many rows as the sequence is long.
 template <int PANELS, typename Row, int... INDEX>
 void in_tiles(std::integer_sequence<int, INDEX...>, Inputs<Row> inputs, int rows, const Row* weights, int count, float* out) {
   static constexpr std::array TILES{tile<INDEX + 1, PANELS, Row>...};
@@ -167,7 +167,7 @@ void in_tiles(std::integer_sequence<int, INDEX...>, Inputs<Row> inputs, int rows
   }
 }
 
-// out[rows, count * PANEL], for up to BLOCK_ROWS rows and PANELS_PER_GROUP panels.
+// `count` panels of out[rows, GROUP], for up to BLOCK_ROWS rows.
 template <typename Row>
 void multiply_group(Inputs<Row> inputs, int rows, const Row* weights, int count, float* out) {
   static constexpr std::array ONE_ROW{tile<1, 1, Row>, tile<1, 2, Row>, tile<1, 3, Row>, tile<1, PANELS_PER_GROUP, Row>};

@@ -27,7 +27,7 @@ struct Matrix {
   const Scalar* values;
   int64_t columns, inputs;
 
-  // The float32 bits of `count` weights of a column. The last panels are padded with columns of zeros.
+  // The float32 bits of `count` weights of a column. The last panel is padded with columns of zeros.
   void bits(int64_t column, int64_t start, int64_t count, uint32_t* out) const {
     if (column >= columns) return (void)std::fill_n(out, count, 0);
     const Scalar* from = values + column * inputs + start;

@@ -1,5 +1,7 @@
 """The C++ kernels against plain torch, at the sizes where their tiles and pieces end."""
 
+import ctypes
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -49,14 +51,17 @@ def test_linear_and_its_maximum(stored, shape, rows):
 
 
 @pytest.mark.parametrize("threads", [1, 2, 3, 7])
-def test_threads_share_any_number_of_panels(threads):
+@pytest.mark.parametrize("int8", [False, True])
+def test_threads_share_any_number_of_panels(threads, int8):
     torch.set_num_threads(threads)
     panel, x = cpu_kernels().layout()[0], torch.randn(9, 5)
     for panels in range(1, 4 * threads + 6):
         weight = torch.randn(panels * panel - 1, 5)
-        linear = CpuOperators().linear(Dense(weight))
+        linear = CpuOperators(int8=int8).linear(Dense(weight))
         for rows in (x[:1], x):
-            torch.testing.assert_close(linear(rows), F.linear(rows, weight))
+            expected = F.linear(*map(dequantized, (rows, weight))) if int8 else F.linear(rows, weight)
+            torch.testing.assert_close(linear(rows), expected)
+            torch.testing.assert_close(linear.max(rows), tuple(expected.max(-1)))
 
 
 def test_a_compiled_graph_calls_the_kernels_directly_and_outlives_their_errors():
@@ -66,9 +71,13 @@ def test_a_compiled_graph_calls_the_kernels_directly_and_outlives_their_errors()
         expected, (found,) = linear(x), replay([])
     assert found.equal(expected)
     assert [event.name for event in profile.events()].count("graph_proposer::packed_linear") == 1  # the eager call
+    assert not hasattr(ctypes.CDLL(None), "aoti_torch_empty_strided"), "torch's symbols have become global"
+    shape = linear.panels.shape
     linear.panels.resize_(1, 1, 1)
     with pytest.raises(RuntimeError):
         replay([])
+    linear.panels.resize_(shape)
+    assert replay([])[0].equal(expected)
 
 
 @pytest.mark.parametrize("num_reqs", [1, FEW_PRODUCTS // 256])

@@ -36,7 +36,9 @@ def frozen(field):
 def _stale_mask(buffers, meanwhile):
     """In attention alone, so that the slots and the newest row are still right."""
     of_fresh, every = PlainTail.of_fresh, torch.full_like(buffers.dropped, buffers.token_ids.shape[1])
-    meanwhile.setattr(PlainTail, "of_fresh", lambda k, v, shape: of_fresh(k, v, shape._replace(num_visible=every)))
+    meanwhile.setattr(
+        PlainTail, "of_fresh", lambda k, v, shape, *rest: of_fresh(k, v, shape._replace(num_visible=every), *rest)
+    )
 
 
 def _frozen_length(buffers, meanwhile):

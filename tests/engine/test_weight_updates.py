@@ -5,6 +5,7 @@ import json
 import os
 import runpy
 import sys
+from itertools import product
 from types import SimpleNamespace
 from unittest.mock import Mock, patch
 
@@ -36,7 +37,8 @@ def packed(monkeypatch):
 
 
 def tensor_bytes():
-    storages = (x.untyped_storage() for x in gc.get_objects() if type(x) is torch.Tensor and x.is_cpu)
+    tensors = (x for x in gc.get_objects() if type(x) is torch.Tensor or issubclass(type(x), torch.nn.Parameter))
+    storages = (x.untyped_storage() for x in tensors if x.is_cpu)
     return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
 
 
@@ -109,16 +111,16 @@ def test_sampled_block_drafts_follow_a_new_reduced_vocabulary(tmp_path):
 
 def test_after_an_update_that_failed_the_next_whole_one_gives_right_drafts(tmp_path, packed):
     trainer = Trainer(tmp_path)
-    save_file({"fc.weight": torch.ones(3, 3)}, tmp_path / "misshapen")
     with serving(tmp_path, options=STRICT) as server:
         llm, captures = server.llm, metric("captures_total")
-        for bad in ("misshapen", "the connection is lost"):
-            trainer.train("draft")
-            llm.update_weights(trainer.begin(llm, "draft")[0])
+        for model, bad in product(("draft", "target"), ("misshapen", "the connection is lost")):
+            save_file({"fc.weight" if model == "draft" else "lm_head.weight": torch.ones(3, 3)}, tmp_path / "misshapen")
+            trainer.train(model)
+            llm.update_weights(trainer.begin(llm, model)[0])
             with pytest.raises((AssertionError, FileNotFoundError)):
                 llm.update_weights({"update_info": {"path": str(tmp_path / bad)}})
-            trainer.train("draft")
-            trainer.send(llm, "draft")
+            trainer.train(model)
+            trainer.send(llm, model)
             server.serve().assert_matches_reference(trainer.head)
         assert metric("captures_total") == captures
 

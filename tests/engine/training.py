@@ -63,7 +63,8 @@ class Trainer:
         llm.finish_weight_update()
 
     def step(self, llm):
-        """Level-2 sleep discards the target, so that is always sent. The draft is sent only if it has changed."""
+        """Level-2 sleep discards the target, so a step sleeps only if it sends one. Else the target's update would
+        refresh the draft's copies, and hide a draft's update that went unnoticed."""
         trained = next(self._plan)
         self.train(*trained)
         if "target" in trained:
