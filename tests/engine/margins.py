@@ -35,6 +35,15 @@ def block_draft(method):
     return families.Pair(method, models.target(), random_block(method, attention_bias=True))
 
 
+def faults_for(create, outliers):
+    """The names of those that must be caught in the draft that `create` makes.
+
+    Outliers make the dense head attend to one key, and it goes on doing so under another scale.
+    """
+    faults = {name for name in subtle.FAULTS if "expert" not in name or create is head_with_experts}
+    return sorted(faults - {"an attention scale off by 10%"} if outliers and create is dense_head else faults)
+
+
 @contextmanager
 def serving(pair, folder, **settings):
     paths = with_config(pair, max_position_embeddings=LONG).save(folder)

@@ -1,12 +1,13 @@
 """The self-check in 16 and 8 bits: small faults are caught, and rounding is not. `make soak` runs many more seeds."""
 
+from contextlib import nullcontext
 from functools import partial
 
 import pytest
 
 from graph_proposer.draft.cpu_operators import CpuOperators
 from tests.engine import margins, subtle
-from tests.engine.live import metric
+from tests.engine.live import greedy, metric, text
 from tests.engine.test_self_check import with_options
 
 pytestmark = pytest.mark.slow
@@ -34,11 +35,12 @@ def on(*names):
 
 
 @on()
-def test_each_fault_sends_the_draft_to_stock(server, log):
-    for name, plant in subtle.FAULTS.items():
-        if "expert" not in name or "expert" in server.name:
+@pytest.mark.parametrize("outliers", [False, True])
+def test_each_fault_sends_the_draft_to_stock(server, log, outliers):
+    with margins.redrawn(server, 0, outliers=True) if outliers else nullcontext():
+        for name in margins.faults_for(SET_UPS[server.name][0], outliers):
             with pytest.MonkeyPatch.context() as monkeypatch:
-                plant(monkeypatch)
+                subtle.FAULTS[name](monkeypatch)
                 server.set_up_again()
             assert server.state() == ("stock", "self_check", "failed", []), name
     assert log.text.count("steps down to stock") == log.text.count(" off by "), "an exception is no catch"
@@ -52,12 +54,21 @@ def test_other_rounding_passes(server, outliers):
         assert server.state()[2] == "passed", worst
 
 
-@on()
-def test_outliers_hide_no_fault(server, monkeypatch):
-    subtle.ignored_norm_weight(monkeypatch)
+@on("bfloat16")
+def test_a_scale_that_outliers_hide_changes_fewer_drafts_than_rounding_does(server):
+    def drafts(*plants):
+        with pytest.MonkeyPatch.context() as monkeypatch:
+            for plant in plants:
+                plant(monkeypatch)
+            server.set_up_again()
+            return server.serve([(text(length, length), greedy(30)) for length in (3, 14, 30, 60, 200)]).drafts()
+
+    def changed(*plants):
+        return sum(sound.get(so_far, tokens) != tokens for so_far, tokens in drafts(*plants).items())
+
     with margins.redrawn(server, 0, outliers=True):
-        server.set_up_again()
-    assert server.state()[0] == "stock"
+        sound = drafts()
+        assert changed(subtle.attention_scale) < changed(subtle.split_sums, subtle.fused_rounding)
 
 
 IN_A_BLOCK = {

@@ -21,7 +21,7 @@ from tests.engine.families import FAMILIES
 from tests.engine.live import greedy, live
 from tests.engine.test_qwen3_next import qwen3_next
 
-SEEDS, MAX_COST = 20, 0.03
+SEEDS, OUTLIER_SEEDS, MAX_COST = 20, 3, 0.03
 EXAMPLE = Path(__file__).parents[2] / "examples" / "smollm2-135m-eagle3"
 PLANTED = {
     "dense": margins.dense_head,
@@ -75,7 +75,10 @@ def families():
             if dtype != "float32":
                 sound(server, f"{name}, {dtype}, outliers", partial(margins.honest, outliers=True))
             if name in PLANTED and dtype in ("bfloat16", "int8"):
-                faulty(server, f"{name}, {dtype}", [x for x in subtle.FAULTS if "expert" not in x or name == "experts"])
+                faulty(server, f"{name}, {dtype}", margins.faults_for(PLANTED[name], outliers=False))
+                for seed in range(OUTLIER_SEEDS):
+                    with margins.redrawn(server, seed, outliers=True):
+                        faulty(server, f"{name}, {dtype}, outliers", margins.faults_for(PLANTED[name], outliers=True))
 
 
 def _example():
