@@ -153,9 +153,9 @@ class TestAHeadWithExperts:
         return server
 
     def test_an_image_on_one_rank(self, server):
-        """Beside an idle rank, and then beside one that decodes."""
+        """On each rank beside an idle one, and then beside one that decodes."""
         image = len(REQUESTS)
-        ranks = server.serve([(image, 0)], [(0, 0), (2, 1), (image, 1)])
+        ranks = server.serve([(image, 0)], [(image, 1)], [(0, 0), (2, 1), (image, 1)])
         assert_replayed(ranks)
         assert not any(step["replays"] for rank in ranks for step in rank["steps"] if not step["steady"])
 
