@@ -105,6 +105,8 @@ def ask_vllm(line: ServeLine, report: Report) -> Any:
             finally:
                 for engines_report in engines:
                     _adopt(report, engines_report)
+        if any(problem.code == "missing_file" for problem in report.problems):
+            return None  # start-up leaves this one to vLLM's loader, which fails on it
         forecast(config, report)
     except Exception as error:  # vLLM refuses with many classes
         if not report.refusals:

@@ -30,6 +30,7 @@ from tests.product.checkpoints import (
     only_problem,
     speculators,
 )
+from tests.product.test_check_files import save_shards
 from tests.support.hub import NAME
 
 pytestmark = pytest.mark.slow
@@ -150,6 +151,17 @@ def test_the_way_through_a_refusal(folders, tmp_path):
     # vLLM's loader will not take this one either.
     report = check(folders["target"], models.save(changed(HEAD, head_dim=None), tmp_path), *waive)
     assert only_problem(report)[:2] == ("fault", "wrong_shape")
+
+
+def test_a_missing_shard_is_served_by_nobody(folders, tmp_path):
+    save_shards(HEAD, tmp_path, lambda name: "mlp" in name)
+    (tmp_path / "model-2.safetensors").unlink()
+    paths = folders["target"], str(tmp_path)
+    report = check(*paths)
+    assert only_problem(report)[:2] == ("fault", "missing_file") and served(report) is None
+    with pytest.raises(Exception, match="referenced in index but missing"):
+        engines_verdict(*paths, "eagle3")
+    assert served(check(*paths, "--load-format", "dummy")) == ("graph", None)
 
 
 def test_flags_that_change_what_is_loaded(folders, tmp_path):
