@@ -1,6 +1,8 @@
 PYTHON ?= python3
 EXAMPLE := examples/smollm2-135m-eagle3
 PIP := .venv/bin/python -m pip install --quiet --no-compile
+# A test that times out takes its process down. That ends the run, with the test's name.
+PARALLEL := --numprocesses 2 --dist loadfile --no-loadscope-reorder --max-worker-restart 0
 
 export PATH := $(CURDIR)/.venv/bin:$(PATH)
 # Without cached bytecode every start of vLLM takes twice as long.
@@ -15,7 +17,7 @@ serve: setup
 	$(EXAMPLE)/serve.sh $(ARGS)
 
 test: lint
-	.venv/bin/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder $(ARGS)
+	.venv/bin/pytest $(PARALLEL) $(ARGS)
 
 test-fast: setup
 	.venv/bin/pytest -m 'not slow' $(ARGS)

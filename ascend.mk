@@ -1,4 +1,3 @@
-PYTHON ?= python3
 ASCEND_ENV := .venv-ascend
 ASCEND_PIP := $(ASCEND_ENV)/bin/python -m pip install --quiet --no-compile --no-deps
 
@@ -12,7 +11,7 @@ LOWERING_ENV := $(ASCEND_ENV)/triton-ascend
 setup-ascend: $(ASCEND_ENV)/.ready $(LOWERING_ENV)/.ready
 
 test-ascend: setup-ascend
-	$(ASCEND_ENV)/bin/python -m pytest tests/ascend --numprocesses 2 --dist loadfile --no-loadscope-reorder $(ARGS)
+	$(ASCEND_ENV)/bin/python -m pytest tests/ascend $(PARALLEL) $(ARGS)
 
 # Apart from .venv, because with torch_npu installed and no CANN a plain `import torch` fails.
 $(ASCEND_ENV)/.ready: requirements/vllm.txt requirements/dev.txt requirements/ascend.txt pyproject.toml

@@ -8,12 +8,13 @@ from unittest.mock import patch
 
 import pytest
 
-from tests.engine import models
+from tests.engine import forks, models
 from tests.engine.harness import run_engine
 from tests.support.heads import EVERY_VARIANT, random_head
 
 # The engine runs in this process, which saves importing vLLM for each one.
 os.environ.update(GRAPH_PROPOSER_HOST="1", VLLM_ENABLE_V1_MULTIPROCESSING="0", VLLM_WORKER_MULTIPROC_METHOD="fork")
+forks.install()
 
 HEADS = {
     "none": random_head(),  # with its own embedding and a reduced vocabulary

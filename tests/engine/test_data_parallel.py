@@ -3,7 +3,6 @@
 import asyncio
 import os
 import random
-from gc import collect  # the real one, which conftest.py switches off
 
 import pytest
 import torch
@@ -78,7 +77,6 @@ class Pair:
         async def start():
             return AsyncLLMEngine.from_engine_args(self.arguments)
 
-        collect()  # a forked worker that freed stock's engine would join threads that it does not have
         self.llm = self.run(start(), 300)
         return self
 
