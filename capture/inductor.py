@@ -50,7 +50,7 @@ def _load(module: fx.GraphModule, inputs: list[Tensor]) -> Compiled:
 
 
 def _load_if_repeated(module: fx.GraphModule, inputs: list[Tensor], repeats: int) -> Compiled:
-    """A region that runs once a round would save under a millisecond, for half a minute of compiling."""
+    """A region that runs once a round would save a few milliseconds at most, for half a minute of compiling."""
     return _load(module, inputs) if repeats > 1 else uncompiled(module)
 
 

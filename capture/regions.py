@@ -18,15 +18,16 @@ Compiler = Callable[[fx.GraphModule, list[Tensor], int], Compiled]
 
 # A region ends after one of these. Each layer has one, so all but the first and last layers of a step come out alike.
 _CUTS = torch.ops.aten.softmax, torch.ops.aten._softmax
+_FEW_REGIONS = 8  # so few compile quickly as one graph, which runs faster
 
 
 def compile_regions(module: fx.GraphModule, inputs: list[Tensor], compiler: Compiler) -> Compiled | None:
-    """None if too little repeats, and the graph is better compiled whole. Otherwise this runs it once."""
+    """None if the graph is small or too little repeats, so that it is better compiled whole. Else it runs once."""
     driver = _split(module)
     regions = {name: region.graph for name, region in driver.named_children() if isinstance(region, fx.GraphModule)}
     kinds = {name: _kind(region) for name, region in regions.items()}
     repeats = Counter(kinds.values())
-    if len(regions) < 2 * len(repeats):
+    if len(regions) <= _FEW_REGIONS or len(regions) < 2 * len(repeats):
         return None
     compiled: dict[object, Compiled] = {}
 

@@ -13,6 +13,7 @@ from graph_proposer.capture.regions import compile_regions, uncompiled
 from graph_proposer.capture.trace import trace
 from graph_proposer.devices import operators_for, reader_for
 from tests.support import matrix
+from tests.support.block_rig import block_simulation
 from tests.support.deep import DeepSimulation, deep_rig, random_model
 from tests.support.heads import random_head
 from tests.support.rig import Rig
@@ -65,6 +66,14 @@ def test_regions_do_not_grow_with_depth_and_a_head_stays_whole():
     matrix.every_accepted_count(DeepSimulation(deep_rig(random_model([None] * 12), 2, deep, [2])))
     Rig(random_head(), 5, head, [2])
     assert len(shallow.repeats) == len(deep.repeats) and sum(deep.repeats) > sum(shallow.repeats) and not head.repeats
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("layers", "is_split"), [(5, False), (9, True)])
+def test_a_block_draft_of_the_usual_depth_stays_whole(layers, is_split):
+    regions, reader = Regions(), partial(reader_for, "inductor")
+    block_simulation("dflash", 2, regions, [2], config={"num_hidden_layers": layers}, reader=reader)
+    assert bool(regions.repeats) == is_split
 
 
 @pytest.mark.slow
