@@ -7,6 +7,7 @@ from typing import NamedTuple, TypeVar
 
 import torch
 
+from graph_proposer.draft.cpu_operators import ScreenedMax
 from graph_proposer.draft.dflash import DFlashWeights
 from graph_proposer.draft.eagle3 import Eagle3Weights
 from graph_proposer.draft.operators import Dense
@@ -88,7 +89,11 @@ class Floor:
             return layer.weight.numel() * (2 if is_narrowed else 4 if backend == "inductor" else layer.weight.itemsize)
 
         layers = [layer for b in weights.blocks for layer in (b.qkv_proj, b.o_proj, b.gate_up_proj, b.down_proj)]
-        step = sum(map(size, [*layers, weights.lm_head.layer]))
+        output, is_dflash = weights.lm_head.layer, type(weights) is DFlashWeights  # DSpark needs all the logits
+        if backend == "inductor" and is_dflash and isinstance(output, Dense) and ScreenedMax.suits(output):
+            step = sum(map(size, layers)) + output.weight.numel()
+        else:
+            step = sum(map(size, [*layers, output]))
         self._passes = 1 if isinstance(weights, DFlashWeights) else k
         fc_reads = 1 if isinstance(weights, Eagle3Weights) else self._passes
         self._weights = fc_reads * size(getattr(weights, "fc", None)) + self._passes * step

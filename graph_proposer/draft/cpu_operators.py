@@ -40,19 +40,19 @@ class PackedLinear:
         shape = -(-self._columns // panel), depth, panel * self._a_word
         self.panels = torch.empty(shape, dtype=stored, device="cpu")  # as kernels/linear.h describes them
         self.is_narrow = torch.zeros(1, dtype=torch.bool, device="cpu")
-        self._scales = torch.empty(self._columns, dtype=torch.float32, device="cpu") if int8 else None
+        self.scales = torch.empty(self._columns, dtype=torch.float32, device="cpu") if int8 else None
         # Where the CPU multiplies bfloat16 natively, oneDNN does a prompt's arithmetic faster than float32 sums can.
         has_bfloat16 = torch.cpu.get_capabilities().get("avx512_bf16", False)
         self._prompts_to_torch = has_bfloat16 and dense.weight.dtype == torch.bfloat16 and not int8
 
     def repack(self) -> None:
-        self.is_narrow.fill_(cpu_kernels().pack(self._dense.weight, self.panels, self._scales))
+        self.is_narrow.fill_(cpu_kernels().pack(self._dense.weight, self.panels, self.scales))
 
     def __call__(self, x: Tensor) -> Tensor:
         if self._prompts_to_torch and x.shape[:-1].numel() >= MANY_ROWS:
             return F.linear(x, *self._dense)
         rows, scale = self._rows(x)
-        product: Tensor = cpu_kernels().packed_linear(rows, self.panels, self.is_narrow, self._scales, self._columns)
+        product: Tensor = cpu_kernels().packed_linear(rows, self.panels, self.is_narrow, self.scales, self._columns)
         if scale is not None:
             product = product * scale
         if self._dense.bias is not None:
@@ -63,15 +63,33 @@ class PackedLinear:
         if self._dense.bias is not None:
             return self(x).max(-1)
         rows, scale = self._rows(x)
-        score, index = cpu_kernels().packed_linear_max(rows, self.panels, self.is_narrow, self._scales, self._columns)
+        score, index = cpu_kernels().packed_linear_max(rows, self.panels, self.is_narrow, self.scales, self._columns)
         return (score if scale is None else score * scale[:, 0]).view(x.shape[:-1]), index.view(x.shape[:-1])
 
     def _rows(self, x: Tensor) -> tuple[Tensor, Tensor | None]:
         rows = x.flatten(0, -2)
-        rows, scale = (rows, None) if self._scales is None else quantize_rows(rows)
+        rows, scale = (rows, None) if self.scales is None else quantize_rows(rows)
         if missing := -rows.shape[1] % self._a_word:
             rows = F.pad(rows, (0, missing))
         return rows.to(self.panels.dtype if self._a_word > 1 else torch.float32), scale
+
+
+class ScreenedMax:
+    """A layer's exact maximum, for the bytes of int8. kernels/screen.h says how."""
+
+    def __init__(self, weight: Tensor) -> None:
+        self._weight, self.copy = weight, PackedLinear(Dense(weight), int8=True)
+
+    @staticmethod
+    def suits(dense: Dense) -> bool:
+        """Without VNNI, the two int8 products would take longer than one in float32."""
+        has_vnni = any(torch.cpu.get_capabilities().get(name) for name in ("avx512_vnni", "avx_vnni"))
+        return has_vnni and dense.bias is None and dense.weight.shape[1] <= MAX_INT8_INPUTS
+
+    def __call__(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        rows = x.flatten(0, -2).float()
+        score, index = cpu_kernels().screened_max(rows, self._weight, self.copy.panels, self.copy.scales)
+        return score.view(x.shape[:-1]), index.view(x.shape[:-1])
 
 
 class CpuOperators(Operators):
@@ -86,6 +104,13 @@ class CpuOperators(Operators):
 
     def linear_max(self, dense: Dense) -> MaxLayer:
         return self.linear(dense).max
+
+    def block_max(self, dense: Dense) -> MaxLayer:
+        if self.is_quantized or not ScreenedMax.suits(dense):
+            return self.linear_max(dense)
+        layer = ScreenedMax(dense.weight)
+        self.derived.follow(layer.copy.repack)
+        return layer
 
     def tail(self, keys: Tensor, values: Tensor, shape: TailShape) -> Tail:
         return PlainTail.of_fresh(keys, values, shape, _matmul)

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from graph_proposer.draft.head import Head
-from graph_proposer.draft.operators import Dense, Layer, Operators
+from graph_proposer.draft.operators import Dense, Layer, MaxLayer, Operators
 from graph_proposer.draft.sharding import column_parallel
 from graph_proposer.draft.weights import HeadWeights
 from graph_proposer.ranks import ALONE, RankGroup
@@ -71,3 +71,6 @@ class DFlash(Head[WeightsT]):
         if self.weights.sample:
             return self.weights.sample(x, anchors, positions), x
         return self.pick(x.flatten(0, 1)[:, None]).view(x.shape[:2]), x
+
+    def _output_layer(self, dense: Dense) -> MaxLayer:
+        return self.operators.block_max(dense)

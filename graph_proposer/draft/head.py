@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from graph_proposer.draft.block import Block
-from graph_proposer.draft.operators import Operators
+from graph_proposer.draft.operators import Dense, MaxLayer, Operators
 from graph_proposer.draft.sharding import embedding, greedy_pick
 from graph_proposer.draft.weights import HeadWeights
 from graph_proposer.ranks import ALONE, RankGroup
@@ -29,7 +29,7 @@ class Head(ABC, Generic[WeightsT]):
         self.blocks = [Block(block, weights, operators, ranks) for block in weights.blocks]
         self.sampler: Sampler | None = None  # in place of the greedy pick; set it before any capture
         self._embed = embedding(weights.embed_tokens, operators, ranks)
-        self._best = greedy_pick(weights.lm_head, operators, ranks)
+        self._best = greedy_pick(weights.lm_head, self._output_layer, operators, ranks)
         self._target_ids: Tensor | None = None  # [draft_vocab]
         if (d2t := weights.d2t) is not None:
             self._target_ids = operators.derived.copy(lambda: d2t + torch.arange(len(d2t), device=d2t.device))
@@ -52,6 +52,9 @@ class Head(ABC, Generic[WeightsT]):
         """The best token, in the target's vocabulary. Mapping one id is cheaper than scattering all the logits."""
         draft_id, ids = self._best(x), self._target_ids
         return draft_id if ids is None else ids.index_select(0, draft_id.flatten()).view_as(draft_id)
+
+    def _output_layer(self, dense: Dense) -> MaxLayer:
+        return self.operators.linear_max(dense)
 
     def _norm(self, x: Tensor, weight: Tensor) -> Tensor:
         return self.operators.rms_norm(x, weight, self.weights.eps)

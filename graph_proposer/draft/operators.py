@@ -48,6 +48,10 @@ class Operators:
         linear = self.linear(dense)
         return lambda x: linear(x).max(-1)
 
+    def block_max(self, dense: Dense) -> MaxLayer:
+        """The same, for a block draft: its output layer has the whole vocabulary, and scores k rows a request."""
+        return self.linear_max(dense)
+
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         wide = x.float()
         return (wide * torch.rsqrt((wide * wide).mean(-1, keepdim=True) + eps)).to(x.dtype) * weight

@@ -1,5 +1,6 @@
 """The layers that tensor parallelism splits across ranks. Their only collective is a sum."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -40,10 +41,12 @@ def embedding(shard: VocabShard, operators: Operators, ranks: RankGroup) -> Laye
     return lambda tokens: ranks.sum(operators.embed_shard(tokens, table.weight, shard.start, shard.size))
 
 
-def greedy_pick(shard: VocabShard, operators: Operators, ranks: RankGroup) -> Layer:
+def greedy_pick(
+    shard: VocabShard, max_of: Callable[[Dense], MaxLayer], operators: Operators, ranks: RankGroup
+) -> Layer:
     """States [num_reqs, 1, hidden] -> the best draft id [num_reqs, 1], the same on every rank."""
     layer, count = shard.layer, max(shard.size, 1)  # a tiny vocabulary can leave a rank only padding
-    best = operators.linear_max(layer.rows(0, count)) if isinstance(layer, Dense) else _max_of(layer, count)
+    best = max_of(layer.rows(0, count)) if isinstance(layer, Dense) else _max_of(layer, count)
     if ranks.size == 1:
         return lambda x: best(x)[1]
 

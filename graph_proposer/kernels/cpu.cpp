@@ -7,6 +7,7 @@
 #include "linear.h"
 #include "pack.h"
 #include "paged_attention.h"
+#include "screen.h"
 
 using at::get_num_threads, at::ScalarType, at::Tensor;
 
@@ -59,32 +60,59 @@ Tensor packed_linear(Tensor x, const Tensor& panels, const Tensor& is_narrow, co
   return result;
 }
 
+// Each row's best score and its first index. Every thread of a team calls `search` to raise a Best[rows] of its own.
+template <typename Search>
+std::tuple<Tensor, Tensor> best_of_threads(int64_t rows, Search search) {
+  const int64_t threads = get_num_threads();
+  std::vector<Best> found(threads * rows);
+#pragma omp parallel num_threads(threads)
+  search(&found[omp_get_thread_num() * rows]);
+  Tensor scores = allocate({rows}, ScalarType::Float), indices = allocate({rows}, ScalarType::Long);
+  for (int64_t row = 0; row < rows; ++row) {
+    Best best = found[row];
+    for (int64_t thread = 1; thread < threads; ++thread) {
+      const Best other = found[thread * rows + row];
+      if (other.score > best.score || (other.score == best.score && other.column < best.column)) best = other;
+    }
+    data<float>(scores)[row] = best.score, data<int64_t>(indices)[row] = best.column;
+  }
+  return {scores, indices};
+}
+
 // The largest element of each row of the product, and its first index. The product itself is never stored.
 std::tuple<Tensor, Tensor> packed_linear_max(Tensor x, const Tensor& panels, const Tensor& is_narrow,
                                              const std::optional<Tensor>& scales, int64_t columns) {
   x = x.contiguous();
-  const int64_t rows = x.size(0), threads = get_num_threads();
-  std::vector<std::pair<float, int64_t>> found(threads * rows, {-INFINITY, 0});
   const auto run = product(x, panels, is_narrow, scales, columns);
-#pragma omp parallel num_threads(threads)
-  run([mine = &found[omp_get_thread_num() * rows]](int64_t row, int64_t column, const float* values, int64_t count) {
-    const float best = mine[row].first;
-    int better = 0;  // seldom any, and counting them runs on whole vectors
+  return best_of_threads(x.size(0), [&](Best* mine) {
+    run([mine](int64_t row, int64_t column, const float* values, int64_t count) {
+      const float best = mine[row].score;
+      int better = 0;  // seldom any, and counting them runs on whole vectors
 #pragma omp simd reduction(+ : better)
-    for (int64_t j = 0; j < count; ++j) better += values[j] > best;
-    for (int64_t j = 0; better && j < count; ++j)
-      if (values[j] > mine[row].first) mine[row] = {values[j], column + j};
+      for (int64_t j = 0; j < count; ++j) better += values[j] > best;
+      for (int64_t j = 0; better && j < count; ++j)
+        if (values[j] > mine[row].score) mine[row] = {values[j], column + j};
+    });
   });
-  Tensor scores = allocate({rows}, ScalarType::Float), indices = allocate({rows}, ScalarType::Long);
-  for (int64_t row = 0; row < rows; ++row) {
-    auto best = found[row];
-    for (int64_t thread = 1; thread < threads; ++thread) {
-      const auto other = found[thread * rows + row];
-      if (other.first > best.first || (other.first == best.first && other.second < best.second)) best = other;
-    }
-    std::tie(data<float>(scores)[row], data<int64_t>(indices)[row]) = best;
-  }
-  return {scores, indices};
+}
+
+template <typename Scalar>
+std::tuple<Tensor, Tensor> screen_as(const Tensor& x, const Tensor& weight, const Tensor& panels, const Tensor& scales) {
+  const Screen screen(data<float>(x), x.size(0), x.size(1));
+  const Matrix<Scalar> matrix{data<Scalar>(weight), weight.size(0), weight.size(1)};
+  return best_of_threads(x.size(0), [&](Best* mine) { screen.search(matrix, data<Int8Row>(panels), data<float>(scales), mine); });
+}
+
+// The same for `weight` itself, of which `panels` and `scales` are the int8 copy.
+std::tuple<Tensor, Tensor> screened_max(const Tensor& x, const Tensor& weight, const Tensor& panels, const Tensor& scales) {
+  TORCH_CHECK(x.scalar_type() == ScalarType::Float && x.size(1) == weight.size(1) && panels.scalar_type() == ScalarType::Char &&
+              panels.size(1) == (x.size(1) + 3) / 4 && weight.size(0) <= panels.size(0) * PANEL &&
+              scales.size(0) == weight.size(0), "the input does not fit the weights");
+  const ScalarType type = weight.scalar_type();
+  const auto run = type == ScalarType::Float      ? screen_as<float>
+                   : type == ScalarType::BFloat16 ? screen_as<at::BFloat16>
+                                                  : screen_as<at::Half>;
+  return run(x.contiguous(), weight.contiguous(), panels, scales);
 }
 
 template <typename Scalar>
@@ -185,6 +213,10 @@ DIRECT_CALL(packed_linear_max)(Handle x, Handle panels, Handle is_narrow, Handle
   return give(packed_linear_max(borrow(x), borrow(panels), borrow(is_narrow), borrow(scales), columns), score, index);
 }
 
+DIRECT_CALL(screened_max)(Handle x, Handle weight, Handle panels, Handle scales, Handle* score, Handle* index) {
+  return give(screened_max(borrow(x), borrow(weight), borrow(panels), borrow(scales)), score, index);
+}
+
 DIRECT_CALL(paged_attention)(Handle query, Handle keys, Handle values, Handle table, Handle lengths, Handle* out, Handle* lse) {
   return give(paged_attention(borrow(query), borrow(keys), borrow(values), borrow(table), borrow(lengths)), out, lse);
 }
@@ -194,6 +226,7 @@ TORCH_LIBRARY(graph_proposer, library) {
   library.def("pack(Tensor weight, Tensor(a!) panels, Tensor(b!)? scales) -> bool");
   library.def("packed_linear(Tensor x, Tensor panels, Tensor is_narrow, Tensor? scales, int columns) -> Tensor");
   library.def("packed_linear_max(Tensor x, Tensor panels, Tensor is_narrow, Tensor? scales, int columns) -> (Tensor, Tensor)");
+  library.def("screened_max(Tensor x, Tensor weight, Tensor panels, Tensor scales) -> (Tensor, Tensor)");
   library.def("paged_attention(Tensor query, Tensor keys, Tensor values, Tensor table, Tensor lengths) -> (Tensor, Tensor)");
   library.def("write_cache(Tensor(a!) keys, Tensor(b!) values, Tensor key, Tensor value, Tensor slots) -> ()");
 }
@@ -202,6 +235,7 @@ TORCH_LIBRARY_IMPL(graph_proposer, CPU, library) {
   library.impl("pack", TORCH_FN(pack));
   library.impl("packed_linear", TORCH_FN(packed_linear));
   library.impl("packed_linear_max", TORCH_FN(packed_linear_max));
+  library.impl("screened_max", TORCH_FN(screened_max));
   library.impl("paged_attention", TORCH_FN(paged_attention));
   library.impl("write_cache", TORCH_FN(write_cache));
 }

@@ -48,7 +48,8 @@ def cpu_kernels() -> Any:
     sources = [path.read_text() for path in [_HERE / "cpu.cpp", *sorted(_HERE.glob("*.h"))]]
     cached_build("the CPU kernels", "".join(sources + _FLAGS + _LIBRARIES), _build, _load)
     torch.library.register_fake("graph_proposer::packed_linear", _linear)
-    torch.library.register_fake("graph_proposer::packed_linear_max", _linear_max)
+    torch.library.register_fake("graph_proposer::packed_linear_max", _best)
+    torch.library.register_fake("graph_proposer::screened_max", _best)
     torch.library.register_fake("graph_proposer::paged_attention", _paged_attention)
     return torch.ops.graph_proposer
 
@@ -58,9 +59,7 @@ def _linear(x: Tensor, panels: Tensor, is_narrow: Tensor, scales: Tensor | None,
     return x.new_empty(x.shape[0], columns, dtype=torch.float32)
 
 
-def _linear_max(
-    x: Tensor, panels: Tensor, is_narrow: Tensor, scales: Tensor | None, columns: int
-) -> tuple[Tensor, Tensor]:
+def _best(x: Tensor, *weights: object) -> tuple[Tensor, Tensor]:
     return x.new_empty(x.shape[0], dtype=torch.float32), x.new_empty(x.shape[0], dtype=torch.int64)
 
 

@@ -26,7 +26,8 @@ def without_quantization(head: Head[HeadWeights], ranks: RankGroup) -> tuple[Hea
         layers.append(dense)
         return Operators.linear(operators, dense)
 
-    vars(operators).update(linear=linear, linear_max=partial(Operators.linear_max, operators), is_quantized=False)
+    best = partial(Operators.linear_max, operators)
+    vars(operators).update(linear=linear, linear_max=best, block_max=best, is_quantized=False)
     return type(head)(head.weights, operators, ranks), layers
 
 

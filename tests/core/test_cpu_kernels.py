@@ -66,10 +66,11 @@ def test_threads_share_any_number_of_panels(threads, int8):
 
 def test_a_compiled_graph_calls_the_kernels_directly_and_outlives_their_errors():
     linear, x = CpuOperators().linear(Dense(torch.randn(40, 6))), torch.randn(3, 6)
-    replay = create_backend("inductor").capture(lambda inputs, _: (linear(inputs[0]),), (x,), [])
+    best = CpuOperators().block_max(Dense(torch.randn(40, 6)))
+    replay = create_backend("inductor").capture(lambda inputs, _: (linear(inputs[0]), *best(inputs[0])), (x,), [])
     with torch.profiler.profile() as profile:
-        expected, (found,) = linear(x), replay([])
-    assert found.equal(expected)
+        expected, (found, *picked) = linear(x), replay([])
+    assert found.equal(expected) and all(map(torch.equal, picked, best(x)))
     assert [event.name for event in profile.events()].count("graph_proposer::packed_linear") == 1  # the eager call
     assert not hasattr(ctypes.CDLL(None), "aoti_torch_empty_strided"), "torch's symbols have become global"
     shape = linear.panels.shape

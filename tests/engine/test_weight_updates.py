@@ -99,6 +99,16 @@ def test_a_compiled_block_draft_needs_no_compile_and_no_capture(tmp_path, monkey
         assert server.state() == ("inductor", "", "passed", [6])
 
 
+def test_a_block_draft_follows_the_output_layer_that_it_borrows(tmp_path, packed):
+    trainer = Trainer(tmp_path, draft := DRAFTS["dflash"])
+    with serving(tmp_path, "graph_dflash", STRICT | {"buckets": [3]}, draft=draft) as server:
+        captures = metric("captures_total")
+        for _ in range(CYCLES):
+            trainer.step(server.llm)
+            assert_drafts_as(server.serve(), trainer.now["draft"], trainer.now["target"])
+        assert metric("captures_total") == captures and server.state() == ("replay", "", "passed", [3])
+
+
 def test_sampled_block_drafts_follow_a_new_reduced_vocabulary(tmp_path):
     trainer = Trainer(tmp_path, old := DRAFTS["dspark, speculators"])
     trainer.now["draft"] = new = random_block("dspark", seed=1, **REDUCED, sample_from_anchor=False)
