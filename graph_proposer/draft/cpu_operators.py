@@ -9,6 +9,7 @@ from graph_proposer.draft.operators import Dense, MaxLayer, Operators
 from graph_proposer.kernels.cpu import cpu_kernels
 
 MANY_ROWS = 128  # from here on arithmetic costs more than reading the weights
+SCREENED_ROWS = 12  # past this, two int8 products take longer than reading bfloat16 and multiplying it natively
 FEW_PRODUCTS = 1 << 16  # up to here a call to BLAS costs more than its arithmetic
 MAX_INT8_INPUTS = (2**31 - 1) // 127**2  # so that no sum overflows int32
 
@@ -108,9 +109,12 @@ class CpuOperators(Operators):
     def block_max(self, dense: Dense) -> MaxLayer:
         if self.is_quantized or not ScreenedMax.suits(dense):
             return self.linear_max(dense)
-        layer = ScreenedMax(dense.weight)
-        self.derived.follow(layer.copy.repack)
-        return layer
+        screened = ScreenedMax(dense.weight)
+        self.derived.follow(screened.copy.repack)
+        if dense.weight.dtype != torch.bfloat16 or cpu_kernels().layout()[1] == 1:
+            return screened
+        native = self.linear_max(dense)
+        return lambda x: screened(x) if x.shape[:-1].numel() <= SCREENED_ROWS else native(x)
 
     def tail(self, keys: Tensor, values: Tensor, shape: TailShape) -> Tail:
         return PlainTail.of_fresh(keys, values, shape, _matmul)

@@ -64,14 +64,15 @@ def test_threads_share_any_number_of_panels(threads, int8):
             torch.testing.assert_close(linear.max(rows), tuple(expected.max(-1)))
 
 
-def test_a_compiled_graph_calls_the_kernels_directly_and_outlives_their_errors():
+def test_a_compiled_graph_calls_the_kernels_directly_and_outlives_their_errors(with_vnni):
     linear, x = CpuOperators().linear(Dense(torch.randn(40, 6))), torch.randn(3, 6)
     best = CpuOperators().block_max(Dense(torch.randn(40, 6)))
     replay = create_backend("inductor").capture(lambda inputs, _: (linear(inputs[0]), *best(inputs[0])), (x,), [])
     with torch.profiler.profile() as profile:
-        expected, (found, *picked) = linear(x), replay([])
-    assert found.equal(expected) and all(map(torch.equal, picked, best(x)))
-    assert [event.name for event in profile.events()].count("graph_proposer::packed_linear") == 1  # the eager call
+        expected, picks, (found, *picked) = linear(x), best(x), replay([])
+    assert found.equal(expected) and all(map(torch.equal, picked, picks))
+    ours = [event.name for event in profile.events() if event.name.startswith("graph_proposer::")]
+    assert ours == ["graph_proposer::packed_linear", "graph_proposer::screened_max"]  # the eager calls
     assert not hasattr(ctypes.CDLL(None), "aoti_torch_empty_strided"), "torch's symbols have become global"
     shape = linear.panels.shape
     linear.panels.resize_(1, 1, 1)

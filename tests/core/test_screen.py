@@ -1,30 +1,32 @@
 """The screened output layer must pick what exact arithmetic picks, also where int8 alone would not."""
 
+from functools import partial
+
 import pytest
 import torch
 
 from graph_proposer.attention.cpu import CpuReader
 from graph_proposer.capture.replay import ReplayBackend
-from graph_proposer.draft.cpu_operators import MAX_INT8_INPUTS, CpuOperators, ScreenedMax
+from graph_proposer.draft.cpu_operators import MAX_INT8_INPUTS, SCREENED_ROWS, CpuOperators, ScreenedMax
 from graph_proposer.draft.operators import Dense
+from graph_proposer.kernels.cpu import cpu_kernels
 from tests.core.test_block_round import play_every_scenario
 from tests.core.test_cpu_kernels import two_threads  # noqa: F401
 from tests.support.block_rig import block_simulation
 
-pytestmark = pytest.mark.slow  # the first use compiles the kernels
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("with_vnni")]  # the first use compiles the kernels
 
 
-@pytest.fixture(autouse=True)
-def with_vnni(monkeypatch):
-    """The kernel is as right without, only slower."""
-    capabilities = {**torch.cpu.get_capabilities(), "avx_vnni": True}
-    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: capabilities)
-
-
-def screened(weight, operators=None):
-    layer = (operators or CpuOperators()).block_max(Dense(weight))
-    assert isinstance(layer, ScreenedMax)
+def screened(weight):
+    layer = ScreenedMax(weight)
+    layer.copy.repack()
     return layer
+
+
+def screenings(call):
+    with torch.profiler.profile() as profile:
+        call()
+    return [event.name for event in profile.events()].count("graph_proposer::screened_max")
 
 
 def assert_exact(layer, weight, x):
@@ -92,12 +94,15 @@ def test_the_first_of_equals_wins_and_junk_rows_pick_a_real_column():
     assert {tuple(layer(x)[1].tolist()) for _ in range(20)} == {(60_000, 0, 0, 0)}
 
 
-def test_it_follows_new_weights():
-    weight, x, operators = torch.randn(500, 64), torch.randn(9, 64), CpuOperators()
-    layer = screened(weight, operators)
+@pytest.mark.parametrize("rows", [SCREENED_ROWS, SCREENED_ROWS + 1])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_new_weights_on_both_sides_of_the_limit_on_rows(dtype, rows):
+    weight, x, operators = torch.randn(500, 64).to(dtype), torch.randn(rows, 64).to(dtype), CpuOperators()
+    layer = operators.block_max(Dense(weight))
     weight.normal_()
     operators.derived.refresh()
-    assert_exact(layer, weight, x)
+    is_native = dtype == torch.bfloat16 and cpu_kernels().layout()[1] == 2
+    assert screenings(lambda: assert_exact(layer, weight, x)) == (rows <= SCREENED_ROWS or not is_native)
 
 
 def test_layers_that_are_not_screened(monkeypatch):
@@ -110,8 +115,6 @@ def test_layers_that_are_not_screened(monkeypatch):
 
 
 def test_dflash_drafts_through_it_as_the_reference_does():
-    kernels = {"operators": CpuOperators(), "reader": CpuReader}
-    with torch.profiler.profile() as profile:
-        simulation = block_simulation("dflash", 3, ReplayBackend(), [4], **kernels)
-    assert any(event.name == "graph_proposer::screened_max" for event in profile.events())
-    play_every_scenario(simulation)
+    simulate = partial(block_simulation, "dflash", 3, ReplayBackend(), [4], operators=CpuOperators(), reader=CpuReader)
+    assert screenings(simulate)
+    play_every_scenario(simulate())
