@@ -33,12 +33,14 @@ def no_forced_collections():
 
 @pytest.fixture(autouse=True, scope="module")
 def no_groups_left():
-    """An engine that fails to start leaves its process groups, and the next file's would take them for its own."""
+    """An engine that fails to start leaves its process groups and variables, which the next file's would take."""
     yield
     from vllm.distributed import destroy_distributed_environment, destroy_model_parallel
+    from vllm.envs import disable_envs_cache
 
     destroy_model_parallel()
     destroy_distributed_environment()
+    disable_envs_cache()
 
 
 @pytest.fixture(autouse=True, scope="session")

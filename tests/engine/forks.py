@@ -17,6 +17,7 @@ def keep_what_was_inherited():
     gc.unfreeze()
     _inherited.extend(gc.get_objects())
     gc.freeze()
+    gc.enable()
 
 
 def die_with_the_parent():
@@ -25,5 +26,5 @@ def die_with_the_parent():
 
 
 def install():
-    os.register_at_fork(after_in_child=keep_what_was_inherited)
+    os.register_at_fork(before=gc.disable, after_in_parent=gc.enable, after_in_child=keep_what_was_inherited)
     os.register_at_fork(after_in_child=die_with_the_parent)
