@@ -9,7 +9,7 @@ from graph_proposer.draft.operators import Dense, MaxLayer, Operators
 from graph_proposer.kernels.cpu import cpu_kernels
 
 MANY_ROWS = 128  # from here on arithmetic costs more than reading the weights
-SCREENED_ROWS = 12  # past this, two int8 products take longer than reading bfloat16 and multiplying it natively
+SCREENED_ROWS = 16  # past this, two int8 products take longer than reading bfloat16 and multiplying it natively
 FEW_PRODUCTS = 1 << 16  # up to here a call to BLAS costs more than its arithmetic
 MAX_INT8_INPUTS = (2**31 - 1) // 127**2  # so that no sum overflows int32
 
