@@ -44,6 +44,12 @@ def no_groups_left():
 
 
 @pytest.fixture(autouse=True, scope="session")
+def host_worker_first():
+    """It replaces helpers that vLLM's runner binds as it is imported, and some tests import the runner themselves."""
+    import graph_proposer.host.worker  # noqa: F401
+
+
+@pytest.fixture(autouse=True, scope="session")
 def models_import_here():
     """vLLM inspects each new architecture in a process of its own, which takes as long as ten tiny engines.
 

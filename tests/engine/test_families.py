@@ -114,8 +114,6 @@ def as_on_a_gpu(monkeypatch, vendor):
     """Builds that vendor's own class of the head. Its Triton kernels run in the interpreter."""
     from vllm.model_executor.models.registry import ModelRegistry, _RegisteredModel
 
-    import graph_proposer.host.worker  # noqa: F401  # isort: skip  # must precede vLLM's runner
-
     monkeypatch.setattr("vllm.model_executor.model_loader.utils._MODEL_ARCH_BY_HASH", {})
     # AMD's norm kernel lies in another model's package, whose __init__ needs torchvision.
     name = "vllm.models.minimax_m3"

@@ -161,7 +161,6 @@ def test_a_lora_adapter_acts_as_if_merged(tmp_path):
 
 
 def test_an_eager_engine_gives_the_speculator_a_dummy_run_with_attention(folders):
-    import graph_proposer.host.worker  # noqa: F401  # isort: skip  # must precede vLLM's runner
     from vllm.v1.worker.gpu.spec_decode.eagle.speculator import EagleSpeculator
 
     with (

@@ -84,7 +84,6 @@ class TestAHeadThatSharesTheTargetsLayer:
     @pytest.fixture(scope="class")
     @staticmethod
     def server(paths, options):  # noqa: F811
-        import graph_proposer.host.worker  # noqa: F401  # isort: skip  # must precede vLLM's runner
         from vllm.v1.worker.gpu import model_runner
 
         class Profiler(model_runner.DeviceMemoryProfiler):

@@ -47,7 +47,6 @@ def tune(target, head, *more):
 @pytest.fixture(scope="module")
 def tuned(target, folders):
     """Its output where a round costs little at batch 1 and much at 4, and the steps that each timing really took."""
-    import graph_proposer.host.worker  # noqa: F401  # isort: skip  # must precede vLLM's runner
     from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 
     from graph_proposer.cli.tune.engine import TIMED, Engine
