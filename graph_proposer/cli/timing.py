@@ -80,20 +80,18 @@ class Floor:
     """The bytes that a round must read. Weights count at the width that we keep them in, however narrow."""
 
     def __init__(self, weights: HeadWeights, k: int, backend: str, quantization: str | None) -> None:
-        def size(layer: object) -> int:
+        def size(layer: object, is_screened: bool = False) -> int:
             if not isinstance(layer, Dense):
                 return 0
-            if quantization:
+            if quantization or is_screened:
                 return layer.weight.numel()
             is_narrowed = backend == "inductor" and all(x.bfloat16().to(x).equal(x) for x in layer.weight.split(256))
             return layer.weight.numel() * (2 if is_narrowed else 4 if backend == "inductor" else layer.weight.itemsize)
 
         layers = [layer for b in weights.blocks for layer in (b.qkv_proj, b.o_proj, b.gate_up_proj, b.down_proj)]
         output, is_dflash = weights.lm_head.layer, type(weights) is DFlashWeights  # DSpark needs all the logits
-        if backend == "inductor" and is_dflash and isinstance(output, Dense) and ScreenedMax.suits(output):
-            step = sum(map(size, layers)) + output.weight.numel()
-        else:
-            step = sum(map(size, [*layers, output]))
+        is_screened = backend == "inductor" and is_dflash and isinstance(output, Dense) and ScreenedMax.suits(output)
+        step = sum(map(size, layers)) + size(output, is_screened)
         self._passes = 1 if isinstance(weights, DFlashWeights) else k
         fc_reads = 1 if isinstance(weights, Eagle3Weights) else self._passes
         self._weights = fc_reads * size(getattr(weights, "fc", None)) + self._passes * step

@@ -42,11 +42,11 @@ def embedding(shard: VocabShard, operators: Operators, ranks: RankGroup) -> Laye
 
 
 def greedy_pick(
-    shard: VocabShard, max_of: Callable[[Dense], MaxLayer], operators: Operators, ranks: RankGroup
+    shard: VocabShard, linear_max: Callable[[Dense], MaxLayer], operators: Operators, ranks: RankGroup
 ) -> Layer:
     """States [num_reqs, 1, hidden] -> the best draft id [num_reqs, 1], the same on every rank."""
     layer, count = shard.layer, max(shard.size, 1)  # a tiny vocabulary can leave a rank only padding
-    best = max_of(layer.rows(0, count)) if isinstance(layer, Dense) else _max_of(layer, count)
+    best = linear_max(layer.rows(0, count)) if isinstance(layer, Dense) else _max_of(layer, count)
     if ranks.size == 1:
         return lambda x: best(x)[1]
 
