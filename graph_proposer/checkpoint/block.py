@@ -3,9 +3,11 @@
 from graph_proposer.checkpoint.aux_layers import check_order, layer_ids
 from graph_proposer.checkpoint.config import Config
 from graph_proposer.checkpoint.eagle import check_sharing
-from graph_proposer.checkpoint.layout import Layout, attention, compare, linear, mlp, norms
+from graph_proposer.checkpoint.layout import Layout, attention, compare, holds, linear, mlp, norms
 from graph_proposer.checkpoint.pair import Pair
+from graph_proposer.checkpoint.quantization import check_copied_quantization
 from graph_proposer.checkpoint.report import some
+from graph_proposer.checkpoint.trainers import check_causality, check_embedding_scale, check_rotation
 from graph_proposer.checkpoint.vocabulary import check_vocabulary
 
 # Those whose tensors we know, under the names that vLLM loads them by.
@@ -35,6 +37,11 @@ def check_block_draft(pair: Pair) -> None:
     states = _check_aux_layers(pair)
     _check_mask(pair)
     _check_block(pair)
+    check_rotation(pair)
+    check_causality(pair)
+    check_embedding_scale(pair, has_own_embedding=holds(pair.tensors, "embed_tokens"))
+    check_copied_quantization(pair)
+    pair.check_activation()
     pair.describe_rope(shares_positions=False)
     pair.describe_memory({name: x for name, x in pair.tensors.items() if name != "t2d"}, head.num_layers)
     if not pair.tensors:
@@ -100,6 +107,8 @@ def _check_dflash2(pair: Pair) -> None:
         if absent := [key for key in _DFLASH2_KEYS if given.get(key) is None]:
             message = f"The draft lacks {some(absent)} in {place}, and vLLM has no defaults for DFlash2."
             pair.report.fault("missing_setting", message, "Add the values that it was trained with.")
+        check_rotation(pair)
+        check_causality(pair)
 
 
 def _check_mask(pair: Pair) -> None:

@@ -6,7 +6,7 @@ from pkgutil import resolve_name
 
 from graph_proposer.checkpoint import mtp
 from graph_proposer.checkpoint.config import Config
-from graph_proposer.checkpoint.family import block_family, evident_families, likely_family, may_be_mtp
+from graph_proposer.checkpoint.family import block_family, evident_families, is_swapped, likely_family, may_be_mtp
 from graph_proposer.checkpoint.limits import PastLimit
 from graph_proposer.checkpoint.pair import Pair
 from graph_proposer.checkpoint.report import Report, cause
@@ -65,7 +65,7 @@ def inspect(pair: Pair, *, scan_bytes: int) -> None:
             report.fault("unreadable", str(error), "Correct that in the checkpoint.", stops_start_up=stops)
 
     for problem in report.problems:
-        is_certain = problem.code in ("wrong_method", "unreadable", "missing_setting")
+        is_certain = problem.code in ("wrong_method", "wrong_target", "unreadable", "missing_setting")
         is_certain |= problem.code == "wrong_width" and report.family == "eagle3"  # whichever class loads the head
         if not pair.is_known:  # our rules may not be the ones that apply
             problem.stops_start_up &= is_certain or problem.code == "unlisted_layers"
@@ -78,6 +78,12 @@ def _inspect(pair: Pair, scan_bytes: int) -> None:
     if (algorithm := head.raw.get("speculators_model_type", "eagle3")) != "eagle3" and not block_family(head):
         message = f"This is a speculators checkpoint of type {algorithm!r}, which graph-proposer does not serve."
         return report.fault("unsupported", message, "Use an EAGLE-3, DFlash or DSpark draft.")
+
+    if head.name != pair.target.name and is_swapped(pair.target, head):
+        message = f"The target {pair.target.name!r} is itself a draft."
+        return report.fault(
+            "wrong_target", message, "Swap the two: the model to serve comes first, and then its draft."
+        )
 
     weights = _open(pair, files) if files else None
     pair.tensors, pair.is_read = weights.tensors if weights else {}, weights is not None

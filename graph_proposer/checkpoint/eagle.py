@@ -30,9 +30,8 @@ def _layer_kind(pair: Pair, prefix: str) -> str | None:
         pair.is_known = False
     elif name not in _KINDS:
         pair.unknown_architecture(name)
-    elif pair.head.get("hidden_act", "silu") != "silu":
-        message = f"The head's hidden_act is {pair.head.get('hidden_act')!r}, but vLLM's layer has only silu."
-        pair.report.fault("unsupported", message, "Use a head that was trained with silu.")
+    else:
+        pair.check_activation()
     return _KINDS.get(name)
 
 

@@ -1,5 +1,7 @@
 """Which methods a checkpoint can be the draft of."""
 
+import re
+
 from graph_proposer.checkpoint import mtp
 from graph_proposer.checkpoint.config import Config
 from graph_proposer.checkpoint.draft_model import LAYER_KINDS
@@ -29,6 +31,22 @@ def block_family(head: Config) -> str | None:
     if "dspark" in written:
         return "dspark"
     return "dflash" if any(name in written for name in ("dflash", "dspine", "lilicorr", "xpress")) else None
+
+
+def is_swapped(target: Config, head: Config) -> bool:
+    """Whether what was given as the target is plainly a draft."""
+    if _is_named_as_a_draft(target):
+        return True
+    # The original EAGLE heads pass for a Llama of one layer.
+    return (
+        target.get("num_hidden_layers") == 1 and head.get("num_hidden_layers") != 1 and not _is_named_as_a_draft(head)
+    )
+
+
+def _is_named_as_a_draft(config: Config) -> bool:
+    written = Config(config.name, config.values, config.raw or config.values)
+    is_eagle = re.search(r"Eagle(3|\w*ForCausalLM)", str(written.raw.get("architectures")))
+    return bool(is_eagle or block_family(written) or "speculators_model_type" in written.raw)
 
 
 def may_be_mtp(head: Config) -> bool:

@@ -1,6 +1,5 @@
 """A head and its target: the checks and facts that all families have in common."""
 
-import json
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -24,6 +23,7 @@ class Pair:
     quantized: bool = False
     is_quantized_for_ascend: bool = False
     k: int | None = None  # the server's, where there is one
+    hf_overrides: object = None  # the server's. vLLM applies their RoPE settings to the draft too
     has_a_class: bool = False  # whether vLLM has found one for the head, which only start-up can know
     is_known: bool = True  # whether we know how vLLM loads this architecture
 
@@ -37,9 +37,8 @@ class Pair:
 
     def override(self, code: str, evidence: str, key: str, value: Any) -> None:
         """Also sets it in `head`, so that later checks see the head as it will run."""
-        self.head.values[key] = self.report.overrides[key] = value
-        message = f"{evidence}, so graph-proposer sets {json.dumps(key)} to {json.dumps(value)} at start-up."
-        self.report.warn(code, message, "Stock vLLM needs that at the top of the head's config.")
+        self.head.values[key] = value
+        self.report.override(code, evidence, key, value, "Stock vLLM needs that at the top of the head's config.")
 
     def check_width(self, expected: int) -> None:
         if expected != self.target.hidden_size:
@@ -49,6 +48,11 @@ class Pair:
                 f"{self.target.hidden_size}.",
                 "Use a head that was trained for this target.",
             )
+
+    def check_activation(self) -> None:
+        if (activation := self.head.get("hidden_act", "silu")) != "silu":
+            message = f"The head's hidden_act is {activation!r}, but vLLM's layer has only silu."
+            self.report.fault("unsupported", message, "Use a head that was trained with silu.")
 
     def describe_sharing(self, *, own_embedding: bool, own_lm_head: bool) -> None:
         tied = bool(self.target.get("tie_word_embeddings"))

@@ -1,4 +1,4 @@
-"""An MTP head that the quantizer left alone, in a checkpoint whose config does not say so.
+"""A head that the quantizer left alone, in a checkpoint whose config does not say so.
 
 vLLM builds the head with the target's quantization, casts the weights into it, and leaves the scales uninitialized.
 """
@@ -41,6 +41,24 @@ def check_unquantized_layers(pair: Pair) -> None:
         f"{len(layers)} layers of the MTP head are not quantized, but vLLM would load them as {method}.",
         f'Add these to "{key}" in the quantization_config of config.json: {json.dumps(entries)}.',
     )
+
+
+def check_copied_quantization(pair: Pair) -> None:
+    """DeepSpec copies the whole of its target's config, and trains in a float dtype whatever that says."""
+    scheme = pair.head.section("quantization_config")
+    if (method := str(scheme.get("quant_method"))) not in _LISTS or any("scale" in name for name in pair.tensors):
+        return
+    listed = [entry for key in _LISTS[method] for entry in scheme.get(key) or ()]
+    weights = {match[1]: x for name, x in pair.tensors.items() if (match := _QUANTIZABLE.fullmatch(name))}
+    is_plain = all(x.dtype in UNQUANTIZED for x in weights.values())
+    # vLLM numbers a head's layers after the target's, so an entry counts if it names the same part of any layer.
+    listed += [re.sub(r".*layers\.\d+\.", "", entry) for entry in map(str, listed)]
+    if is_plain and any(_is_quantized(layer, scheme) and not _is_listed(layer, listed) for layer in weights):
+        pair.report.fault(
+            "unlisted_layers",
+            f"The head's weights are not quantized, but its quantization_config makes vLLM load them as {method}.",
+            "Remove \"quantization_config\" from the head's config: the trainer has copied it from the target's.",
+        )
 
 
 def _as_vllm_names_it(layer: str, depth: int) -> str:

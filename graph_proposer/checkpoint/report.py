@@ -32,6 +32,8 @@ class Report:
     problems: list[Problem] = field(default_factory=list)
     overrides: dict[str, Any] = field(default_factory=dict)  # what start-up sets in the head's config
     is_past_a_limit: bool = False
+    draft_tokens: frozenset[int] | None = None  # the target's ids that `d2t` maps to, if the head has one
+    _without_overrides: dict[str, Problem] = field(default_factory=dict)  # by the message of each override's warning
 
     def fact(self, topic: str, summary: str, **values: Any) -> None:
         self.facts[topic] = {"summary": summary, **values}
@@ -41,6 +43,21 @@ class Report:
 
     def warn(self, code: str, message: str, cure: str) -> None:
         self.problems.append(Problem("warning", code, message, cure, False))
+
+    def override(self, code: str, evidence: str, key: str, value: Any, cure: str) -> None:
+        self.overrides[key] = value
+        setting = f"{json.dumps(key)} to {json.dumps(value)}"
+        message = f"{evidence}, so graph-proposer sets {setting} at start-up."
+        self.warn(code, message, cure)
+        needs_us = f'Put "graph_" before the method, and graph-proposer sets {setting}.'
+        self._without_overrides[message] = Problem("fault", code, f"{evidence}.", needs_us, stops_start_up=False)
+
+    def leave_to_stock(self) -> None:
+        """For a server without our prefix, which neither corrects nor refuses a draft."""
+        self.problems = [self._without_overrides.get(problem.message, problem) for problem in self.problems]
+        self.overrides = {}
+        for problem in self.problems:
+            problem.stops_start_up = False
 
     def waive_refusals(self) -> None:
         """For `check_checkpoint: false`."""

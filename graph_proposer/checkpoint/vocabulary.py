@@ -58,6 +58,7 @@ def _check_d2t(pair: Pair, d2t: Stored, limit: int) -> None:
     t2d = pair.tensors.get("t2d")
     kept = np.flatnonzero(array(t2d)) if t2d and t2d.dtype == "bool" else np.empty(0)
     is_contradicted = len(kept) == len(tokens) and not np.array_equal(kept, np.sort(tokens))
+    report.draft_tokens = frozenset(tokens.tolist())
     outside = tokens[(tokens < 0) | (tokens >= limit)]
 
     if is_contradicted and np.array_equal(kept, np.sort(offsets)):

@@ -10,7 +10,9 @@ import math
 from graph_proposer.checkpoint.config import SPECULATORS_KEYS
 from graph_proposer.checkpoint.layout import holds
 from graph_proposer.checkpoint.pair import Pair
+from graph_proposer.checkpoint.quantization import check_copied_quantization
 from graph_proposer.checkpoint.report import some
+from graph_proposer.checkpoint.trainers import check_rotation
 from graph_proposer.checkpoint.values import is_zero
 
 # Settings that trainers write and vLLM never reads, each with the value that matches what it does.
@@ -30,6 +32,8 @@ def check_wiring(pair: Pair, layer_kind: str | None) -> None:
         _unlisted_window(pair)
         _speculators_defaults(pair)
     _unannounced_biases(pair, layer_kind)
+    check_rotation(pair)
+    check_copied_quantization(pair)
 
 
 def _misplaced_keys(pair: Pair) -> None:

@@ -58,7 +58,10 @@ def _check_with_vllm(args: argparse.Namespace) -> Report:
             return report
         line = ServeLine.of(args)
         report = check_files(args)
-        ask_vllm(line, report)
+        if str(line.speculative.get("method") or PREFIX).startswith(PREFIX):
+            ask_vllm(line, report)
+        else:
+            _ask_about_stock(line, report)
     return report
 
 
@@ -95,9 +98,7 @@ def ask_vllm(line: ServeLine, report: Report) -> Any:
 
     if report.family is None or report.is_past_a_limit:
         return None
-    modules = report.facts.get("format", {}).get("layers", 1) if report.family == "mtp" else 1
-    k = trained_k(report) or (modules if modules > 1 else USUAL_K)  # vLLM wants a multiple of the modules
-    speculative = {"num_speculative_tokens": k} | line.speculative | {"method": f"{PREFIX}{report.family}"}
+    speculative = _with_k(line, report) | {"method": f"{PREFIX}{report.family}"}
     try:
         with start_up_reports() as engines:
             try:
@@ -108,14 +109,54 @@ def ask_vllm(line: ServeLine, report: Report) -> Any:
         if any(problem.code == "missing_file" for problem in report.problems):
             return None  # start-up leaves this one to vLLM's loader, which fails on it
         forecast(config, report)
+        _check_schedule(line, config, report)
     except Exception as error:  # vLLM refuses with many classes
         if not report.refusals:
-            reasons = [each["msg"].removeprefix("Value error, ") for each in getattr(error, "errors", list)()]
-            message = f"vLLM refuses this pair with these flags: {cause(ValueError(*reasons) if reasons else error)}"
-            cure = "Change the setting that it names, and give check the flags that you will give `vllm serve`."
-            report.fault("refused_by_vllm", message, cure)
+            _add_refusal(error, report)
         return None
     return config if "served" in report.facts else None
+
+
+def _ask_about_stock(line: ServeLine, report: Report) -> None:
+    """For a --speculative-config whose method is vLLM's own. No code of ours runs in such a server."""
+    from graph_proposer.serving.forecast import forecast
+
+    if report.family is None or report.is_past_a_limit:
+        return
+    may_not_load = not report.ok
+    report.leave_to_stock()
+    method = line.speculative["method"]
+    message = f'The method is "{method}", so vLLM drafts without graph-proposer.'
+    report.warn("stock_method", message, f'Set "method" to "{PREFIX}{method}".')
+    if may_not_load:
+        return
+    try:
+        config = line.engine_config(_with_k(line, report))
+        forecast(config, report)
+        _check_schedule(line, config, report)
+    except Exception as error:  # vLLM refuses with many classes
+        _add_refusal(error, report)
+
+
+def _with_k(line: ServeLine, report: Report) -> dict[str, Any]:
+    modules = report.facts.get("format", {}).get("layers", 1) if report.family == "mtp" else 1
+    k = trained_k(report) or (modules if modules > 1 else USUAL_K)  # vLLM wants a multiple of the modules
+    return {"num_speculative_tokens": k} | line.speculative
+
+
+def _check_schedule(line: ServeLine, config: Any, report: Report) -> None:
+    key, spec = "num_speculative_tokens_per_batch_size", config.speculative_config
+    if line.speculative.get(key) and not getattr(spec, key):
+        setting = "prefill_context_kv_only" if spec.prefill_context_kv_only else "an MoE target under data parallelism"
+        message = f"vLLM drops {key} for {setting}, and keeps k = {spec.num_speculative_tokens} at every batch size."
+        report.warn("ignored_schedule", message, 'Remove it, and set "num_speculative_tokens" for your usual batch.')
+
+
+def _add_refusal(error: Exception, report: Report) -> None:
+    reasons = [each["msg"].removeprefix("Value error, ") for each in getattr(error, "errors", list)()]
+    message = f"vLLM refuses this pair with these flags: {cause(ValueError(*reasons) if reasons else error)}"
+    cure = "Change the setting that it names, and give check the flags that you will give `vllm serve`."
+    report.fault("refused_by_vllm", message, cure)
 
 
 def _adopt(report: Report, engines: Report) -> None:
@@ -126,3 +167,4 @@ def _adopt(report: Report, engines: Report) -> None:
         if all(problem.code != "not_finite" for problem in problems):
             problems += [replace(each, stops_start_up=False) for each in report.problems if each.code == "not_finite"]
     report.problems, report.facts, report.overrides = problems, facts, engines.overrides
+    report.draft_tokens = engines.draft_tokens

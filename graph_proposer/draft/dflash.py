@@ -33,6 +33,7 @@ class DFlashWeights(HeadWeights):
     sample_from_anchor: bool = False
     mask_embedding: Tensor | None = None  # [hidden], in place of the mask token's
     attention_value_scale: float | None = None
+    input_embedding_scale: float | None = None
 
     # In place of the greedy pick. It takes the whole block, so that the output layer is read once.
     sample: BlockSampler | None = None
@@ -60,6 +61,8 @@ class DFlash(Head[WeightsT]):
         x, weights = self._embed(tokens), self.weights
         if weights.mask_embedding is not None:
             x = torch.where(tokens[..., None] == weights.mask_token_id, weights.mask_embedding, x)
+        if weights.input_embedding_scale is not None:
+            x = x * weights.input_embedding_scale
         return self.blocks[0].before_attention(x)
 
     def scale(self, values: Tensor) -> Tensor:

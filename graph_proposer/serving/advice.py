@@ -28,11 +28,16 @@ def advise_on_buckets(vllm_config: Any, buckets: Sequence[int]) -> None:
     if schedule := draft_schedule(vllm_config):
         largest = max((size for size, k in enumerate(schedule) if k), default=0)
     if buckets and max(buckets) < largest:
+        # vLLM drops a k by batch size for an MoE target under data parallelism.
+        keeps_a_schedule = vllm_config.parallel_config.data_parallel_size == 1 or not vllm_config.model_config.is_moe
+        other_cure = ", or give such batches no drafts in num_speculative_tokens_per_batch_size"
         logger.warning(
             "graph-proposer's largest bucket is %d, and --max-num-seqs is %d, so a larger batch drafts with no graph. "
-            "Add %d to speculator_options.buckets, or give such batches no drafts in "
-            "num_speculative_tokens_per_batch_size.",
-            *(max(buckets), max_num_seqs, largest),
+            "Add %d to speculator_options.buckets%s.",
+            max(buckets),
+            max_num_seqs,
+            largest,
+            other_cure if keeps_a_schedule else "",
         )
 
 

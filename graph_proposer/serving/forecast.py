@@ -12,6 +12,7 @@ from vllm.utils.torch_utils import kv_cache_dtype_str_to_dtype
 
 from graph_proposer.capture.backend import resolve_backend
 from graph_proposer.checkpoint.report import Report
+from graph_proposer.methods import PREFIX
 from graph_proposer.serving.buckets import setting_without_graphs
 from graph_proposer.serving.frontend.options import Options
 from graph_proposer.serving.handover import reason_in_draft, reason_in_settings
@@ -31,10 +32,18 @@ def forecast(vllm_config: Any, report: Report) -> None:
         message = f"vLLM's {target.__name__} cannot hand out the auxiliary states that this draft reads."
         cure = 'Use a draft that needs none, as with "method" set to "graph_eagle" or "graph_draft_model".'
         return report.fault("unsupported_target", message, cure)
+    k = spec.num_speculative_tokens
+    if spec.custom_method is None:
+        unprefixed = f'a method without "{PREFIX}"'
+        summary = f"by vLLM's stock speculator, because graph-proposer does not serve {unprefixed} (k = {k})"
+        return report.fact("served", summary, by="stock", reason=unprefixed, k=k)
 
     # Only the workers read these two, and each raises if it is malformed.
     get_draft_quant_config(vllm_config)
-    listed_ids(options.shortlist, vllm_config)
+    listed = listed_ids(options.shortlist, vllm_config)
+    if listed and report.draft_tokens is not None and report.draft_tokens.isdisjoint(listed):
+        message = "speculator_options.shortlist cannot be used: none of its tokens is in the head's own vocabulary."
+        return report.fault("empty_shortlist", message, "Leave the option out, or build the list from other texts.")
     workers_config = _as_a_worker_has_it(vllm_config)
     reason = reason_in_settings(workers_config) or _reason_in_files(workers_config)
     if reason and options.strict:
@@ -47,7 +56,6 @@ def forecast(vllm_config: Any, report: Report) -> None:
         summary = f"by graph-proposer's round, but with no graphs because of {setting}"
     else:
         summary = f"in graph-proposer's graph, on {backend}"
-    k = spec.num_speculative_tokens
     report.fact("served", f"{summary} (k = {k})", by="stock" if reason else "graph", reason=reason, k=k)
 
 

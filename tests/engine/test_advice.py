@@ -6,6 +6,7 @@ import pytest
 
 from graph_proposer.capture.host_sync import forbid_host_sync
 from graph_proposer.serving import advice
+from tests.engine import families
 from tests.engine.harness import engine, run_workload
 from tests.engine.live import text
 
@@ -38,3 +39,15 @@ def test_advice(folders, log, monkeypatch, head, settings, is_low, is_oversize):
     lengths = re.findall(r"cannot pay at this acceptance: the last 10 rounds gave a request (\S+) tokens", log.text)
     assert [1 <= float(length) < 1.1 for length in lengths] == [True] * is_low
     assert ("largest bucket is 4, and --max-num-seqs is 6" in log.text) == is_oversize
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_no_k_by_batch_size_is_advised_where_vllm_drops_it(tmp_path, log, ranks):
+    from vllm import EngineArgs
+
+    target, _ = families.glm4_moe().save(tmp_path)
+    speculative = {"method": "graph_mtp", "num_speculative_tokens": 1}
+    arguments = EngineArgs(target, skip_tokenizer_init=True, speculative_config=speculative, data_parallel_size=ranks)
+    advice.advise_on_buckets(arguments.create_engine_config(), [1])
+    assert "largest bucket is 1" in log.text
+    assert ("num_speculative_tokens_per_batch_size" in log.text) == (ranks == 1)

@@ -22,6 +22,7 @@ from tests.product.checkpoints import (
     DFLASH,
     DFLASH2_WITHOUT_SIZES,
     HEAD,
+    KEPT,
     OVERRIDDEN,
     PROBLEMS,
     SOUND,
@@ -192,6 +193,52 @@ def test_data_parallel_ranks_are_coupled_only_under_a_target_with_experts(tmp_pa
     assert served(check(*draft.save(tmp_path / "dense"), *flags)) == ("graph", None)
     by, reason = served(check(*draft._replace(target=families.glm4_moe().target).save(tmp_path), *flags))
     assert by == "stock" and "KV consumers" in reason
+
+
+@pytest.mark.parametrize(
+    "draft",
+    [HEAD, DFLASH, speculators(norm_before_residual=True), SOUND["eagle-1"][1]],
+    ids=["EAGLE-3", "DFlash", "speculators", "EAGLE-1"],
+)
+def test_target_and_head_swapped(folders, tmp_path, draft):
+    report = check(models.save(draft, tmp_path), folders["target"])
+    assert only_problem(report)[:2] == ("refused", "wrong_target") and served(report) is None
+
+
+class TestAMethodWithoutThePrefix:
+    def test_stock_drafts(self, folders):
+        report = check(folders["target"], folders["none"], "-sc.method", "eagle3")
+        assert only_problem(report)[:2] == ("warning", "stock_method") and served(report)[0] == "stock"
+
+    def test_vllm_refuses_our_options(self, folders):
+        report = check(folders["target"], folders["none"], "-sc.method", "eagle3", "-sc.speculator_options.window", "8")
+        (fault,) = (problem for problem in report["problems"] if problem["severity"] == "fault")
+        assert fault["code"] == "refused_by_vllm" and "speculator_options" in fault["message"]
+        assert served(report) is None
+
+    def test_nothing_is_overridden(self, folders, tmp_path):
+        head = models.save(changed(HEAD, eagle_config={"norm_output": True}), tmp_path)
+        report = check(folders["target"], head, "-sc.method", "eagle3")
+        problems = [(problem["severity"], problem["code"]) for problem in report["problems"]]
+        assert (problems, report["overrides"]) == ([("fault", "ignored_setting"), ("warning", "stock_method")], {})
+
+
+def test_a_shortlist_with_no_token_of_the_heads(folders, tmp_path):
+    unknown = sorted(set(range(models.VOCAB)) - set(KEPT.tolist()))
+    paths, path = (folders["target"], models.save(HEAD, tmp_path)), tmp_path / "list.txt"
+    path.write_text("\n".join(map(str, unknown)))
+    report = check(*paths, "-sc.speculator_options.shortlist", str(path))
+    assert only_problem(report)[:2] == ("refused", "empty_shortlist") and served(report) is None
+    path.write_text("\n".join(map(str, [*unknown, int(KEPT[-1])])))
+    assert check(*paths, "-sc.speculator_options.shortlist", str(path))["problems"] == []
+
+
+def test_a_k_by_batch_size_that_vllm_drops(folders, tmp_path):
+    schedule = "-sc", json.dumps({"num_speculative_tokens_per_batch_size": [[1, 4, 3], [5, 64, 0]]})
+    with_experts = families.glm4_moe().save(tmp_path)
+    assert only_problem(check(*with_experts, *schedule, "-dp", "2"))[:2] == ("warning", "ignored_schedule")
+    assert check(*with_experts, *schedule)["problems"] == []
+    assert check(folders["target"], folders["none"], *schedule, "-dp", "2")["problems"] == []
 
 
 def test_k_given_twice(folders):

@@ -139,6 +139,7 @@ OVERRIDDEN = [
     ({"sample_from_anchor": False}, changed(UNSAID, dflash_config={"sample_from_anchor": False})),
 ]
 
+FP8 = {"quant_method": "fp8", "activation_scheme": "dynamic"}
 PROBLEMS = [
     ("refused", "missing_d2t", "150 of the target's 256", changed(HEAD, without=["d2t"])),
     ("refused", "bad_d2t", "such as to 256", changed(HEAD, {"d2t": torch.full([150], 107)})),
@@ -196,7 +197,12 @@ PROBLEMS = [
     ("warning", "default_rope", "10000", changed(HEAD, rope_theta=None)),
     ("warning", "few_positions", "--max-model-len 48", changed(TARGET, max_position_embeddings=48)),
     ("warning", "not_inspected", "OtherForCausalLM", changed(TARGET, architectures=["OtherForCausalLM"])),
+    ("refused", "ambiguous_setting", "partial_rotary_factor", changed(HEAD, partial_rotary_factor=0.5)),
+    ("refused", "unlisted_layers", '"quantization_config"', changed(HEAD, quantization_config=FP8)),
     # Block drafts.
+    ("refused", "ambiguous_setting", "partial_rotary_factor", changed(DFLASH, partial_rotary_factor=0.25)),
+    ("refused", "unlisted_layers", '"quantization_config"', changed(DSPARK, quantization_config=FP8)),
+    ("refused", "unsupported", "only silu", changed(DFLASH, hidden_act="gelu_pytorch_tanh")),
     ("warning", "ambiguous_setting", "every row drafts", UNSAID),
     ("warning", "ambiguous_setting", "to true", in_speculators_format(DSPARK, sample_from_anchor=None)),
     ("refused", "aux_order", "[3, 1]", with_dflash_config(target_layer_ids=[2, 0])),

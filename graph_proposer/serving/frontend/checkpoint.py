@@ -125,6 +125,7 @@ def _pair(spec: Any, *, downloads: bool) -> Pair:
     tokenizer = Source(target_model.tokenizer, target_model.tokenizer_revision, only_if_cached=True)
     pair = Pair(Report(target_model.model, spec.model, spec.method), target, head, files, tokenizer, has_a_class=True)
     pair.quantized, pair.k = bool(draft_model.quantization), spec.num_speculative_tokens
+    pair.hf_overrides = target_model.hf_overrides
     load_format = getattr(loading, "load_format", "auto")
     if raw is None or draft_model.model_weights or load_format not in _FORMATS_READ_FROM_FILES:
         logger.info("The weights of the draft %r are not loaded from plain files, and are not checked.", spec.model)

@@ -8,6 +8,7 @@ from torch import nn
 from graph_proposer.checkpoint.block import ARCHITECTURES
 from graph_proposer.serving.frontend.stock_class import other_stock_class
 from graph_proposer.serving.models import dflash, draft_model, dspark, eagle, eagle3, mtp
+from graph_proposer.serving.models.embedding_scale import scale_embedding
 from graph_proposer.serving.models.family import LoadedDraft
 from graph_proposer.serving.models.padding import hide_padding
 from graph_proposer.serving.models.sharing import load_beside
@@ -47,6 +48,8 @@ def load_draft(target: nn.Module, load: Callable[[nn.Module], nn.Module], vllm_c
     with eagle.keeping_fc_bias():
         draft = load_beside(target, load, vllm_config)
     hide_padding(draft, vllm_config.model_config.get_vocab_size())
+    if spec.speculator_config.projects_context_kv:
+        scale_embedding(draft)
     return draft
 
 

@@ -8,6 +8,7 @@ from torch import Tensor
 from graph_proposer.draft.dflash import BlockSampler, DFlash, DFlashWeights
 from graph_proposer.rounds.block import BlockRound
 from graph_proposer.serving.models.block_comparison import BlockComparison
+from graph_proposer.serving.models.embedding_scale import missing_scale
 from graph_proposer.serving.models.family import Family, LoadedDraft, common_fields
 from graph_proposer.serving.models.lender import Lender, forward_context, tensor_of
 
@@ -27,6 +28,7 @@ def block_fields(draft: LoadedDraft, lend: Lender, sample: BlockSampler) -> dict
         "sample_from_anchor": speculator.sample_from_anchor,
         "mask_embedding": tensor_of(inner.mask_embedding) if inner.has_separate_mask_embedding else None,
         "attention_value_scale": draft.layers[0].self_attn.v_scale,
+        "input_embedding_scale": missing_scale(model),
         "sample": None if speculator.draft_logits is None else lend.platform.whole(sample, (), speculator.draft_tokens),
     }
 

@@ -6,6 +6,7 @@ from typing import Any
 from torch import nn
 from vllm.logger import init_logger
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead, VocabParallelEmbedding
+from vllm.model_executor.model_loader.utils import get_draft_load_config
 from vllm.v1.worker.gpu.spec_decode.eagle.utils import get_target_lm_head
 
 logger = init_logger("vllm.graph_proposer")
@@ -14,10 +15,14 @@ logger = init_logger("vllm.graph_proposer")
 def load_beside(target: Any, load: Callable[[nn.Module], Any], vllm_config: Any) -> Any:
     """`load` is the stock loader, given a target."""
     spec, names = vllm_config.speculative_config, {layer: name for name, layer in target.named_modules()}
-    draft = load(_under_usual_names(target, vllm_config.model_config.get_vocab_size()))
+    vocab_size = vllm_config.model_config.get_vocab_size()
+    # With dummy weights vLLM takes every head for one without an lm_head. One with a reduced vocabulary must have its
+    # own, for a later update to fill.
+    is_dummy = get_draft_load_config(vllm_config).load_format == "dummy"
+    draft = load(_under_usual_names(target, vocab_size, lends_lm_head=not (is_dummy and _is_reduced(spec, vocab_size))))
     embedding, lm_head = getattr(draft.model, "embed_tokens", None), getattr(draft, "lm_head", None)
     is_copy = spec.draft_lm_head_quantization is not None
-    if lm_head not in names and not is_copy and not getattr(draft, "has_own_lm_head", True):
+    if lm_head not in names and not (is_copy or is_dummy or getattr(draft, "has_own_lm_head", True)):
         raise ValueError(  # stock would draft with a matrix that nothing was loaded into
             f"The head has no lm_head, and no layer of {type(target).__name__} is clearly the one to borrow. "
             "Export the head again with its own lm_head.weight."
@@ -28,13 +33,19 @@ def load_beside(target: Any, load: Callable[[nn.Module], Any], vllm_config: Any)
     return draft
 
 
-def _under_usual_names(target: Any, vocab_size: int) -> Any:
+def _is_reduced(spec: Any, vocab_size: int) -> bool:
+    config = spec.draft_model_config.hf_text_config
+    size = getattr(config, "draft_vocab_size", None)
+    return spec.method in ("eagle3", "dflash", "dspark") and size not in (None, vocab_size, config.vocab_size)
+
+
+def _under_usual_names(target: Any, vocab_size: int, *, lends_lm_head: bool) -> Any:
     """The target, or a stand-in that holds its two layers where the loader looks."""
     language = target.get_language_model() if hasattr(target, "get_language_model") else target
     decoder = getattr(language, "model", None)
     embedding = getattr(decoder, "embed_tokens", None) or getattr(decoder, "embedding", None)
     lm_head = get_target_lm_head(target, language)
-    if embedding is not None and lm_head is not None:
+    if embedding is not None and lm_head is not None and lends_lm_head:
         return target
 
     tables = [x for x in language.modules() if isinstance(x, VocabParallelEmbedding) and x.org_vocab_size >= vocab_size]
@@ -43,7 +54,8 @@ def _under_usual_names(target: Any, vocab_size: int) -> Any:
     outputs = [layer for layer in tables if isinstance(layer, ParallelLMHead)] or inputs
     stand_in: Any = nn.Module()
     stand_in.model = nn.Module()
-    stand_in.model.embed_tokens, stand_in.lm_head = embedding or _only(inputs), lm_head or _only(outputs)
+    stand_in.model.embed_tokens = embedding or _only(inputs)
+    stand_in.lm_head = (lm_head or _only(outputs)) if lends_lm_head else None
     stand_in.model.topk_indices_buffer = getattr(decoder, "topk_indices_buffer", None)  # the loader shares this too
     return stand_in
 
