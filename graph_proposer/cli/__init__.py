@@ -1,14 +1,30 @@
 """The `graph-proposer` command."""
 
 import argparse
+import signal
+import sys
 from collections.abc import Sequence
 from importlib.metadata import version
-
-from graph_proposer.cli import bench, check, shortlist, tune
-from graph_proposer.cli.vllm_flags import parse_arguments
+from typing import NoReturn
 
 
 def main(argv: Sequence[str] | None = None) -> None:
+    try:
+        args = _parse(argv)
+        args.run(args)
+    except (ValueError, OSError) as error:
+        _stop(str(error), status=1)
+    except MemoryError:
+        _stop("The machine ran out of memory.", status=1)
+    except KeyboardInterrupt:
+        _stop("Interrupted.", status=128 + signal.SIGINT)
+
+
+def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
+    # These import torch, which takes seconds. Ctrl-C in that time must reach main's handler too.
+    from graph_proposer.cli import bench, check, shortlist, tune
+    from graph_proposer.cli.vllm_flags import parse_arguments
+
     parser = argparse.ArgumentParser(prog="graph-proposer")
     parser.add_argument("--version", action="version", version=f"%(prog)s {version('graph-proposer')}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
@@ -18,8 +34,9 @@ def main(argv: Sequence[str] | None = None) -> None:
     shortlist.add_arguments(
         commands.add_parser("shortlist", help="list a draft's tokens", description=shortlist.__doc__)
     )
-    args = parse_arguments(parser, argv)
-    try:
-        args.run(args)
-    except (ValueError, OSError) as error:
-        parser.exit(1, f"graph-proposer: {error}\n")
+    return parse_arguments(parser, argv)
+
+
+def _stop(message: str, status: int) -> NoReturn:
+    print(f"graph-proposer: {message}", file=sys.stderr)
+    raise SystemExit(status)

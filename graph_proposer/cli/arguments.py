@@ -1,8 +1,7 @@
-"""Checks of the arguments that the measuring commands share, so that none fails after minutes of work."""
+"""The types of the commands' numeric arguments, so that a bad one fails before minutes of work."""
 
 import argparse
-from importlib.util import find_spec
-from pathlib import Path
+import math
 
 
 def count(text: str) -> int:
@@ -11,12 +10,7 @@ def count(text: str) -> int:
     return int(text)
 
 
-def check_output(path: Path | None) -> None:
-    if path and (not path.parent.is_dir() or path.is_dir()):
-        raise ValueError(f"Cannot write {str(path)!r}: name a file in a folder that exists.")
-
-
-def check_chart(path: Path | None) -> None:
-    if path and (path.suffix.lower() not in (".svg", ".png") or find_spec("matplotlib") is None):
-        raise ValueError("--chart needs a name that ends in .svg or .png, and matplotlib installed.")
-    check_output(path)
+def temperature(text: str) -> float:
+    if not 0 <= float(text) < math.inf:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a number of 0 or more")
+    return float(text)

@@ -7,9 +7,10 @@ from pathlib import Path
 
 import torch
 
-from graph_proposer.cli.arguments import check_chart, check_output, count
+from graph_proposer.cli.arguments import count
 from graph_proposer.cli.bare_bench import bench_bare
 from graph_proposer.cli.block_shapes import BLOCK_SHAPES, with_block_models
+from graph_proposer.cli.output_files import check_chart, check_output, write_whole
 from graph_proposer.cli.report import Report
 from graph_proposer.cli.shapes import SHAPES
 from graph_proposer.methods import METHODS, PREFIX
@@ -63,8 +64,8 @@ def _check(args: argparse.Namespace) -> None:
         raise ValueError("An engine has one --backend and one --max-model-len. Add --bare to compare several.")
     if min(args.max_model_len) < _length_needed(args):
         raise ValueError(f"--max-model-len must be at least {_length_needed(args)} for these contexts.")
-    check_chart(args.chart)
-    check_output(args.json)
+    check_chart(args.chart, others=[args.shortlist, args.json])
+    check_output(args.json, others=[args.shortlist])
 
 
 def _length_needed(args: argparse.Namespace) -> int:
@@ -96,6 +97,6 @@ def run(args: argparse.Namespace) -> None:
 
     print(report.table())
     if args.json:
-        args.json.write_text(report.json())
+        write_whole(args.json, report.json().encode())
     if args.chart:
         report.draw(args.chart)

@@ -19,6 +19,7 @@ from graph_proposer.cli.report import Case, Report
 from graph_proposer.cli.shapes import SHAPES, save_models
 from graph_proposer.cli.timing import Floor, Stopwatch, Timing
 from graph_proposer.cli.update_bench import time_update
+from graph_proposer.cli.vllm_flags import naming_failure
 from graph_proposer.serving.lifecycle import HandedOver
 from graph_proposer.swap import swapped
 
@@ -131,7 +132,8 @@ def _start_engines(args: argparse.Namespace, stack: ExitStack) -> list[_Engine]:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         models = save_models(SHAPES[args.shape], getattr(torch, args.stored), folder, args.max_model_len[0])
     for shortlist in dict.fromkeys([None, args.shortlist]):
-        llm = _start_engine(args, *models, shortlist)
+        with naming_failure("The engine did not start"):
+            llm = _start_engine(args, *models, shortlist)
         stack.callback(llm.llm_engine.engine_core.shutdown)
         (speculator,) = llm.collective_rpc(lambda worker: worker.model_runner.speculator)
         if isinstance(state := speculator.lifecycle.state, HandedOver):

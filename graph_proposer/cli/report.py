@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from graph_proposer.cli.output_files import write_chart
 from graph_proposer.cli.timing import Timing
 
 
@@ -89,4 +90,4 @@ class Report:
             axes.margins(x=0.25)
             axes.set_xticks([])
             axes.spines[["top", "right", "bottom"]].set_visible(False)
-        figure.savefig(path, metadata={"Date": None} if path.suffix.lower() == ".svg" else None)
+        write_chart(path, figure)

@@ -4,22 +4,27 @@ import argparse
 import re
 import zlib
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from graph_proposer.cli.texts import Message, read_texts
-from graph_proposer.shortlist import TOKEN_MAP_SUFFIXES, write_shortlist
+from graph_proposer.cli.output_files import check_output, write_whole
+from graph_proposer.cli.records import read_records
+from graph_proposer.cli.records.left_out import LeftOut
+from graph_proposer.cli.records.shapes import Record
+from graph_proposer.shortlist import TOKEN_MAP_SUFFIXES, format_shortlist
 
 HELD_OUT = 10  # one record in so many
+PIECE = 20_000  # characters. A tokenizer takes hundreds of bytes for each character that it is given at once
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.set_defaults(run=run)
     parser.add_argument("model", metavar="MODEL", help="the target: a folder or a Hugging Face name")
     parser.add_argument(
-        "texts", metavar="TEXT", type=Path, nargs="+", help="plain text, .jsonl or ShareGPT .json; best, its answers"
+        "texts", metavar="TEXT", type=Path, nargs="+", help="plain text or JSON records; best, the model's answers"
     )
     parser.add_argument("--size", type=int, required=True, metavar="N", help="how many tokens to list")
     parser.add_argument("--output", type=Path, required=True, metavar="FILE")
@@ -49,21 +54,26 @@ def run(args: argparse.Namespace) -> None:
             f"--size is {args.size}, and must be from {len(always)}, the special and byte tokens, "
             f"to {len(tokens)}, the whole vocabulary."
         )
-    seen, held_out = _count(tokenizer, (each for path in args.texts for each in read_texts(path, by_line=False)))
+    seen, held_out = _count(tokenizer, _records(args.texts))
     both = Usage(seen.answers + held_out.answers, seen.prompts + held_out.prompts)
-    write_shortlist(args.output, both.ranking(always, tokens)[: args.size], tokenizer)
+    write_whole(args.output, format_shortlist(both.ranking(always, tokens)[: args.size], tokenizer).encode())
 
     used = both.answers + both.prompts
     print(f"Read {used.total():,} tokens, {len(used):,} of them distinct.")
-    _print_coverage(seen.ranking(always, tokens), held_out.answers or held_out.prompts, args.size)
+    if not both.answers:
+        print("The texts hold only prompts. A draft predicts answers, so the list may cover less than is shown here.")
+    sample = held_out.answers if both.answers else held_out.prompts
+    if sample and (seen.answers or seen.prompts):
+        _print_coverage(seen.ranking(always, tokens), sample, args.size)
+    else:
+        print("These are too few texts to hold some out, so the list's coverage is unknown.")
     print(f"Wrote {args.size:,} of {len(tokens):,} tokens to {str(args.output)!r}.")
 
 
 def _check_paths(texts: list[Path], output: Path) -> None:
     if missing := [path for path in texts if not path.exists() or path.is_dir()]:
         raise ValueError(f"There is no file {str(missing[0])!r}.")
-    if not output.parent.is_dir() or output.is_dir():
-        raise ValueError(f"Cannot write {str(output)!r}: name a file in a folder that exists.")
+    check_output(output)
     if output.exists() and any(map(output.samefile, texts)):
         raise ValueError(f"--output {str(output)!r} is one of the texts.")
     if output.suffix.lower() in TOKEN_MAP_SUFFIXES:
@@ -95,22 +105,46 @@ def _always_kept(tokenizer: Any, vocabulary: dict[str, int]) -> set[int]:
     return {*tokenizer.all_special_ids, *tokenizer.get_added_vocab().values(), *bytes_}
 
 
-def _count(tokenizer: Any, records: Iterable[list[Message]]) -> tuple[Usage, Usage]:
+def _records(paths: list[Path]) -> Iterator[Record]:
+    """Yields the records that have text, and prints which ones each file has besides."""
+    for path in paths:
+        left_out = LeftOut()
+        has_text = False
+        for record in read_records(path, left_out, by_line=False):
+            if record.prompts or record.answers:
+                has_text = True
+                yield record
+            else:
+                left_out.add(record.place, "it has no text")
+        if not has_text:
+            raise ValueError(f"{str(path)!r} holds no text. {left_out}")
+        if left_out.count:
+            print(f"{str(path)!r}: {left_out}")
+
+
+def _count(tokenizer: Any, records: Iterable[Record]) -> tuple[Usage, Usage]:
     """A record is held out by its content, so that its copies are too."""
     seen, held_out = Usage(), Usage()
     for record in records:
-        contents = [message.content for message in record]
-        usage = seen if zlib.crc32("".join(contents).encode()) % HELD_OUT else held_out
-        encoded = tokenizer(contents, add_special_tokens=False, verbose=False)["input_ids"]
-        for message, ids in zip(record, encoded, strict=True):
-            (usage.answers if message.role in ("assistant", None) else usage.prompts).update(ids)
+        usage = seen if zlib.crc32("".join(record.prompts + record.answers).encode()) % HELD_OUT else held_out
+        for texts, counts in ((record.prompts, usage.prompts), (record.answers, usage.answers)):
+            for piece in chain.from_iterable(map(_pieces, texts)):
+                counts.update(tokenizer.encode(piece, add_special_tokens=False, verbose=False))
     return seen, held_out
 
 
+def _pieces(text: str) -> Iterator[str]:
+    """Cuts a long text before a space, where a tokenizer would cut too. A text with no spaces is cut anywhere."""
+    start = 0
+    while len(text) - start > PIECE:
+        space = text.rfind(" ", start + 1, start + PIECE)
+        end = space if space > 0 else start + PIECE
+        yield text[start:end]
+        start = end
+    yield text[start:]
+
+
 def _print_coverage(ranking: list[int], held_out: Counter[int], size: int) -> None:
-    if not held_out:
-        print("These are too few texts to hold some out, so the list's coverage is unknown.")
-        return
     print(f"Share of {held_out.total():,} held-out tokens on a list made from the other texts:")
     for each in sorted({size // 4, size // 2, size, min(2 * size, len(ranking))} - {0}):
         share = sum(held_out[token] for token in ranking[:each]) / held_out.total()

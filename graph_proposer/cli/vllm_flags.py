@@ -12,9 +12,12 @@ from typing import Any
 
 import torch
 
+from graph_proposer.checkpoint.report import cause
 from graph_proposer.methods import METHODS, PREFIX
 
 _SHORTHANDS = {"spec_method": "method", "spec_model": "model", "spec_tokens": "num_speculative_tokens"}
+# The keys of --speculative-config that the commands read before vLLM has checked them.
+_TEXT_KEYS = "method", "model", "revision"
 
 
 def add_pair_arguments(parser: argparse.ArgumentParser) -> None:
@@ -71,6 +74,15 @@ def keeping_stdout_clean() -> Iterator[None]:
         os.close(saved)
 
 
+@contextmanager
+def naming_failure(what: str) -> Iterator[None]:
+    """vLLM refuses bad settings with exceptions of many classes. The command prints a ValueError as one line."""
+    try:
+        yield
+    except Exception as error:
+        raise ValueError(f"{what}: {cause(error)}") from error
+
+
 @dataclass
 class ServeLine:
     """A `vllm serve` command."""
@@ -86,16 +98,20 @@ class ServeLine:
 
         parser = FlexibleArgumentParser(prog="graph-proposer", usage=argparse.SUPPRESS)
         parser.add_argument("command")
-        flags = make_arg_parser(parser).parse_args(["serve", args.target, *args.vllm_flags])
+        with naming_failure("vLLM cannot read its flags"):
+            flags = make_arg_parser(parser).parse_args(["serve", args.target, *args.vllm_flags])
         flags.model = args.target
         flags.revision = args.revision = args.revision or flags.revision
 
-        given = flags.speculative_config or {}
+        given = {} if flags.speculative_config is None else flags.speculative_config
+        if not isinstance(given, dict):
+            raise ValueError(f"--speculative-config must be a JSON object, and is {given!r:.40}.")
         speculative = {key.replace("-", "_"): value for key, value in given.items()}
         for flag, key in _SHORTHANDS.items():
             if getattr(flags, flag) is not None and key not in given:  # vLLM refuses one that is given both ways
                 speculative[key] = getattr(flags, flag)
                 setattr(flags, flag, None)
+        _check_types(speculative)
         args.head = args.head or speculative.get("model")
         args.head_revision = args.head_revision or speculative.get("revision")
         args.method = args.method or _family(speculative.get("method"))
@@ -109,6 +125,12 @@ class ServeLine:
 
         flags = argparse.Namespace(**deepcopy(vars(self.flags) | changes | {"speculative_config": speculative}))
         return AsyncEngineArgs.from_cli_args(flags).create_engine_config(UsageContext.OPENAI_API_SERVER)
+
+
+def _check_types(speculative: dict[str, Any]) -> None:
+    for key in _TEXT_KEYS:
+        if not isinstance(speculative.get(key), str | None):
+            raise ValueError(f'"{key}" in --speculative-config must be a string, and is {speculative[key]!r:.40}.')
 
 
 def _family(method: str | None) -> str | None:

@@ -83,7 +83,7 @@ def test_each_timing_is_of_the_steps_that_it_names(tuned):
 def test_what_it_says(tuned, target):
     output = " ".join(tuned[0].split())
     assert "drafted by replay" in output and re.search(r"in \d+ rounds: 100%, 100%", output)
-    assert re.search(r"Left out 2 of the prompts, such as prompt (5 .it has 75|6 .it has no m)", output)
+    assert re.search(r"Left out 2 of the records. At record 6 .* no message .* At record 5 .* has more than", output)
     assert "no chat template" in output
     assert "It stops paying in batches of 3 to 4" in output
     with open(f"{target}/chart.svg") as chart:

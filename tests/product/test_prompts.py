@@ -20,15 +20,61 @@ FILES = {
 @pytest.mark.parametrize("name", FILES)
 def test_the_questions_without_their_answers(tmp_path, name):
     (tmp_path / name).write_bytes(FILES[name].encode())
-    prompts = sorted(read_prompts(tmp_path / name, 64))
-    assert [[message.content for message in prompt.messages] for prompt in prompts] == [[x] for x in QUESTIONS]
+    chats = [request.body["messages"] for _, request in read_prompts(tmp_path / name, 64).requests]
+    assert chats == [[{"role": "user", "content": x}] for x in QUESTIONS]
+
+
+def chat(*texts):
+    return [{"role": ("user", "assistant")[index % 2], "content": text} for index, text in enumerate(texts)]
+
+
+SYSTEM = {"role": "system", "content": "S"}
+
+
+@pytest.mark.parametrize(
+    ("record", "endpoint", "body"),
+    [
+        ({"messages": chat("Q", "A", "R", "B"), "seed": 1}, "CHAT", {"messages": chat("Q", "A", "R"), "seed": 1}),
+        ({"prompt": chat("Q"), "seed": "a column"}, "CHAT", {"messages": chat("Q")}),
+        ({"chosen": chat("Q", "A"), "rejected": chat("Q", "B")}, "CHAT", {"messages": chat("Q")}),
+        ({"question": "Q", "choices": ["a", "b"], "answer": 1}, "CHAT", {"messages": chat("Q\na\nb")}),
+        ({"turns": [{"content": "Q"}]}, "CHAT", {"messages": chat("Q")}),
+        ({"system": "S", "history": [["Q", "A"]], "query": "R"}, "CHAT", {"messages": [SYSTEM, *chat("Q", "A", "R")]}),
+        (
+            {"conversations": [{"from": "human", "value": "Q"}], "tools": '[{"name": "f"}]'},
+            "CHAT",
+            {"messages": chat("Q"), "tools": [{"type": "function", "function": {"name": "f"}}]},
+        ),
+        (
+            {"messages": chat("Q", "A"), "extra_body": {"continue_final_message": True}},
+            "CHAT",
+            {"messages": chat("Q", "A"), "continue_final_message": True},
+        ),
+        ({"model": "M", "prompt": [1, 2]}, "COMPLETIONS", {"model": "M", "prompt": [1, 2]}),
+        ({"model": "M", "prompt": "Q", "response": "A"}, "CHAT", {"messages": chat("Q")}),
+        ({"model": "M", "input": "Q"}, "RESPONSES", {"model": "M", "input": "Q"}),
+    ],
+)
+def test_the_request_that_a_record_stands_for(tmp_path, record, endpoint, body):
+    (tmp_path / "a.jsonl").write_text(json.dumps(record))
+    ((_, request),) = read_prompts(tmp_path / "a.jsonl", 64).requests
+    assert (request.endpoint.name, request.body) == (endpoint, body)
+
+
+def test_records_with_no_prompt_are_named_and_take_no_place_in_the_sample(tmp_path):
+    records = [{"answer": "A"}] * 98 + [{"prompt": "<image>", "image": "a.jpg"}, {"prompt": "Q"}]
+    (tmp_path / "a.jsonl").write_text("\n".join(map(json.dumps, records)))
+    sample = read_prompts(tmp_path / "a.jsonl", 1)
+    assert ([place for place, _ in sample.requests], sample.left_out.count) == (["line 100"], 99)
+    assert "line 5 and 93 more: it has only answers" in str(sample.left_out)
+    assert "At line 99: its media are outside its messages" in str(sample.left_out)
 
 
 def test_a_sample_comes_from_the_whole_file_and_repeats(tmp_path):
     (file := tmp_path / "many.txt").write_text("\n".join(map(str, range(1000))))
-    numbers = [prompt.number for prompt in read_prompts(file, 20)]
+    numbers = [int(place.split()[1]) for place, _ in read_prompts(file, 20).requests]
     assert len(set(numbers)) == 20 and min(numbers) < 200 and max(numbers) > 800
-    assert numbers == [prompt.number for prompt in read_prompts(file, 20)]
+    assert read_prompts(file, 20).requests == read_prompts(file, 20).requests
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""`graph-proposer shortlist`, the texts that it reads and the file that it writes."""
+"""`graph-proposer shortlist` and the file that it writes."""
 
 import json
 import re
@@ -8,34 +8,14 @@ import pytest
 import torch
 
 from graph_proposer.cli import main
-from graph_proposer.cli.texts import Message, read_texts
 from graph_proposer.shortlist import read_shortlist
-
-WORDS = ["<s>", "</s>", "<unk>", "<0x41>", *(f"w{index}" for index in range(90)), "你好", "世界", 'a"b', "asked"]
-ID = {word: index for index, word in enumerate(WORDS)}
-
-
-def save_tokenizer(words, folder):
-    from tokenizers import Tokenizer, models, pre_tokenizers
-    from transformers import PreTrainedTokenizerFast
-
-    inner = Tokenizer(models.WordLevel({word: index for index, word in enumerate(words)}, "<unk>"))
-    inner.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
-    tokenizer = PreTrainedTokenizerFast(tokenizer_object=inner, bos_token="<s>", eos_token="</s>", unk_token="<unk>")
-    tokenizer.add_tokens(["<think>"])
-    tokenizer.save_pretrained(folder)
-    return tokenizer
+from tests.product.tiny_tokenizer import ID, WORDS, save_tokenizer, write
 
 
 @pytest.fixture
 def tokenizer(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     return save_tokenizer(WORDS, "model")
-
-
-def write(name, content):
-    Path(name).write_bytes(content if isinstance(content, bytes) else content.encode())
-    return Path(name)
 
 
 def test_the_command_lists_what_answers_use(tokenizer, capsys):
@@ -105,48 +85,29 @@ def test_a_bad_list(tmp_path, name, content, message):
         read_shortlist(tmp_path / name, 4)
 
 
-PARTS = [{"type": "text", "text": "问"}, {"type": "image_url"}]
-CHATS = [
-    {"messages": [{"role": "user", "content": PARTS}, {"role": "assistant", "content": "答"}]},
-    {"id": 1, "conversations": [{"from": "human", "value": "问"}, {"from": "gpt", "value": "答"}]},
-    {"instruction": "问", "input": "", "output": "答"},
-    {"prompt": "问", "completion": "答"},
-]
-
-
 @pytest.mark.parametrize(
-    ("name", "content"),
-    [("a.json", json.dumps(CHATS, indent=1)), ("A.JSONL", "\ufeff" + "\r\n\r\n".join(map(json.dumps, CHATS)))],
-    ids=["json", "jsonl"],
-)
-def test_each_form_of_a_chat(tmp_path, name, content):
-    expected = [Message("user", "问"), Message("assistant", "答")]
-    assert list(read_texts(write(tmp_path / name, content), by_line=False)) == [expected] * len(CHATS)
-
-
-def test_plain_text_by_line_or_in_passages(tmp_path):
-    content = "def f():\n    pass\n\n" * 200
-    path = write(tmp_path / "a.py", content.replace("\n", "\r\n"))
-    passages = [message.content for (message,) in read_texts(path, by_line=False)]
-    assert "".join(passages) == content and len(passages) == 4 and all(each.startswith("def") for each in passages)
-    assert [message.content for (message,) in read_texts(path, by_line=True)] == ["def f():", "pass"] * 200
-
-
-@pytest.mark.parametrize(
-    ("name", "content", "message"),
+    ("ids", "message"),
     [
-        ("a.txt", " \n", "it holds no text"),
-        ("a.txt", "ok\n你好".encode("gbk"), "line 2 is not text in UTF-8"),
-        ("a.txt", "ok".encode("utf-16-le"), "line 1 has a zero byte"),
-        ("a.jsonl", '"ok"\n\n{"text": \n', "line 3 is not JSON"),
-        ("a.jsonl", '{"body": "ok"}', "line 1 has no list under messages"),
-        ("a.jsonl", '{"text": 5}', "line 1 has 5 where text belongs"),
-        ("a.jsonl", '"\\ud83d"', "line 1 has half of a surrogate pair"),
-        pytest.param("a.jsonl", "[" * 100_000, "nested too deeply", id="nested"),
-        ("a.json", '"a"\n"b"', r"line 2 is not JSON .* ends in \.jsonl"),
-        ("a.json", '["ok", {"messages": ["hi"]}]', "record 2 has a message without"),
+        (torch.tensor([1, 0, 1, 1]), "a mask of 0s and 1s"),
+        ("1\n0\n1\n1\n", "a mask of 0s and 1s"),
+        (torch.tensor([0, 0, 0, 2, 2, 3, 3]), "only 3 of its 7 numbers differ"),
+        (torch.tensor([2]).expand(2**22), "more than the limit of 2,097,152 ids"),
+        (torch.tensor([2]).expand(2**31), "more than the limit of 2,097,152 ids"),
+        (torch.tensor([2]).expand(1, 2**31), "flat list"),
+        (torch.tensor([2]).to_sparse(), "flat list"),
     ],
+    ids=["mask", "plain mask", "d2t", "view", "huge view", "huge rows", "sparse"],
 )
-def test_a_bad_text(tmp_path, name, content, message):
-    with pytest.raises(ValueError, match=f"Cannot read .*{name}': .*{message}"):
-        list(read_texts(write(tmp_path / name, content), by_line=False))
+def test_numbers_that_are_no_list_of_ids(tmp_path, ids, message):
+    if isinstance(ids, str):
+        path = write(tmp_path / "list", ids)
+    else:
+        torch.save(ids, path := tmp_path / "list.pt")
+    with pytest.raises(ValueError, match=message):
+        read_shortlist(path, 4)
+
+
+def test_the_file_shows_no_ranking(tokenizer):
+    main(["shortlist", "model", str(write("a.txt", "w7 w7 w7 w2 w2 w5")), "--size", "8", "--output", "list"])
+    ids = [int(line.split()[0]) for line in Path("list").read_text().splitlines()[1:]]
+    assert ids == [0, 1, 2, 3, ID["w2"], ID["w5"], ID["w7"], len(WORDS)]

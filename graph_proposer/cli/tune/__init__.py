@@ -6,8 +6,10 @@ import sys
 from importlib.util import find_spec
 from pathlib import Path
 
-from graph_proposer.cli.arguments import check_chart, count
+from graph_proposer.cli.arguments import count, temperature
 from graph_proposer.cli.check import ask_vllm, check_files, load_vllm, quietly, trained_k
+from graph_proposer.cli.output_files import check_chart
+from graph_proposer.cli.tune.prompts import read_prompts
 from graph_proposer.cli.vllm_flags import ServeLine, add_pair_arguments, keeping_stdout_clean
 
 USUAL_K = 6  # which suits an MTP head of two or three modules too
@@ -16,10 +18,10 @@ USUAL_K = 6  # which suits an MTP head of two or three modules too
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.set_defaults(run=run)
     add_pair_arguments(parser)
-    parser.add_argument("--prompts", type=Path, required=True, metavar="FILE", help="text, JSONL or ShareGPT")
+    parser.add_argument("--prompts", type=Path, required=True, metavar="FILE", help="a prompt a line, or JSON records")
     parser.add_argument("--num-prompts", type=count, default=64, help="how many to take, spread over the file")
     parser.add_argument("--max-tokens", type=count, default=256, help="the longest answer")
-    parser.add_argument("--temperature", type=float, help="default: the server's, for a request that sets none")
+    parser.add_argument("--temperature", type=temperature, help="for a request that sets none; default: the server's")
     parser.add_argument("--raw", action="store_true", help="do not apply the chat template")
     parser.add_argument(
         "-k", type=count, help=f"the largest to try; default: num_speculative_tokens, a block draft's own, or {USUAL_K}"
@@ -33,10 +35,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     if find_spec("vllm") is None:
         raise ValueError("tune runs the model, and so needs vLLM.")
-    check_chart(args.chart)
-    from graph_proposer.cli.tune.prompts import read_prompts
-
-    prompts = read_prompts(args.prompts, args.num_prompts)
+    check_chart(args.chart, others=[args.prompts])
+    sample = read_prompts(args.prompts, args.num_prompts)
 
     os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"  # the scheduler has to be in this process
     os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
@@ -57,7 +57,7 @@ def run(args: argparse.Namespace) -> None:
     from graph_proposer.cli.tune.output import as_json, as_text, draw
 
     with keeping_stdout_clean():
-        result = measure(args, line, server, prompts)
+        result = measure(args, line, server, sample)
     print(as_json(result) if args.json else as_text(result))
     if args.chart:
         draw(result, args.chart)

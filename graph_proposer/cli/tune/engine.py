@@ -1,32 +1,55 @@
 """One engine that can run every k up to its own, and with no speculation, so that they can take turns."""
 
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from copy import deepcopy
+from dataclasses import dataclass, replace
 from itertools import count, islice
 from statistics import fmean
 from typing import Any
+from uuid import uuid4
 
-from vllm import SamplingParams
+from vllm.platforms import current_platform
 from vllm.sampling_params import RequestOutputKind
 from vllm.v1.engine.llm_engine import LLMEngine
 
 from graph_proposer.capture.buckets import select_bucket
 from graph_proposer.cli.tune import clock
+from graph_proposer.cli.tune.frontend import Prompt
 from graph_proposer.cli.tune.result import Cost
-from graph_proposer.cli.vllm_flags import ServeLine
+from graph_proposer.cli.vllm_flags import ServeLine, naming_failure
 
-# A new k takes this many rounds to pass through the scheduler's pipeline. Then this many are timed.
-SETTLING, TIMED = 3, 5
+TIMED = 5  # rounds in one timing
+
+# Sampling settings with which nothing but the model's length ends a request. A grammar ends it once it is complete.
+_ENDLESS = {
+    "max_tokens": None,
+    "ignore_eos": True,
+    "stop": [],
+    "stop_token_ids": [],
+    "structured_outputs": None,
+    "repetition_detection": None,
+}
 
 
 class DoesNotFit(Exception):
     """The KV cache cannot hold the batch."""
 
 
-def rounds_room(k: int) -> int:
+@dataclass(frozen=True)
+class Answer:
+    num_tokens: int
+    rounds: list[int]  # by the number of drafts that they accepted, from 0 to k
+
+
+def _settling_rounds(server: Any) -> int:
+    """A new k takes this many rounds to pass the steps that pipeline stages and async scheduling keep in flight."""
+    return max(int(server.max_concurrent_batches), 2) + 1
+
+
+def rounds_room(server: Any) -> int:
     """The positions that one timing takes after a prompt, with some to spare for the rounds in flight."""
-    return (SETTLING + TIMED + 3) * (k + 1)
+    return (2 * _settling_rounds(server) + TIMED) * (int(server.num_speculative_tokens) + 1)
 
 
 def _tuning_config(line: ServeLine, server: Any, speculative: dict[str, Any], sizes: Sequence[int]) -> Any:
@@ -46,18 +69,28 @@ def _tuning_config(line: ServeLine, server: Any, speculative: dict[str, Any], si
         max_num_batched_tokens=max(limits.max_num_batched_tokens, most + k),
         compilation_config=compilation,
         per_request_spec_decode_metrics="summary",
+        # A request's outputs count its rounds, so each round must give one.
+        stream_interval=1,
+        # A batch is timed once all its prompts are in. Holding them back would look like a full cache.
+        prefill_schedule_interval=1,
+        # The server's router and its traces must not hear of an engine that serves no one.
+        kv_events_config=None,
+        otlp_traces_endpoint=None,
+        collect_detailed_traces=None,
     )
 
 
 class Engine:
-    def __init__(
-        self, line: ServeLine, server: Any, speculative: dict[str, Any], sizes: Sequence[int], sampling: dict[str, Any]
-    ) -> None:
-        self._engine = LLMEngine.from_vllm_config(
-            _tuning_config(line, server, speculative, sizes), disable_log_stats=True
-        )
+    def __init__(self, line: ServeLine, server: Any, speculative: dict[str, Any], sizes: Sequence[int]) -> None:
+        with naming_failure("The engine did not start"):
+            config = _tuning_config(line, server, speculative, sizes)
+            self._engine = LLMEngine.from_vllm_config(config, disable_log_stats=True)
         self._scheduler = self._engine.engine_core.engine_core.scheduler
-        self.k, self._sampling, self._ids = server.num_speculative_tokens, sampling, map(str, count())
+        self._ids = map(str, count())
+        self._settling = _settling_rounds(server)
+        self.k: int = server.num_speculative_tokens
+        self.rounds_room = rounds_room(server)
+        self.device_name: str = current_platform.get_device_name()
         self.max_model_len: int = self._engine.model_config.max_model_len
         self.drafter = next(filter(None, self._engine.collective_rpc(clock.install)), "unknown")
         self._tokens: dict[str, int] = {}  # of each request in the batch, how many it has got
@@ -65,38 +98,36 @@ class Engine:
     def shut_down(self) -> None:
         self._engine.engine_core.shutdown()
 
-    def answers(self, prompts: Sequence[list[int]], max_tokens: int, at_once: int) -> Iterator[Any]:
-        """Each prompt's CompletionOutput, as it ends."""
-        self._use(self.k)
-        waiting = iter(prompts)
-        while True:
-            for prompt in islice(waiting, at_once - self._engine.get_num_unfinished_requests()):
-                self._add(prompt, RequestOutputKind.FINAL_ONLY, max_tokens=max_tokens)
-            if not self._engine.has_unfinished_requests():
-                return
-            yield from (output.outputs[0] for output in self._engine.step())
+    def answers(self, prompts: Sequence[Prompt], at_once: int) -> Iterator[Answer]:
+        """Each prompt's answer under its own sampling settings, as it ends."""
+        return self._complete(prompts, at_once, {})
 
-    def time_prompts(self, prompts: Sequence[list[int]]) -> Cost:
+    def time_prompts(self, prompts: Sequence[Prompt]) -> Cost:
         """Of one of their tokens, with nothing cached."""
         self.end_batch()
-        self._engine.reset_prefix_cache()
+        self._engine.reset_encoder_cache()
+        # A new salt also misses in offloaded and remote caches, which are not ours to empty.
+        salt = {"cache_salt": uuid4().hex}
+        unseen = [replace(prompt, engine_input=prompt.engine_input | salt) for prompt in prompts]
         self._draft_times()
         start = time.perf_counter()
-        list(self.answers(prompts, 1, len(prompts)))
-        total, draft, tokens = 1e3 * (time.perf_counter() - start), sum(self._draft_times()[0]), sum(map(len, prompts))
+        list(self._complete(unseen, len(prompts), _ENDLESS | {"max_tokens": 1, "min_tokens": 0}))
+        total = 1e3 * (time.perf_counter() - start)
+        draft = sum(self._draft_times()[0])
+        tokens = sum(prompt.num_tokens for prompt in prompts)
         return Cost((total - draft) / tokens, draft / tokens)
 
-    def begin_batch(self, prompts: Sequence[list[int]]) -> None:
+    def begin_batch(self, prompts: Sequence[Prompt]) -> None:
         """Its requests go on until `end_batch`, or to the model's length."""
         self.end_batch()
         self._use(0)  # so that the first to begin do not run far ahead
         for prompt in prompts:
-            name = self._add(prompt, RequestOutputKind.DELTA, max_tokens=None, ignore_eos=True)
+            name, _ = self._add(prompt, RequestOutputKind.DELTA, _ENDLESS)
             self._tokens[name] = 0
         stalled = 0
         while (begun := sum(map(bool, self._tokens.values()))) < len(prompts):
             stalled = stalled + 1 if begun >= len(self._scheduler.running) else 0
-            if stalled > SETTLING + 1:
+            if stalled > self._settling + 1:
                 raise DoesNotFit
             self._step()
 
@@ -115,23 +146,41 @@ class Engine:
     def time_round(self, k: int | None) -> Cost:
         """Of the batch. None is no speculation."""
         self._use(k)
-        self._run(SETTLING)
+        self._run(self._settling)
         start = time.perf_counter()
-        rounds = self._run(TIMED)
+        rounds, steps = self._run(TIMED)
         total = 1e3 * (time.perf_counter() - start) / rounds
-        draft, graph = (fmean(times[-TIMED:] or [0]) for times in self._draft_times())
+        # A round of the whole batch takes several steps under a small token budget, or in a pipeline.
+        draft, graph = (fmean(times[-steps:] or [0]) * steps / rounds for times in self._draft_times())
         if not k:
             return Cost(total) if k is None else Cost(total - draft, draft)
         # A server whose schedule has this k here would capture only that many of the graph's steps.
         return Cost(total - draft, draft - graph * (1 - k / self.k))
 
-    def _run(self, rounds: int) -> float:
-        outputs = 0
+    def _complete(self, prompts: Sequence[Prompt], at_once: int, changes: Mapping[str, object]) -> Iterator[Answer]:
+        self._use(self.k)
+        waiting = iter(prompts)
+        # The scheduler's own counts, since the output of a request that ends at a stop string has none.
+        metrics = {}
+        while True:
+            for prompt in islice(waiting, at_once - self._engine.get_num_unfinished_requests()):
+                name, internal_name = self._add(prompt, RequestOutputKind.FINAL_ONLY, changes)
+                metrics[name] = self._scheduler.requests[internal_name].spec_decode_metrics
+            if not self._engine.has_unfinished_requests():
+                return
+            for output in self._engine.step():
+                yield Answer(len(output.outputs[0].token_ids), list(metrics.pop(output.request_id).histogram))
+
+    def _run(self, rounds: int) -> tuple[float, int]:
+        """Runs at least that many rounds. Returns how many it ran, and in how many steps of the model."""
+        outputs = steps = 0
         while outputs < rounds * len(self._tokens):
-            outputs += self._step()
+            if new_outputs := self._step():
+                outputs += new_outputs
+                steps += 1
             if len(self._scheduler.running) < len(self._tokens):
                 raise DoesNotFit
-        return outputs / len(self._tokens)
+        return outputs / len(self._tokens), steps
 
     def _step(self) -> int:
         outputs = self._engine.step()
@@ -147,7 +196,12 @@ class Engine:
         times: tuple[list[float], list[float]] = self._engine.collective_rpc(clock.take_times)[-1]
         return times
 
-    def _add(self, prompt: list[int], kind: Any, **settings: Any) -> str:
-        name, params = next(self._ids), SamplingParams(**self._sampling | settings, output_kind=kind, detokenize=False)
-        self._engine.add_request(name, {"type": "token", "prompt_token_ids": prompt}, params)
-        return name
+    def _add(self, prompt: Prompt, kind: Any, changes: Mapping[str, object]) -> tuple[str, str]:
+        """Returns the request's name in its outputs and in the scheduler. `changes` are to its sampling settings."""
+        params = deepcopy(prompt.params)
+        for setting, value in changes.items():
+            setattr(params, setting, deepcopy(value))
+        params.output_kind = kind
+        params.detokenize = bool(params.stop)  # the text is needed only to find a stop string
+        name = next(self._ids)
+        return name, self._engine.add_request(name, prompt.engine_input, params)

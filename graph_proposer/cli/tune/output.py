@@ -6,6 +6,7 @@ import textwrap
 from dataclasses import asdict
 from pathlib import Path
 
+from graph_proposer.cli.output_files import write_chart
 from graph_proposer.cli.tune.result import PAYS, Batch, Result
 from graph_proposer.serving.advice import LIKELY_CAUSES
 
@@ -112,4 +113,4 @@ def draw(result: Result, path: Path) -> None:
         axes.spines[["top", "right"]].set_visible(False)
         axes.legend(frameon=False, fontsize=8)
     speeds.set_ylim(bottom=0)
-    figure.savefig(path, metadata={"Date": None} if path.suffix.lower() == ".svg" else None)
+    write_chart(path, figure)
