@@ -4,9 +4,10 @@ import base64
 import io
 import json
 import shlex
+import sys
 from contextlib import redirect_stdout
 from copy import deepcopy
-from types import SimpleNamespace
+from types import ModuleType, SimpleNamespace
 
 import pytest
 
@@ -115,6 +116,10 @@ def test_an_image_reaches_the_engine(target, folders, tmp_path, monkeypatch):
     from PIL import Image
     from transformers import AutoTokenizer, CLIPImageProcessor, LlavaProcessor
 
+    # vLLM's LLaVA also imports Pixtral's image processor, which needs torchvision. Nothing here calls it.
+    pixtral = ModuleType("transformers.models.pixtral.image_processing_pixtral")
+    pixtral._num_image_tokens = pixtral.get_resize_output_image_size = None
+    monkeypatch.setitem(sys.modules, pixtral.__name__, pixtral)
     vision = {"model_type": "clip_vision_model", "hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 1}
     vision |= {"num_hidden_layers": 2, "image_size": 8, "patch_size": 4}
     config = {"architectures": ["LlavaForConditionalGeneration"], "model_type": "llava", "image_token_index": ord("~")}

@@ -5,6 +5,8 @@ import json
 import pytest
 
 from graph_proposer.cli import check, main
+from graph_proposer.cli.records import read_records
+from graph_proposer.cli.records.left_out import LeftOut
 from graph_proposer.cli.tune.prompts import read_prompts
 
 QUESTIONS = ["Où est la gare ?", 'Say "hi", twice']
@@ -22,6 +24,14 @@ def test_the_questions_without_their_answers(tmp_path, name):
     (tmp_path / name).write_bytes(FILES[name].encode())
     chats = [request.body["messages"] for _, request in read_prompts(tmp_path / name, 64).requests]
     assert chats == [[{"role": "user", "content": x}] for x in QUESTIONS]
+
+
+def test_plain_text_by_line_or_in_passages(tmp_path):
+    content = "def f():\n    pass\n\n" * 200
+    (path := tmp_path / "a.py").write_bytes(content.replace("\n", "\r\n").encode())
+    passages = [record.answers[0] for record in read_records(path, LeftOut(), by_line=False)]
+    assert "".join(passages) == content and len(passages) == 4 and all(each.startswith("def") for each in passages)
+    assert [record.answers for record in read_records(path, LeftOut(), by_line=True)] == [["def f():"], ["pass"]] * 200
 
 
 def chat(*texts):

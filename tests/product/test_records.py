@@ -22,7 +22,7 @@ SHAPES = {
     "openai": {"messages": [{"role": "user", "content": [{"type": "text", "text": Q}, {"type": "image"}]}, ASSISTANT]},
     "only the messages": [USER, ASSISTANT],
     "a tool call with escapes": {"messages": [USER, {"role": "assistant", "tool_calls": [CALL]}]},
-    "sharegpt": {"id": 1, "conversations": [{"from": "human", "value": Q}, {"from": "gpt", "value": A}]},
+    "sharegpt": {"id": 1, "conversations": [{"from": "human", "value": Q}, {"from": "GPT ", "value": A}]},
     "lmsys": {"model": "w1", "conversation": [USER, ASSISTANT]},
     "alpaca": {"instruction": Q, "input": "", "output": A},
     "verl": {"prompt": [USER], "response": A},

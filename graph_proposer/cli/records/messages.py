@@ -42,7 +42,7 @@ def openai_messages(chat: object) -> list[JsonObject]:
 
 
 def _openai_message(message: JsonObject) -> JsonObject:
-    role = (message.get("role") or message["from"]).lower()
+    role = (message.get("role") or message["from"]).strip().lower()
     # A data set that was exported from a table has every column in every message, with null where it does not apply.
     rest = {name: value for name, value in message.items() if value is not None and name not in ("from", "value")}
     return rest | {"role": _ROLES.get(role, role), "content": message.get("content", message.get("value"))}

@@ -22,7 +22,7 @@ from graph_proposer.cli.vllm_flags import ServeLine, naming_failure
 TIMED = 5  # rounds in one timing
 
 # Sampling settings with which nothing but the model's length ends a request. A grammar ends it once it is complete.
-_ENDLESS = {
+_ENDLESS: dict[str, object] = {
     "max_tokens": None,
     "ignore_eos": True,
     "stop": [],
