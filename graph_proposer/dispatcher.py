@@ -35,6 +35,10 @@ class Dispatcher:
     def buckets(self) -> list[int]:
         return self._serving[0]
 
+    def buckets_for(self, num_drafts: int) -> list[int]:
+        """Returns the buckets whose graphs make at least that many drafts."""
+        return self._serving[num_drafts]
+
     @torch.inference_mode()
     def propose(self, batch: Batch, plan: Plan | None = None, prefill: Prefill | None = None) -> Tensor:
         """Bring the draft's cache up to date and return [num_reqs, k] tokens, or -1s if no drafts are wanted.

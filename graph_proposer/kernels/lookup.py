@@ -41,7 +41,7 @@ class Rows(NamedTuple):
     temperature: Tensor  # [slots]
     longest: int  # no text is longer
     drafts: Tensor  # [num_reqs, steps], replaced in place
-    replaced: Tensor  # [num_reqs] int32, raised by one for each row that is
+    replaced_at: Tensor  # [num_reqs] int32, set to the text's length for each row that is, and to 0 for the others
 
 
 def look_up(search: Search, rows: Rows) -> None:
@@ -60,7 +60,7 @@ def look_up(search: Search, rows: Rows) -> None:
     if search.greedy_only:
         use &= ~samples
     rows.drafts.copy_(torch.where(use[:, None], tokens, rows.drafts))
-    rows.replaced.add_(use)
+    rows.replaced_at.copy_(lengths[:, 0] * use)
     if search.logits is not None:
         logit_rows = slots if search.logit_rows is None else search.logit_rows[slots]
         _make_certain(search.logits[:, :steps], torch.where(use & samples, logit_rows, -1), tokens)

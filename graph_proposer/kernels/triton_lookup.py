@@ -42,7 +42,7 @@ def scan(  # type: ignore[no-untyped-def]
 
 @triton.jit(do_not_specialize=["splits", "steps", "row_stride", "step_stride"])  # type: ignore[untyped-decorator]
 def replace(  # type: ignore[no-untyped-def]
-    tokens, lengths, slots, num_sampled, temperature, best, drafts, replaced, logits, logit_rows,
+    tokens, lengths, slots, num_sampled, temperature, best, drafts, replaced_at, logits, logit_rows,
     width, splits, steps, row_stride, step_stride, shortest, vocab_size, logits_row_stride, logits_step_stride,
     GREEDY_ONLY: tl.constexpr, HAS_LOGITS: tl.constexpr, MAPS_ROWS: tl.constexpr,
     BLOCK: tl.constexpr, MAX_SPLITS: tl.constexpr,
@@ -53,7 +53,8 @@ def replace(  # type: ignore[no-untyped-def]
     score = tl.max(tl.load(best + row * MAX_SPLITS + columns, columns < splits, 0), 0)
     end = score % width
     following = tokens + slot * width + end
-    period = tl.maximum(tl.minimum(tl.load(lengths + slot), width) - end, 1)
+    length = tl.minimum(tl.load(lengths + slot), width)
+    period = tl.maximum(length - end, 1)
     highest = 0
     for offset in range(tl.minimum(steps, period)):
         highest = tl.maximum(highest, tl.load(following + offset))
@@ -62,11 +63,11 @@ def replace(  # type: ignore[no-untyped-def]
     use = (score // width >= shortest) & (tl.load(num_sampled + row) > 0) & (highest < vocab_size)
     if GREEDY_ONLY:
         use = use & (tl.load(temperature + slot) == 0)
+    if step == 0:
+        tl.store(replaced_at + row, tl.where(use, length, 0))
     if use:
         token = tl.load(following + step % period)
         tl.store(drafts + row * row_stride + step * step_stride, token)
-        if step == 0:
-            tl.store(replaced + row, tl.load(replaced + row) + 1)
         if HAS_LOGITS:
             logit_row = tl.load(logit_rows + slot).to(tl.int64) if MAPS_ROWS else slot
             if samples & (logit_row >= 0):
@@ -91,7 +92,7 @@ def look_up(search: "Search", rows: "Rows") -> None:
     )
     replace[num_reqs, steps](
         *(search.tokens, search.lengths, rows.slots, rows.num_sampled, rows.temperature, best),
-        *(rows.drafts, rows.replaced, logits, logit_rows),
+        *(rows.drafts, rows.replaced_at, logits, logit_rows),
         *(width, splits, steps, *rows.drafts.stride(), search.shortest, search.vocab_size, *logits.stride()[:2]),
         GREEDY_ONLY=search.greedy_only,
         HAS_LOGITS=search.logits is not None,

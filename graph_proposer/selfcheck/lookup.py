@@ -17,7 +17,7 @@ def check_lookup(candidate: Callable[[Search, Rows], None], like: Search) -> Non
     found, found_rows = Search(*_moved(search, like.tokens.device)), Rows(*_moved(rows, like.tokens.device))
     candidate(found, found_rows)
     look_up(search, rows)
-    pairs = {"drafts": (found_rows.drafts, rows.drafts), "counts": (found_rows.replaced, rows.replaced)}
+    pairs = {"drafts": (found_rows.drafts, rows.drafts), "counts": (found_rows.replaced_at, rows.replaced_at)}
     if found.logits is not None and search.logits is not None:
         pairs["stored logits"] = found.logits, search.logits
     for name, (theirs, expected) in pairs.items():

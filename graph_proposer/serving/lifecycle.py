@@ -70,6 +70,9 @@ class Builder(Protocol):
 
     def bind(self, state: Loaded, *, has_served: bool) -> Bound | HandedOver: ...
 
+    def stock_needs_graphs(self, state: Bound | Drafting) -> bool:
+        """Whether any step may go to stock, with the graphs that we have or, before the capture, plan to have."""
+
     def capture(self, state: Bound) -> Drafting | HandedOver: ...
 
     def release(self, state: Drafting) -> Bound:
@@ -97,11 +100,13 @@ class Lifecycle:
     def forget_cache(self) -> None:
         """A new one follows. The graphs point into the old one, and any view of it would keep all of it allocated."""
         self._wants_graphs = False
+        self._stock.forget_graphs()
         self._unbind()
 
     def release_graphs(self) -> None:
         """vllm-ascend drops all graphs for a deep sleep, and captures again as it wakes."""
         self._wants_graphs = False
+        self._stock.forget_graphs()
         if isinstance(self.state, Drafting):
             self.state = self._builder.release(self.state)
 
@@ -109,13 +114,15 @@ class Lifecycle:
         self.release_graphs()
         self._catch_up()
         # Stock goes first if it needs graphs too. We can do with fewer when memory or streams run out, and it cannot.
-        stock_is_first = not isinstance(self.state, Bound) or self.state.drafter.stock_needs_graphs
-        if stock_is_first:
-            self._stock.capture()
+        if isinstance(self.state, Bound) and not self._builder.stock_needs_graphs(self.state):
+            self._wants_graphs = True
+            self._catch_up()
+            if isinstance(self.state, Drafting) and not self._builder.stock_needs_graphs(self.state):
+                return
+            self.release_graphs()  # we got fewer graphs than we planned, so we start over and let stock go first
+        self._stock.capture()
         self._wants_graphs = True
         self._catch_up()
-        if isinstance(self.state, HandedOver) and not stock_is_first:
-            self._stock.capture()
 
     def prepare(self, step: Step) -> Drafter:
         """Returns who answers this step, once it has caught up with any new weights or cache.
@@ -139,8 +146,6 @@ class Lifecycle:
     def _catch_up(self) -> None:
         # Not as the weights load: that may take many calls, and after a sleep the cache may not be back yet.
         has_new_weights = self._weights_changed()
-        if has_new_weights and isinstance(self.state, HandedOver):
-            self._stock.audit_anew()
         if has_new_weights and isinstance(self.state, Loaded | Bound | Drafting):
             with self._syncing():
                 if not self.state.heads.follow_weights():

@@ -63,10 +63,13 @@ def create_counts(vllm_config: Any, rank: int) -> Counts:
             "node). Its counts are in this log only.",
             engine,
         )
-    counts = Counts(_Writer(file, model_name, engine) if file else None, _PeriodicLog())
+    return Counts(_Writer(file, model_name, engine) if file else None, _PeriodicLog())
+
+
+def publish_settings(counts: Counts, vllm_config: Any) -> None:
+    spec = vllm_config.speculative_config
     options = Options.parse(spec.speculator_options).model_dump_json(exclude_defaults=True)
     counts.configured(version("graph-proposer"), PREFIX + spec.method, spec.num_speculative_tokens, options)
-    return counts
 
 
 def _metrics_of(worker: Any) -> dict[str, dict[str, int]]:

@@ -24,6 +24,7 @@ from graph_proposer.serving.ranks import tensor_parallel_ranks
 from graph_proposer.serving.shortlist import Shortlist, listed_ids
 from graph_proposer.serving.start_up import StartUp
 from graph_proposer.serving.step import Step
+from graph_proposer.serving.target_guard import TargetGuard
 
 
 class GraphSpeculator(BaseSpeculator):
@@ -53,6 +54,7 @@ class GraphSpeculator(BaseSpeculator):
 
     def load_model(self, target_model: nn.Module) -> None:
         super().load_model(target_model)
+        TargetGuard(self.model, target_model)
         watch = WeightWatch(self.model, target_model)  # the draft may read the target's layers too
         watch.wrap(self.model, "refresh_derived_weights")  # vLLM calls it once it has replaced the target's weights
         if self._listed:
@@ -65,6 +67,11 @@ class GraphSpeculator(BaseSpeculator):
         super().add_request(req_index, new_req_data)
         if self.lookup:
             self.lookup.add_request(req_index, new_req_data)
+
+    def on_requests_finished(self, finished_req_ids: set[str]) -> None:
+        super().on_requests_finished(finished_req_ids)
+        if self.lookup:  # so that a server which now falls idle has counted its last steps
+            self.lookup.count_what_has_arrived()
 
     def set_attn(self, *args: Any, **kwargs: Any) -> None:
         super().set_attn(*args, **kwargs)

@@ -6,7 +6,7 @@ from dataclasses import replace
 import torch
 
 from graph_proposer.serving.advice import advise_on_buckets
-from graph_proposer.serving.buckets import setting_without_graphs
+from graph_proposer.serving.buckets import drafts_by_batch_size, setting_without_graphs
 from graph_proposer.serving.cache import DraftCache
 from graph_proposer.serving.drafters.graph import GraphDrafter
 from graph_proposer.serving.drafters.in_step import InStepDrafter
@@ -20,6 +20,7 @@ from graph_proposer.serving.models.description import describe
 from graph_proposer.serving.models.family import LoadedDraft
 from graph_proposer.serving.platforms import platform_class
 from graph_proposer.serving.ranks import tensor_parallel_ranks, with_data_parallel_ranks
+from graph_proposer.serving.route import batches_left_to_stock
 from graph_proposer.serving.sampling import Sampling
 from graph_proposer.serving.status import Status
 from graph_proposer.serving.trials import Trials
@@ -27,7 +28,7 @@ from graph_proposer.serving.trials import Trials
 
 class StartUp(Builder):
     def __init__(self, stock: Stock) -> None:
-        self._stock, self._speculator, self._config = stock, stock.speculator, stock.speculator.vllm_config
+        self._speculator, self._config = stock.speculator, stock.speculator.vllm_config
         self.options = Options.parse(self._config.speculative_config.speculator_options)
         self._ranks = tensor_parallel_ranks()
         # Those that set up together and take the same steps down.
@@ -37,7 +38,7 @@ class StartUp(Builder):
         self.platform = platform_class()(self._speculator, self.options, self._peers)
         self._without_graphs = setting_without_graphs(self._config, self.platform.backend)
         self.status = Status(self._speculator, self._ranks.rank, strict=self.options.strict)
-        self.stock_drafter = StockDrafter(stock, self.options, self.platform, self._ranks, self.status)
+        self.stock_drafter = StockDrafter(stock, self.platform, self.status)
 
         # Decided now, so that `strict` stops before any weights load. Announced later: vllm-ascend builds two of us.
         self._in_settings = reason_in_settings(self._config) or self.platform.reason_in_settings()
@@ -45,6 +46,7 @@ class StartUp(Builder):
             self.status.hand_over(self._in_settings)
 
     def load(self) -> Loaded | HandedOver:
+        self.status.announce_settings()
         if self._in_settings:
             return self.status.hand_over(self._in_settings)
         draft = recognize(self._speculator.model)
@@ -85,13 +87,38 @@ class StartUp(Builder):
         # A connector may be writing any block of a live request.
         in_transfer = self._peers.any(has_served) and self._config.kv_transfer_config is not None
         may_borrow_blocks = self.platform.maps_cache_before_capture and not in_transfer
-        trials = Trials(self._speculator, self.options, self.platform, self._peers, self.status, heads, cache)
+        trials = Trials(
+            self._speculator,
+            self.options,
+            self.platform,
+            self._peers,
+            self.status,
+            heads,
+            cache,
+            self.stock_drafter.planned_buckets,
+        )
         with self.status.timing():
             dispatcher = trials.check_eagerly(may_borrow_blocks=may_borrow_blocks)
         if dispatcher is None:
             return self.status.failed_self_check(trials.steps[-1].reason)
         self.status.drafting("eager", [], trials.steps, self._without_graphs or "not_captured")
-        return Bound(heads, self._drafter_class(dispatcher, cache, self._stock, self.platform, heads.sampling), trials)
+        return Bound(
+            heads, self._drafter_class(dispatcher, cache, self.stock_drafter, self.platform, heads.sampling), trials
+        )
+
+    def stock_needs_graphs(self, state: Bound | Drafting) -> bool:
+        if self._without_graphs:
+            return False
+        drafter, schedule = state.drafter, drafts_by_batch_size(self._config)
+        ours = drafter.dispatcher.buckets if isinstance(state, Drafting) else state.trials.planned_buckets()
+        # Stock writes the cache of a draft of several layers, in a step that wants no drafts as in one with a prompt.
+        ingests_decodes = drafter.dispatcher.round.needs_prefill and 0 in schedule[1:]
+        return bool(
+            self.platform.stock_stands_by
+            or drafter.leaves_some_steps_to_stock
+            or ingests_decodes
+            or batches_left_to_stock(schedule, ours, self.stock_drafter.planned_buckets())
+        )
 
     @torch.inference_mode()
     def capture(self, state: Bound) -> Drafting | HandedOver:
@@ -101,19 +128,15 @@ class StartUp(Builder):
                 if state.was_released:
                     heads.refresh()  # a copy must match what its source holds now, or the graphs fail their check
                 backend, dispatcher = state.trials.capture()
-            # Our eager round would lose to stock's graphs. After a shortage of memory, though, they would not fit.
-            reasons = {step.reason for step in state.trials.steps}
-            if (
-                self.platform.stock_has_graphs
-                and not dispatcher.buckets
-                and reasons & {"graph", "out_of_memory"} == {"graph"}
-            ):
-                return self.status.without_any_graph()
+            if self.platform.stock_has_graphs and not dispatcher.buckets and state.trials.steps:
+                return self.status.without_any_graph(state.trials.steps[-1].reason)
             drafter = replace(drafter, dispatcher=dispatcher)
             self.status.captured(backend, dispatcher.buckets, state.trials.steps)
             if state.trials.retired:
                 self.status.counts.retired(dispatcher.buckets)
-            advise_on_buckets(self._config, dispatcher.buckets)
+            advise_on_buckets(
+                self._config, dispatcher.buckets and [*dispatcher.buckets, *self.stock_drafter.planned_buckets()]
+            )
         return Drafting(heads, drafter, state.trials, backend)
 
     @torch.inference_mode()

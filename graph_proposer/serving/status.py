@@ -11,7 +11,7 @@ from graph_proposer.overflow import OverflowWatch
 from graph_proposer.selfcheck.graphs import Captured
 from graph_proposer.selfcheck.ladder import StepDown
 from graph_proposer.serving.lifecycle import HandedOver
-from graph_proposer.serving.metrics import create_counts
+from graph_proposer.serving.metrics import create_counts, publish_settings
 
 logger = init_logger("vllm.graph_proposer")
 
@@ -19,11 +19,16 @@ logger = init_logger("vllm.graph_proposer")
 class Status:
     def __init__(self, speculator: Any, rank: int, *, strict: bool) -> None:
         self._method, self._rank, self.is_strict = speculator.method, rank, strict
+        self._config = speculator.vllm_config
         self.counts = create_counts(speculator.vllm_config, rank)
         self.overflow = OverflowWatch(speculator.dtype, speculator.device)
         self.start_up_seconds = 0.0  # packing weights, checking and capturing
         self._lasting: StepDown | None = None
         self._published: tuple[str, Sequence[int], str, str] = "", [], "", ""
+
+    def announce_settings(self) -> None:
+        """Not as the speculator is built: vllm-ascend builds two, and loads weights into only one."""
+        publish_settings(self.counts, self._config)
 
     def hand_over(self, reason: str) -> HandedOver:
         if self.is_strict:
@@ -31,12 +36,6 @@ class Status:
         logger.warning("graph-proposer does not serve %s, so vLLM's stock %s speculator drafts.", reason, self._method)
         self._publish("stock", [], reason, "not_run")
         return HandedOver(reason)
-
-    def watching_stock(self, obstacle: str | None) -> None:
-        if obstacle:
-            logger.info("graph-proposer counts stock's rounds, but does not compare its graphs under %s.", obstacle)
-        else:
-            logger.info("graph-proposer compares each of stock's graphs with eager on its first rounds.")
 
     def step_down(self, steps: Sequence[StepDown]) -> None:
         for step in steps:
@@ -54,9 +53,9 @@ class Status:
         self._publish("stock", [], reason, "failed")
         return HandedOver("a draft that fails the self-check")
 
-    def without_any_graph(self) -> HandedOver:
-        self.step_down([StepDown("graph", "stock", "none of its graphs has passed")])
-        self._publish("stock", [], "graph", "failed")
+    def without_any_graph(self, reason: str) -> HandedOver:
+        self.step_down([StepDown(reason, "stock", "none of its graphs has passed")])
+        self._publish("stock", [], reason, "failed")
         return HandedOver("a draft whose graphs all fail the self-check")
 
     def retired_every_graph(self) -> HandedOver:

@@ -4,6 +4,7 @@ Every fault is put to a vote of the ranks, so they all take the same steps.
 """
 
 import weakref
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -47,12 +48,15 @@ class Trials:
         status: Status,
         heads: Heads,
         cache: DraftCache,
+        stock_buckets: Callable[[], list[int]],
     ) -> None:
         self._speculator, self._options, self._platform, self._ranks = speculator, options, platform, ranks
         self._status, self._heads, self._cache = status, heads, cache
         self._module = StockModule(heads.draft.model, heads.draft.layers, speculator.vllm_config)
         self._parts, self._probe_blocks = Parts(0, 0), 1
-        self.steps: list[StepDown] = []
+        self._stock_buckets = stock_buckets
+        self._eager_steps: list[StepDown] = []
+        self.steps: list[StepDown] = []  # those of the eager round's check, and of the latest capture
         self.retired: set[int] = set()  # buckets that failed an audit. The probes had passed them, and would again
 
     def check_eagerly(self, *, may_borrow_blocks: bool) -> Dispatcher | None:
@@ -62,7 +66,8 @@ class Trials:
         if parts and parts.kernels and self._platform.needs_its_kernels and self._options.backend == "auto":
             because = f"{steps[-1].because}, and without them the round is slower than stock's"
             parts, steps = None, [StepDown("kernels", "stock", because)]
-        self._step_down(steps)
+        self._status.step_down(steps)
+        self.steps = self._eager_steps = steps
         if parts is None:
             return None
         logger.info("graph-proposer's round matches vLLM's draft module.")
@@ -81,7 +86,8 @@ class Trials:
             return rows
 
         best, steps = choose_graphs(self._platform.backends(), readers, attempt)
-        self._step_down(steps)
+        self._status.step_down(steps)
+        self.steps = [*self._eager_steps, *steps]
         names = {
             (backend, reader): f"{backend}, {readers[reader]}" if reader else backend for backend, reader in attempts
         }
@@ -129,7 +135,7 @@ class Trials:
         except Exception as error:
             fault = describe(error)
         if fault := self._ranks.agreed(fault):
-            buckets = self._buckets(None)
+            buckets = self.planned_buckets()
             return [Captured(bucket, f"capture failed: {fault}") for bucket in buckets], False
         probes, capturing = self._probes(dispatcher), partial(self._platform.capturing, name)
         with probes.borrowing():
@@ -137,20 +143,19 @@ class Trials:
             rows = dummy_run(
                 dispatcher,
                 backend,
-                self._buckets(backend.max_default_buckets),
+                self.planned_buckets(backend.max_default_buckets),
                 schedule=draft_schedule(config),
                 check=check,
                 show_progress=self._ranks.rank == 0,
             )
         return rows, self._probe_blocks > 1 and check.judged_every_probe
 
-    def _buckets(self, limit: int | None) -> list[int]:
-        config, has_graphs = self._speculator.vllm_config, self._platform.stock_has_graphs
-        wanted = self._options.buckets or default_buckets(config, limit, as_far_as_stock=has_graphs)
+    def planned_buckets(self, limit: int | None = None) -> list[int]:
+        wanted = self._options.buckets or default_buckets(self._speculator.vllm_config, limit, self._stock_buckets())
         sizes = fit_buckets(wanted, self._speculator.max_num_reqs)
         obstacles = {size: obstacle for size in sizes if (obstacle := self._platform.bucket_obstacle(size))}
         if obstacles:
-            logger.info("graph-proposer leaves out buckets %s: %s.", list(obstacles), obstacles[max(obstacles)])
+            logger.info_once("graph-proposer leaves out buckets %s: %s.", str([*obstacles]), obstacles[max(obstacles)])
         return [size for size in sizes if size not in obstacles and size not in self.retired]
 
     def _dispatcher(self, parts: Parts) -> Dispatcher:
@@ -175,7 +180,3 @@ class Trials:
         picks = self._heads.sampling or GreedyPicks(partial(self._heads.draft.logits, self._speculator.vllm_config))
         routed = any(block.experts for block in head.weights.blocks)
         return Judge(torch.int8 if is_quantized else self._speculator.dtype, picks, routed, self._ranks, head)
-
-    def _step_down(self, steps: list[StepDown]) -> None:
-        self._status.step_down(steps)
-        self.steps += steps

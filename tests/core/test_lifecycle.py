@@ -15,8 +15,9 @@ PROFILE = SimpleNamespace(dummy_run=True, skip_attn_for_dummy_run=True, is_profi
 class World:
     def __init__(self, hands_over_at=None):
         self.hands_over_at, self.calls, self.events = hands_over_at, [], set()
-        asked = {"capture": "stock's capture", "take_over": "stock takes over", "audit_anew": "stock's audit"}
+        asked = {"capture": "stock's capture", "take_over": "stock takes over"}
         self.stock = SimpleNamespace(**{method: partial(self.calls.append, call) for method, call in asked.items()})
+        self.stock.forget_graphs = lambda: None
         self.trials, self.buckets = SimpleNamespace(retired=set()), [1, 4]
         self.lifecycle = Lifecycle(self, self.stock)
         self.lifecycle.load(lambda: self.has("loaded weights"))
@@ -40,8 +41,11 @@ class World:
     def bind(self, state, *, has_served):
         self.had_served = has_served
         cache = SimpleNamespace(has_moved=lambda: self.has("moved cache"))
-        drafter = SimpleNamespace(cache=cache, stock_needs_graphs=self.has("stock stands by"), dispatcher=self)
+        drafter = SimpleNamespace(cache=cache, dispatcher=self)
         return self.move("bind", Bound(state.heads, drafter, None))
+
+    def stock_needs_graphs(self, state):
+        return self.has("stock stands by") or (isinstance(state, Drafting) and self.has("a bucket is dropped"))
 
     def capture(self, state):
         return self.move("capture", Drafting(state.heads, state.drafter, self.trials, "graphs"))
@@ -120,6 +124,13 @@ def test_stock_captures_first_if_it_needs_graphs_too():
     assert world.calls == ["load", "bind", "stock's capture", "capture"]
 
 
+def test_if_a_bucket_is_dropped_the_capture_starts_over_with_stock():
+    world = World()
+    world.events.add("a bucket is dropped")
+    world.lifecycle.capture()
+    assert world.calls == ["load", "bind", "capture", "release", "stock's capture", "capture"]
+
+
 @pytest.mark.parametrize("move", ["load", "bind", "capture"])
 def test_a_hand_over_is_for_good(move):
     world = World(hands_over_at=move)
@@ -127,7 +138,7 @@ def test_a_hand_over_is_for_good(move):
     assert world.calls[-2:] == [move, "stock's capture"]
     world.events |= {"loaded weights", "moved weights"}
     world.lifecycle.forget_cache()
-    assert world.calls_for(REAL) == ["stock's audit"] and world.calls_for(REAL) == []
+    assert world.calls_for(REAL) == []
     assert world.drafter is world.stock and world.lifecycle.state == HandedOver(move)
 
 

@@ -28,11 +28,12 @@ def search_in(tokens, lengths, shortest=2, **fields):
 
 def run(look_up, search, slots, num_sampled=None, temperature=(1,) * SLOTS, steps=K):
     """Each row's drafts, or None if they stayed."""
-    drafts, replaced = integers([[HEADS_DRAFT] * K] * len(slots), torch.int64), integers([0] * len(slots))
+    drafts, replaced = integers([[HEADS_DRAFT] * K] * len(slots), torch.int64), integers([7] * len(slots))
     inputs = integers(slots, torch.int64), integers(num_sampled or [1] * len(slots)), integers(temperature, torch.float)
     look_up(search, Rows(*inputs, int(search.lengths.max()), drafts[:, :steps], replaced))
     assert (drafts[:, steps:] == HEADS_DRAFT).all() and (drafts[replaced == 0] == HEADS_DRAFT).all()
-    return [row[:steps] if count == 1 else None for row, count in zip(drafts.tolist(), replaced.tolist(), strict=True)]
+    assert torch.equal(replaced[replaced > 0], search.lengths[inputs[0]][replaced > 0])
+    return [row[:steps] if length else None for row, length in zip(drafts.tolist(), replaced.tolist(), strict=True)]
 
 
 @both
@@ -101,7 +102,7 @@ def test_plain_torch_never_waits_for_the_device():
 
 FAULTS = {
     "drafts": lambda search, rows: (search._replace(lengths=search.lengths - 1), rows),
-    "counts": lambda search, rows: (search, rows._replace(replaced=rows.replaced.clone())),
+    "counts": lambda search, rows: (search, rows._replace(replaced_at=rows.replaced_at.clone())),
     "stored logits": lambda search, rows: (search._replace(logit_rows=None), rows),
 }
 

@@ -134,10 +134,3 @@ def freeze_stocks_length(worker, manager, on_rank=None):
     if on_rank in (None, worker.rank):
         for graph in getattr(worker.model_runner.speculator, manager).graphs.values():
             graph.replay = partial(frozen, graph.replay)
-
-
-def capture_stock_again(worker, *, pardon=True):
-    if pardon:
-        worker.model_runner.speculator.start_up.stock_drafter._graphs.retired.clear()
-    with worker.model_runner.draft_context(), torch.inference_mode():
-        worker.model_runner.speculator.capture()

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from tests.engine import families, models
-from tests.engine.harness import assert_same_drafts, run_engine
+from tests.engine.harness import assert_same_drafts, engine, run_engine
 from tests.engine.test_configs import mxfp8_on_the_host, quantized  # noqa: F401
 from tests.engine.wiring import run_strictly
 from tests.product.checkpoints import AUX, DFLASH, EAGLE1, HEAD, TARGET, changed, ones, qkv_biases
@@ -66,6 +66,24 @@ def test_no_draft_comes_from_the_padding(folders, shared_run, tmp_path, speculat
     padded = models.save(changed(head, rows, vocab_size=258, draft_vocab_size=258), tmp_path)
     run = run_engine(folders["target"], padded, options={"strict": not flags}, speculative=speculative, **flags)
     assert_same_drafts(run, shared_run("some", "graph_eagle3"))
+
+
+def test_one_ranks_shard_of_a_padded_vocabulary_keeps_its_width(folders, tmp_path):
+    """As stock's DSpark asks for logits under batch-sharded sampling. The second rank has ids 160 to 319."""
+    head, states = models.partial_head(), torch.randn(3, 64)
+    rows = {
+        name: torch.cat([head.tensors[name], torch.ones(2, 64)]) for name in ("embed_tokens.weight", "lm_head.weight")
+    }
+    padded = models.save(changed(head, rows, vocab_size=258, draft_vocab_size=258), tmp_path)
+
+    def ungathered(worker):
+        model = worker.get_draft_model()
+        return model.logits_processor(model.lm_head, states, skip_gather=True).tolist()
+
+    with engine(folders["target"], padded, tensor_parallel_size=2, enforce_eager=True, compilation_config=None) as llm:
+        logits = torch.cat([torch.tensor(shard) for shard in llm.collective_rpc(ungathered)], 1)
+    assert logits.shape[1] == 2 * 160 and logits[:, 256:].isneginf().all()
+    torch.testing.assert_close(logits[:, :256], states @ head.tensors["lm_head.weight"].T)
 
 
 def test_a_refusal_names_the_way_through(folders, tmp_path, log):

@@ -1,6 +1,7 @@
 """Lookup in a running engine. Every row's drafts are the plain rule's, or else the head's own."""
 
 import random
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -9,6 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from graph_proposer.capture.host_sync import forbid_host_sync
 from graph_proposer.serving.frontend.options import Options
+from tests.engine import models
 from tests.engine.conftest import HEADS
 from tests.engine.deepseek import deepseek_v3, plain_attention
 from tests.engine.families import FAMILIES
@@ -89,14 +91,6 @@ class TestUnderTheScheduler:
         monkeypatch.setattr(spec, "speculator_options", {"lookup": "false"})
         assert not spec.speculator_config.prefer_dense_token_history
 
-    def test_the_counter(self, server):
-        prompts = quoting(server.generate, range(3))
-        whole = server.serve([(prompt, greedy(24)) for prompt in prompts]).texts.values()
-        before = metric("lookup_rows_total").total()
-        run = server.serve([(prompt, greedy(10)) for prompt in prompts])
-        count, _ = split_by_the_rule(run._replace(texts=dict(zip(run.texts, whole, strict=True))))
-        assert metric("lookup_rows_total").total() - before == count > 0
-
     def test_kernels_that_fail_step_down(self, server, monkeypatch, log):
         from graph_proposer.kernels import lookup, triton_lookup
 
@@ -134,6 +128,32 @@ class TestUnderTheScheduler:
         monkeypatch.setattr(ours, "improve", improve)
         server.serve()
         assert set(map(tuple, filter(None, launches))) == {("scan", "replace", "copy_.default")}
+
+
+@pytest.mark.parametrize("async_scheduling", [True, False])
+def test_the_counter_has_the_drafts_that_vllm_counts_as_verified(folders, async_scheduling):
+    """So their share is right for answers of any length, however they end. Every prompt has each token in it."""
+    settings = {"async_scheduling": async_scheduling, "disable_log_stats": False, "max_model_len": 288}
+    longer = {"max_position_embeddings": 288}
+    pair = [
+        save(each._replace(config=each.config | longer), Path(folders["target"]).parent / f"long {name}")
+        for name, each in (("target", models.target()), ("head", HEADS["none"]))
+    ]
+    with live(*pair, options={"lookup": 1, "buckets": [6]}, max_num_batched_tokens=288, **settings) as server:
+
+        def counts():
+            (verified,) = (x.value for x in server.llm.get_metrics() if x.name == "vllm:spec_decode_num_drafts")
+            return metric("lookup_rows_total").total(), verified
+
+        prompts = [[*range(models.VOCAB), 7, 7, 7, 7, 7, last] for last in range(5)]
+        answers = [output.outputs[0].token_ids for output in server.generate([(x, greedy(8)) for x in prompts])]
+        by_length = [greedy(count) for count in range(1, 6)]
+        by_token = [greedy(20, stop_token_ids=[answer[index]]) for index, answer in enumerate(answers)]
+        for endings in (by_length, by_token):
+            before = counts()
+            server.generate(list(zip(prompts, endings, strict=True)))
+            looked_up_rows, verified = (now - then for now, then in zip(counts(), before, strict=True))
+            assert looked_up_rows == verified > 0
 
 
 def test_under_a_hand_over(tmp_path):

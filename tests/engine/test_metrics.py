@@ -55,6 +55,13 @@ class TestServing:
         assert set(labels) == {"model_name", "engine"}
         assert REGISTRY.get_sample_value("graph_proposer_graphs", labels | {"bucket": "4"}) >= 1
 
+    def test_a_speculator_that_is_built_and_never_loaded_adds_nothing(self, server):
+        """vllm-ascend builds one, and then replaces it by another."""
+        speculator, before = server.speculator, metric("info")
+        requests = server.llm.collective_rpc(lambda worker: worker.model_runner.req_states)[0]
+        type(speculator)(speculator.vllm_config, speculator.device, requests)
+        assert metric("info") == before != {}
+
     def test_the_periodic_log_tells_each_round_once(self, server, log, monkeypatch):
         counts = server.speculator.counts
         monkeypatch.setattr(metrics.envs, "VLLM_LOG_STATS_INTERVAL", 0)

@@ -2,6 +2,8 @@
 
 import re
 import weakref
+from functools import partial
+from pkgutil import resolve_name
 
 import pytest
 import torch
@@ -12,7 +14,7 @@ from tests.engine.conftest import HEADS
 from tests.engine.harness import run_engine
 from tests.engine.live import greedy, live, metric, text
 from tests.support.heads import random_head
-from tests.support.inside import dispatcher_of, head_of, set_up_again
+from tests.support.inside import attentions_of, dispatcher_of, head_of, set_up_again
 
 pytestmark = pytest.mark.slow
 
@@ -97,6 +99,66 @@ class TestFloat32:
         (stocks,) = server.speculator.decode_cudagraph_manager._capture_descs.values()
         assert max(shape.num_reqs for shape in stocks) == 6
         assert server.state() == ("replay", "", "passed", [1, 4, 5, 6])
+
+    @pytest.mark.parametrize(
+        ("plant", "options", "expected"),
+        [
+            (lambda monkeypatch: None, {"buckets": [1]}, ("replay", "", "passed", [1])),
+            (
+                partial(faults.out_of_memory, bucket=4),
+                {"buckets": [1, 4]},
+                ("replay", "out_of_memory", "stepped_down", [1]),
+            ),
+            (faults.out_of_memory, {}, ("stock", "out_of_memory", "failed", [])),
+        ],
+        ids=["few buckets", "the largest is dropped", "all are dropped"],
+    )
+    def test_our_eager_round_never_runs_where_stock_has_a_graph(self, server, monkeypatch, plant, options, expected):
+        monkeypatch.setattr(server.speculator.platform, "stock_has_graphs", True)
+        for manager in (server.speculator.prefill_cudagraph_manager, server.speculator.decode_cudagraph_manager):
+            manager.release_graphs()
+        with_options(server, monkeypatch, **options)
+        plant(monkeypatch)
+        server.set_up_again()
+        fallbacks, rounds = metric("fallbacks_total"), metric("stock_rounds_total")
+        assert replayed(server) == expected[3] and server.state() == expected
+        assert not {("oversize_batch",), ("no_graphs",)} & set(metric("fallbacks_total") - fallbacks)
+        assert (metric("stock_rounds_total") - rounds)["full",] >= 4
+
+    def test_a_batch_that_we_would_pad_far_goes_to_stocks_graph(self, server, monkeypatch):
+        monkeypatch.setattr(server.speculator.platform, "stock_has_graphs", True)
+        monkeypatch.setattr("graph_proposer.serving.route.MEMORY_BOUND_ROWS", 8)
+        with_options(server, monkeypatch, buckets=[1, 6])
+        server.set_up_again()
+        rounds = metric("stock_rounds_total")
+        assert replayed(server) == [1] and (metric("stock_rounds_total") - rounds)["full",] >= 4
+
+    def test_a_clean_capture_forgets_an_earlier_shortage_of_memory(self, server, monkeypatch):
+        with monkeypatch.context() as meanwhile:
+            faults.out_of_memory(meanwhile, 4)
+            server.set_up_again()
+        assert server.state() == ("replay", "out_of_memory", "stepped_down", [1])
+        server.speculator.capture()  # as when vllm-ascend wakes from a deep sleep
+        assert server.state() == ("replay", "", "passed", [1, 4])
+
+    @pytest.mark.parametrize(
+        ("backend", "is_shuffled", "drafter"),
+        [
+            ("rocm_aiter_fa.AiterFlashAttentionBackend", True, "stock"),
+            ("rocm_aiter_fa.AiterFlashAttentionBackend", False, "replay"),
+            ("cpu_attn.CPUAttentionBackend", False, "stock"),
+            ("triton_attn.TritonAttentionBackend", False, "replay"),
+        ],
+    )
+    def test_a_cache_of_the_plain_shape_is_read_only_if_its_backend_keeps_it_plain(
+        self, server, monkeypatch, backend, is_shuffled, drafter
+    ):
+        server.set_up_again()
+        (attention,) = attentions_of(server.speculator)
+        monkeypatch.setattr(attention, "attn_backend", resolve_name(f"vllm.v1.attention.backends.{backend}"))
+        monkeypatch.setattr("vllm._aiter_ops.rocm_aiter_ops.is_shuffle_kv_cache_enabled", lambda: is_shuffled)
+        server.set_up_again()
+        assert server.state()[:2] == (drafter, "this KV cache layout" if drafter == "stock" else "")
 
     def test_a_size_that_the_platform_cannot_capture_is_no_step_down(self, server, monkeypatch):
         monkeypatch.setattr(server.speculator.platform, "bucket_obstacle", {4: "all-to-all"}.get)

@@ -3,8 +3,10 @@
 import gc
 import json
 import os
+import re
 import runpy
 import sys
+from functools import partial
 from itertools import product
 from types import SimpleNamespace
 from unittest.mock import Mock, patch
@@ -133,6 +135,45 @@ def test_after_an_update_that_failed_the_next_whole_one_gives_right_drafts(tmp_p
             trainer.send(llm, model)
             server.serve().assert_matches_reference(trainer.head)
         assert metric("captures_total") == captures
+
+
+@pytest.mark.parametrize(
+    ("mode", "settings"),
+    [("direct", {}), ("layerwise", {}), ("layerwise", {"enable_lora": True})],
+    ids=["direct", "layerwise", "stock drafts"],
+)
+def test_an_update_of_the_draft_leaves_the_target_as_it_is(tmp_path, monkeypatch, log, mode, settings):
+    """The head's file has copies of two of the untrained target's layers, so vLLM shares them."""
+    monkeypatch.setenv("VLLM_RELOAD_MODE", mode)
+    copies = {ours: models.target().tensors[its] for ours, its in SHARED.items()}
+    draft = Trainer.untrained()["draft"]
+    trainer = Trainer(tmp_path, draft := draft._replace(tensors=draft.tensors | copies))
+
+    def target_tensors(worker):
+        return {name: tensor.clone() for name, tensor in worker.get_model().state_dict().items()}
+
+    def load_directly(worker):
+        worker.get_draft_model().load_weights(trainer.now["draft"].tensors.items())
+
+    with serving(tmp_path, draft=draft, **settings) as server:
+        llm = server.llm
+        for name in ("target", "draft"):
+            trainer.train(name)
+        if settings:  # vLLM cannot send a target that LoRA has wrapped, and the head's copies now differ anyway
+            trainer.now["target"] = models.target()
+        else:
+            trainer.send(llm, "target")
+        (expected,) = llm.collective_rpc(target_tensors)
+        for update in (partial(trainer.send, llm, "draft"), partial(llm.collective_rpc, load_directly)):
+            update()
+            torch.testing.assert_close(llm.collective_rpc(target_tensors)[0], expected, rtol=0, atol=0)
+        trainer.now["draft"] = models.without_shared(trainer.now["draft"])
+        trainer.send(llm, "draft")  # a trainer that has read the log may leave them out
+        server.serve().assert_matches_reference(trainer.head)
+    assert sorted(re.findall(r"An update of the draft holds (\S+),", log.text)) == [
+        "lm_head.weight",
+        "model.embed_tokens.weight",
+    ]
 
 
 def test_a_round_between_two_chunks_captures_nothing(tmp_path, monkeypatch, packed):

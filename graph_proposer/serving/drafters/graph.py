@@ -10,8 +10,10 @@ from graph_proposer.dispatcher import Dispatcher
 from graph_proposer.plan import Fallback
 from graph_proposer.serving.cache import DraftCache
 from graph_proposer.serving.drafters.base import Drafter
-from graph_proposer.serving.drafters.stock import Stock
+from graph_proposer.serving.drafters.stock import Stock, StockDrafter
 from graph_proposer.serving.platforms.base import Platform
+from graph_proposer.serving.route import Demand, route
+from graph_proposer.serving.route import Drafter as Who
 from graph_proposer.serving.sampling import Sampling
 from graph_proposer.serving.step import Step
 
@@ -20,21 +22,32 @@ from graph_proposer.serving.step import Step
 class GraphDrafter(Drafter):
     dispatcher: Dispatcher
     cache: DraftCache
-    stock: Stock
+    stock_drafter: StockDrafter
     platform: Platform
     sampling: Sampling | None
 
     @property
-    def stock_needs_graphs(self) -> bool:
-        return self.platform.stock_stands_by
+    def stock(self) -> Stock:
+        return self.stock_drafter.stock
+
+    @property
+    def leaves_some_steps_to_stock(self) -> bool:
+        """Whatever their size: the round embeds only token ids, so a step with an image is stock's."""
+        return bool(self.stock.speculator.supports_mm_inputs)
 
     def propose(self, step: Step) -> Tensor:
         if step.dummy_run:  # its rows name stale block tables
             return self.unread_drafts(step)
-        if step.has_embeddings:  # the round embeds only token ids
+        if step.has_embeddings:
             self.dispatcher.counts.fallback(Fallback.MULTIMODAL)
-            return self.stock.run(step)
+        if self.goes_to_stock(step, step.input_batch.num_reqs, needs_stock=step.has_embeddings):
+            return self.stock_drafter.propose(step)
         return self.run_round(step)
+
+    def goes_to_stock(self, step: Step, num_reqs: int, *, needs_stock: bool) -> bool:
+        wanted = self.dispatcher.round.k if step.num_speculative_tokens is None else step.num_speculative_tokens
+        demand = Demand(num_reqs, wanted, needs_stock)
+        return route(demand, self.dispatcher.buckets_for(wanted), self.stock_drafter.buckets) is Who.STOCK
 
     def run_round(self, step: Step, min_rows: int = 0) -> Tensor:
         dispatcher, inputs, attentions = self.dispatcher, step.input_batch, self.cache.attentions

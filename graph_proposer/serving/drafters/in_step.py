@@ -21,21 +21,18 @@ from graph_proposer.serving.step import Step
 @dataclass(frozen=True)
 class InStepDrafter(GraphDrafter):
     @property
-    def leaves_prompts_to_stock(self) -> bool:
-        """Stock's pass has collectives that the round has not. If one rank may need it, all must take it."""
+    def leaves_some_steps_to_stock(self) -> bool:
+        """Stock's pass over a prompt has collectives that the round has not. If one rank may need it, all take it."""
         return bool(self.dispatcher.round.needs_prefill or self.stock.speculator.supports_mm_inputs)
-
-    @property
-    def stock_needs_graphs(self) -> bool:
-        return self.leaves_prompts_to_stock or self.platform.stock_stands_by
 
     def propose(self, step: Step) -> Tensor:
         agreed, dispatcher = step.dp_sync_state, self.dispatcher
         all_decode = agreed.uniform_token_count is not None
-        if self.leaves_prompts_to_stock and not (all_decode and step.num_speculative_tokens != 0):
-            if not step.dummy_run:
-                dispatcher.counts.fallback(Fallback.NO_DRAFTS if all_decode else Fallback.MIXED_BATCH)
-            return self.stock.run(step)
+        needs_stock = self.leaves_some_steps_to_stock and not (all_decode and step.num_speculative_tokens != 0)
+        if needs_stock and not step.dummy_run:
+            dispatcher.counts.fallback(Fallback.NO_DRAFTS if all_decode else Fallback.MIXED_BATCH)
+        if self.goes_to_stock(step, agreed.num_reqs, needs_stock=needs_stock):
+            return self.stock_drafter.propose(step)
         if not step.dummy_run:
             return self.run_round(step, min_rows=agreed.num_reqs)
 

@@ -17,6 +17,7 @@ from graph_proposer.checkpoint.report import cause
 from graph_proposer.kernels.lookup import Rows, Search, look_up
 from graph_proposer.selfcheck.ladder import StepDown
 from graph_proposer.selfcheck.lookup import check_lookup
+from graph_proposer.serving.lookup_tally import LookupTally
 from graph_proposer.serving.status import Status
 from graph_proposer.serving.step import Step
 
@@ -33,7 +34,11 @@ class Lookup:
             limit = (2**31 - 1) // (self.search.depth + 1)
             raise ValueError(f"With speculator_options.lookup, max_model_len is at most {limit}.")
         self._barred_slots: set[int] = set()
-        self._tally = _Tally(len(tokens), speculator.device)
+        self._requests = requests
+        self._replaced_at = tokens.new_zeros(len(tokens))
+        self._nothing_replaced = torch.zeros(len(tokens), dtype=torch.int32, device="cpu")
+        is_async = bool(speculator.vllm_config.scheduler_config.async_scheduling)
+        self._tally = LookupTally(len(tokens), speculator.device, async_scheduling=is_async)
         self.look_up: Callable[[Search, Rows], None] = look_up
 
     def load(self) -> None:
@@ -53,6 +58,7 @@ class Lookup:
             self._try_triton()
 
     def add_request(self, slot: int, request: Any) -> None:
+        self._tally.add_request(slot, min(self._requests.max_seq_len[slot], self._speculator.max_model_len))
         if self.search.barred is None:
             return
         if slot in self._barred_slots:
@@ -65,15 +71,23 @@ class Lookup:
     def improve(self, step: Step, drafts: Tensor) -> Tensor:
         """Replaces rows of `drafts` [num_reqs, k] in place."""
         inputs, steps = step.input_batch, step.num_speculative_tokens
-        if not step.dummy_run and steps != 0:
+        if step.dummy_run:
+            return drafts
+        replaced_at = self._nothing_replaced[: inputs.num_reqs]
+        if steps != 0:
             longest = int((inputs.num_computed_tokens_np + inputs.num_scheduled_tokens).max()) + 1
-            replaced = self._tally.on_device[: inputs.num_reqs]
-            rows = Rows(inputs.idx_mapping, step.num_sampled, step.temperature, longest, drafts[:, :steps], replaced)
+            replaced_at = self._replaced_at[: inputs.num_reqs]
+            rows = Rows(inputs.idx_mapping, step.num_sampled, step.temperature, longest, drafts[:, :steps], replaced_at)
             self.look_up(self.search, rows)
-            self._tally.send()
-        if arrived := self._tally.take():
-            self._status.counts.lookup_rows(arrived)
+        num_verified = inputs.num_draft_tokens_per_req
+        verified = np.zeros(inputs.num_reqs, np.bool_) if num_verified is None else num_verified[: inputs.num_reqs] > 0
+        self._tally.note_step(inputs.idx_mapping_np[: inputs.num_reqs], verified, replaced_at)
+        self.count_what_has_arrived()
         return drafts
+
+    def count_what_has_arrived(self) -> None:
+        if count := self._tally.take():
+            self._status.counts.lookup_rows(count)
 
     def _try_triton(self) -> None:
         """Ranks need not agree on this: both ways give the same drafts."""
@@ -101,20 +115,3 @@ def barred_ends(request: Any, k: int) -> NDArray[np.int8]:
     for ahead in range(1, k):
         ends[:-ahead] |= is_placeholder[ahead:]
     return ends
-
-
-class _Tally:
-    """Counts on the device. It copies them out when it gets to it, and the host reads whatever has arrived."""
-
-    def __init__(self, size: int, device: torch.device) -> None:
-        self.on_device = torch.zeros(size, dtype=torch.int32, device=device)
-        self._on_host = torch.zeros(size, dtype=torch.int32, device="cpu", pin_memory=device.type != "cpu")
-        self._arrived, self._taken = self._on_host.numpy(), np.zeros(size, np.int32)
-
-    def send(self) -> None:
-        self._on_host.copy_(self.on_device, non_blocking=True)
-
-    def take(self) -> int:
-        """What has arrived since the last call. The difference is right even when a count wraps around."""
-        before, self._taken = self._taken, self._arrived.copy()
-        return int((self._taken - before).sum())

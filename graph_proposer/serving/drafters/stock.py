@@ -5,15 +5,11 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from graph_proposer.ranks import RankGroup
 from graph_proposer.serving.drafters.base import Drafter
-from graph_proposer.serving.frontend.options import Options
 from graph_proposer.serving.platforms.base import Platform
 from graph_proposer.serving.status import Status
 from graph_proposer.serving.step import Step
-from graph_proposer.serving.watch.audit import StockAudit
-from graph_proposer.serving.watch.graphs import Passes, StockGraphs
-from graph_proposer.serving.watch.rewind import rewind_obstacle
+from graph_proposer.serving.stock_graphs import StockGraphs
 
 
 class Stock(NamedTuple):
@@ -32,51 +28,41 @@ class Stock(NamedTuple):
 
 
 class StockDrafter(Drafter):
-    """Counts each round, and audits the graphs. A round that is not audited gets no launch and no wait from that."""
+    """Counts each round, with no launch and no wait."""
 
-    def __init__(self, stock: Stock, options: Options, platform: Platform, ranks: RankGroup, status: Status) -> None:
-        self.stock, self._options, self._platform, self._ranks, self._status = stock, options, platform, ranks, status
-        self._audit: StockAudit | None = None
-        self._graphs, self._is_new = StockGraphs(stock.speculator), True
+    def __init__(self, stock: Stock, platform: Platform, status: Status) -> None:
+        self.stock, self._platform, self._status = stock, platform, status
+        self.graphs = StockGraphs(stock.speculator)
+
+    @property
+    def buckets(self) -> list[int]:
+        """The batch sizes at which stock has a graph that is faster than our eager round."""
+        return self.graphs.buckets if self._platform.stock_has_graphs else []
+
+    def planned_buckets(self) -> list[int]:
+        return self.graphs.planned_buckets() if self._platform.stock_has_graphs else []
 
     def capture(self) -> None:
         self.stock.capture()
-        self._graphs, self._is_new = StockGraphs(self.stock.speculator, self._graphs.retired), True
+        self.graphs.note_capture()
+
+    def forget_graphs(self) -> None:
+        self.graphs.buckets = []
 
     def take_over(self) -> None:
         """After vLLM's capture. One now would write over the inputs of the step that is under way."""
-        if self._platform.stock_has_graphs and not self._graphs.exist:
+        if self._platform.stock_has_graphs and not self.graphs.buckets:
             self._status.stock_without_graphs()
-
-    def audit_anew(self) -> None:
-        if self._audit:
-            self._audit.start_over()
 
     def propose(self, step: Step) -> Tensor:
         if step.dummy_run:
             return self.stock.run(step)
         speculator, inputs, wanted = self.stock.speculator, step.input_batch, step.num_speculative_tokens
-        passes = Passes(speculator.num_speculative_steps if wanted is None else wanted)
-        if self._is_new:  # not at the capture, since stock also has graphs when it only ingests prompts for us
-            self._is_new, self._audit = False, self._create_audit()
-        if self._audit:
-            drafts = self._audit.propose(step, passes)
-        else:
-            with self._graphs.noting(passes):
-                drafts = self.stock.run(step)
-        self._status.counts.stock_round(self._graphs.mode(passes))
+        self.graphs.start_round()
+        drafts = self.stock.run(step)
+        mode = self.graphs.mode_of_round(speculator.num_speculative_steps if wanted is None else wanted)
+        self._status.counts.stock_round(mode)
         states = getattr(speculator, "hidden_states", None)  # its first rows are what the last step took
         if states is not None and inputs.has_prefill and wanted:
             self._status.overflow.look_at(states[: inputs.num_reqs])
         return drafts
-
-    def _create_audit(self) -> StockAudit | None:
-        if not self._graphs.exist:
-            return None
-        obstacle = rewind_obstacle(self._platform)
-        self._status.watching_stock(obstacle)
-        if obstacle:
-            return None
-        return StockAudit(
-            self._platform, self.stock.run, self._graphs, self._options.audit, self._ranks, self._status.counts
-        )

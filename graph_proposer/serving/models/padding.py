@@ -1,9 +1,11 @@
 """A head whose vocabulary is padded past its target's, and which could draft ids that the target lacks."""
 
+from inspect import signature
 from typing import Any
 
 import torch
 import torch.nn.functional as F
+from torch import Tensor
 
 
 def hide_padding(draft: Any, vocab_size: int) -> None:
@@ -12,7 +14,15 @@ def hide_padding(draft: Any, vocab_size: int) -> None:
     if processor is None or (width := processor.org_vocab_size) <= vocab_size:
         return
     processor.org_vocab_size = vocab_size
-    # The module and the speculator have sized their buffers by the head's own vocabulary.
-    processor.register_forward_hook(
-        lambda _, inputs, logits: None if logits is None else F.pad(logits, (0, width - vocab_size), value=-torch.inf)
-    )
+
+    def pad(_: Any, args: tuple[Any, ...], kwargs: dict[str, Any], logits: Tensor | None) -> Tensor | None:
+        call = signature(type(processor).forward).bind(processor, *args, **kwargs).arguments
+        if logits is None:
+            return None
+        if not call.get("skip_gather"):  # the module and the speculator have sized their buffers by the head's width
+            return F.pad(logits, (0, width - vocab_size), value=-torch.inf)
+        # One rank's shard is not cut, so it keeps its width, and the padding within it is masked.
+        logits[..., max(0, vocab_size - call["lm_head"].shard_indices.org_vocab_start_index) :] = -torch.inf
+        return logits
+
+    processor.register_forward_hook(pad, with_kwargs=True)

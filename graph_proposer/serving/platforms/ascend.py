@@ -43,12 +43,9 @@ from graph_proposer.serving.frontend.options import Options
 from graph_proposer.serving.models.family import LoadedDraft
 from graph_proposer.serving.platforms.ascend_readers import Readers, runs_on_fa3
 from graph_proposer.serving.platforms.default import PORTABLE_KERNELS, DefaultPlatform
-from graph_proposer.serving.step import Step
 
 BLOCK_SIZE = 128  # of every cache, as vllm-ascend's kernels view it
 MAX_K = 15  # vllm-ascend's attention verifies at most 16 tokens a request
-_REWOUND_ATTENTION = "AscendAttentionBackendImpl", "AscendMLAImpl"
-_OTHER_LAYOUTS = "use_bnsd_kv_cache", "enable_kv_nz", "fa_quant_layer", "use_flashmla"  # each stores slots otherwise
 
 
 def _is_fine_grained(layer: Any) -> bool:
@@ -65,7 +62,6 @@ def _loads_by_layer(transfer: Any) -> bool:
 
 
 class AscendPlatform(DefaultPlatform):
-    compared_speculators = "EagleSpeculator", "MTPSpeculator"
     needs_its_kernels = True  # an ACL graph fuses nothing, and torch_npu's operators alone launch more than stock
 
     def __init__(self, speculator: Any, options: Options, ranks: RankGroup) -> None:
@@ -189,24 +185,6 @@ class AscendPlatform(DefaultPlatform):
         notify_kv_cache_written()
         with attention_transfer_window():
             yield
-
-    def can_rewind(self, layer: Any, block_size: int) -> bool:
-        impl = getattr(layer, "impl", None)
-        return (
-            type(impl).__name__ in _REWOUND_ATTENTION
-            and not any(getattr(impl, flag, False) for flag in _OTHER_LAYOUTS)
-            and {part.shape[1] for part in self.caches_read_ahead(layer)} == {block_size}
-        )
-
-    def caches_read_ahead(self, layer: Any) -> Sequence[Tensor]:
-        """Stock's lengths here still count the rejected positions, so each step reads past its own."""
-        return [] if isinstance(layer.kv_cache, Tensor) else list(layer.kv_cache)
-
-    def overwritten_metadata(self, step: Step) -> Sequence[Tensor]:
-        """Latent attention keeps the rotary angles of whichever step runs in one pair of buffers."""
-        decodes = {id(x): x for x in (getattr(each, "decode", None) for each in step.attn_metadata.values())}
-        angles = (getattr(decode, name, None) for decode in decodes.values() for name in ("cos", "sin"))
-        return [each for each in angles if each is not None]
 
     def torchair_obstacle(self, calls_layers_whole: bool = False) -> str | None:
         speculator, modules = self.speculator, list(self.speculator.model.modules())

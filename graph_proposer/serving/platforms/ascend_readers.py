@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 
 logger = init_logger("vllm.graph_proposer")
 
+_PLAIN_BACKENDS = "attention_v1", "fa_v1", "fa3_v1", "flash_attention_v3"  # their modules in vllm-ascend
 # Targets whose runner stops telling the host of rejections once a DSpark draft's attention takes the device's lengths.
 _ON_DEVICE_LENGTHS = "MiniMaxM3SparseForCausalLM", "MiniMaxM3SparseForConditionalGeneration", "GlmMoeDsaForCausalLM"
 
@@ -30,6 +31,13 @@ _ON_DEVICE_LENGTHS = "MiniMaxM3SparseForCausalLM", "MiniMaxM3SparseForConditiona
 def runs_on_fa3(attention: Any) -> bool:
     """By name, since importing that backend needs the optional FA3 package."""
     return type(getattr(attention, "impl", None)).__module__ == "vllm_ascend.attention.flash_attention_v3"
+
+
+def _keeps_a_plain_cache(attention: Any) -> bool:
+    """Whether keys and values are each [blocks, block_size, kv_heads, dim]. Another order may have the same shape."""
+    if attention.attn_backend.__module__.removeprefix("vllm_ascend.attention.") not in _PLAIN_BACKENDS:
+        return False
+    return not (attention.impl.use_hnd_kv_cache if runs_on_fa3(attention) else attention.impl.use_bnsd_kv_cache)
 
 
 def _spare_the_target_a_wait(speculator: Any) -> None:
@@ -53,7 +61,7 @@ class Readers:
     def of(self, attention: Any, *, is_compiled: bool) -> list[Reader]:
         """Best first. Gathering costs the block table's full width, far more than stock does, so it needs a window."""
         cache = attention.kv_cache
-        if isinstance(cache, Tensor) or len(cache) != 2 or getattr(attention.impl, "use_bnsd_kv_cache", False):
+        if not _keeps_a_plain_cache(attention) or isinstance(cache, Tensor) or len(cache) != 2:
             return []
         keys, values = cache
         if keys.shape[2:] != (attention.num_kv_heads, attention.head_size) or not (pages := as_pages(keys, values)):

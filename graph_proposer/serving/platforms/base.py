@@ -19,7 +19,6 @@ if TYPE_CHECKING:
     from graph_proposer.selfcheck.ladder import StepDown
     from graph_proposer.serving.frontend.options import Options
     from graph_proposer.serving.models.family import LoadedDraft
-    from graph_proposer.serving.step import Step
 
 
 class Platform(Protocol):
@@ -32,7 +31,6 @@ class Platform(Protocol):
     stock_has_graphs: bool  # real ones, which are faster than our round is without any
     stock_stands_by: bool  # it captures them beside ours, since vLLM cannot once it serves
     needs_its_kernels: bool  # on any but the first of `kernels`, the round is slower than stock
-    compared_speculators: Sequence[str]  # those of vLLM's whose graphs the watch is tested on
 
     def __init__(self, speculator: Any, options: Options, ranks: RankGroup) -> None: ...
 
@@ -94,14 +92,3 @@ class Platform(Protocol):
 
     def connector_hooks(self, attentions: Sequence[Any], attn_metadata: dict[str, Any]) -> AbstractContextManager[None]:
         """The calls to a KV connector that the platform's attention layer makes around its work."""
-
-    # Running one of stock's rounds again, for watch/rewind.py.
-
-    def can_rewind(self, layer: Any, block_size: int) -> bool:
-        """Whether this attention layer keeps no state but what the two methods below name."""
-
-    def caches_read_ahead(self, layer: Any) -> Sequence[Tensor]:
-        """Each [blocks, block_size, ...]: those in which stock reads slots that the same round writes later."""
-
-    def overwritten_metadata(self, step: Step) -> Sequence[Tensor]:
-        """What stock's first step reads of the target's attention metadata, and its later steps write over."""

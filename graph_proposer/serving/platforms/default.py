@@ -10,7 +10,6 @@ import psutil
 from numpy.typing import NDArray
 from torch import Tensor
 from vllm.distributed.kv_transfer import get_kv_transfer_group, has_kv_transfer_group, is_v1_kv_transfer_group
-from vllm.model_executor.layers.attention import Attention
 from vllm.model_executor.layers.linear import UnquantizedLinearMethod
 from vllm.model_executor.layers.vocab_parallel_embedding import UnquantizedEmbeddingMethod
 from vllm.platforms import current_platform
@@ -28,19 +27,13 @@ from graph_proposer.serving.buckets import setting_without_graphs
 from graph_proposer.serving.frontend.options import Options
 from graph_proposer.serving.models.family import LoadedDraft
 from graph_proposer.serving.platforms.base import Platform
-from graph_proposer.serving.step import Step
+from graph_proposer.serving.platforms.cache_layouts import keeps_a_plain_cache
 
 PORTABLE_KERNELS: dict[str, Callable[[], Operators]] = {"plain torch": Operators}
 
 
 class DefaultPlatform(Platform):
     maps_cache_before_capture, needs_its_kernels = True, False
-    compared_speculators: Sequence[str] = (
-        "EagleSpeculator",
-        "MTPSpeculator",
-        "MultiModuleMTPSpeculator",
-        "StandaloneARSpeculator",
-    )
 
     def __init__(self, speculator: Any, options: Options, ranks: RankGroup) -> None:
         self.speculator, self.options, self.ranks = speculator, options, ranks
@@ -77,7 +70,7 @@ class DefaultPlatform(Platform):
     def readers(self, attention: Any) -> Sequence[Reader]:
         # vLLM's logical order is [blocks, kv_heads, block_size, key | value], whatever strides the backend chose.
         cache, expected = attention.kv_cache, (attention.num_kv_heads, 2 * attention.head_size)
-        if not isinstance(cache, Tensor) or cache.dim() != 4 or cache.shape[1::2] != expected:
+        if not keeps_a_plain_cache(attention) or cache.dim() != 4 or cache.shape[1::2] != expected:
             return []
         return with_portable(reader_for(self._kernels_of, *cache.transpose(1, 2).chunk(2, -1)))
 
@@ -130,16 +123,6 @@ class DefaultPlatform(Platform):
 
     def saving_layer(self) -> AbstractContextManager[object]:
         return nullcontext()
-
-    def can_rewind(self, layer: Any, block_size: int) -> bool:
-        """Sparse attention, for one, also has an indexer's cache and buffers."""
-        return isinstance(layer, Attention)
-
-    def caches_read_ahead(self, layer: Any) -> Sequence[Tensor]:
-        return []
-
-    def overwritten_metadata(self, step: Step) -> Sequence[Tensor]:
-        return []
 
     @property
     def _kernels_of(self) -> str:

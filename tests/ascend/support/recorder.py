@@ -9,6 +9,7 @@ from unittest import mock
 
 import torch
 import torch_npu
+from graph_proposer.serving.watch.rewind import rewind_obstacle
 from vllm.config import KVTransferConfig
 from vllm_ascend.ascend_forward_context import MoECommType
 from vllm_ascend.attention.attention_v1 import AscendAttentionMetadataBuilder
@@ -18,7 +19,6 @@ from vllm_ascend.ops.vocab_parallel_embedding import VocabParallelMode
 from graph_proposer.capture.host_sync import forbid_host_sync
 from graph_proposer.serving.models import recognize
 from graph_proposer.serving.platforms import ascend
-from graph_proposer.serving.watch.rewind import rewind_obstacle
 from tests.ascend.support import connector, launches
 from tests.support.inside import attentions_of, dispatcher_of, hand_over_of, head_of, set_up_again, state_of
 from tests.support.whole_text import WholeText

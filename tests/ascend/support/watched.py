@@ -1,8 +1,6 @@
-"""A worker extension for an engine whose drafts are stock's. It freezes the lengths in a graph part of the way."""
+"""A worker extension for an engine whose drafts are stock's."""
 
 import pickle
-from dataclasses import replace
-from functools import partial
 
 from tests.ascend.support import latent_kernels, stand_in
 from tests.ascend.support.no_device import HAS_NPU
@@ -12,15 +10,7 @@ if not HAS_NPU:
     # Stock reads host tensors while it captures, and here those look like the device's.
     type(stand_in.state).refuses_host_reads = property(lambda _: False, lambda *_: None)
 
-SOUND_ROUNDS = 10
-
-
-def _with_frozen_lengths(resolve_tasks, source):
-    def frozen(name, value):
-        return [min(length, 1) for length in value] if name in ("actual_seq_lengths_kv", "actual_seq_kvlen") else value
-
-    tasks = resolve_tasks(source)
-    return tuple(replace(task, kwargs={name: frozen(name, x) for name, x in task.kwargs.items()}) for task in tasks)
+ROUNDS = 10
 
 
 class Watched:
@@ -32,13 +22,11 @@ class Watched:
         def recording(*args, **kwargs):
             drafts = propose(*args, **kwargs)
             self.report["drafts"].append(drafts.tolist())
-            if len(self.report["drafts"]) == SOUND_ROUNDS:
+            if len(self.report["drafts"]) == ROUNDS:
                 caches = [part for name in sorted(speculator.draft_attn_layer_names) for part in layers[name].kv_cache]
                 self.report["cache"] = [part[1:].cpu().clone() for part in caches]
                 if is_ours:
-                    self.report["counts while sound"] = dict(speculator.counts.values)
-                    for graph in speculator.decode_cudagraph_manager.graphs.values():
-                        graph.resolve_tasks = partial(_with_frozen_lengths, graph.resolve_tasks)
+                    self.report["counts so far"] = dict(speculator.counts.values)
             return drafts
 
         speculator.propose = recording

@@ -9,7 +9,7 @@ from tests.engine import deepseek, families
 from tests.engine.live import text
 from tests.engine.margins import with_config
 
-SOUND_ROUNDS = 10  # as in support/watched.py, which only an engine's process may import
+ROUNDS = 10  # as in support/watched.py, which only an engine's process may import
 
 
 def ordinary():
@@ -35,27 +35,20 @@ def engine(tmp_path_factory):
             "worker_extension_cls": "tests.ascend.support.watched.Watched",
         }
         job["requests"] = [
-            (text(20), 80 if name == "DeepSeek" else 24),
+            (text(20), 24),
             (text(7, 1), 12),
             (text(3, 2), 5),
         ]  # graphs pad three
         jobs[f"{name}, plain"] = job | {"speculative_config": speculative}
-        watched = {"method": f"graph_{pair.method}", "speculator_options": {"audit": 1}}
+        watched = {"method": f"graph_{pair.method}"}
         jobs[name] = job | {"speculative_config": speculative | watched}
     return run_engines(jobs, folder)
 
 
 @pytest.mark.parametrize("name", PAIRS)
-def test_auditing_every_round_changes_no_draft_and_no_cache(engine, name):
+def test_stocks_rounds_are_counted_and_change_no_draft_and_no_cache(engine, name):
     (ours,), (plain,) = engine(name)["ranks"], engine(f"{name}, plain")["ranks"]
-    counts = ours["counts while sound"]
-    assert counts["audits", "passed"] >= counts["stock_rounds", "full"] == SOUND_ROUNDS - 1
-    assert ours["drafts"][:SOUND_ROUNDS] == plain["drafts"][:SOUND_ROUNDS]
+    counts = ours["counts so far"]
+    assert counts["stock_rounds", "full"] == ROUNDS - 1
+    assert ours["drafts"][:ROUNDS] == plain["drafts"][:ROUNDS]
     assert all(map(torch.equal, ours["cache"], plain["cache"]))
-
-
-@pytest.mark.parametrize("name", PAIRS)
-def test_a_frozen_length_retires_the_graph(engine, name):
-    run, plain = engine(name), engine(f"{name}, plain")
-    assert run["ranks"][0]["counts"]["audits", "mismatch"] == 1 and run["texts"] == plain["texts"]
-    assert "retired stock's graph of the later steps" in run["log"] and "of the first step" not in run["log"]

@@ -1,0 +1,64 @@
+"""Who drafts a step: one of our graphs, vLLM's stock speculator, or our round with no graph.
+
+The choice depends only on numbers that every rank knows, so ranks that draft together always choose alike.
+"""
+
+from collections.abc import Sequence
+from enum import Enum
+from typing import NamedTuple
+
+from graph_proposer.capture.buckets import select_bucket
+
+# Up to about this many rows, an accelerator spends a pass reading the weights, so padded rows cost nothing.
+MEMORY_BOUND_ROWS = 128
+# Above that, arithmetic sets the time, and a batch is padded by at most this factor if stock would pad it less.
+MAX_PADDING = 1.3
+
+
+class Drafter(Enum):
+    OUR_GRAPH = "our graph"
+    STOCK = "stock"
+    OUR_EAGER_ROUND = "our eager round"
+
+
+class Demand(NamedTuple):
+    """What one step asks of the draft."""
+
+    num_reqs: int
+    num_drafts: int  # for each request. With none, the step only brings the draft's cache up to date
+    needs_stock: bool = False  # the step holds something that our round cannot take, such as an image
+
+
+def route(demand: Demand, our_buckets: Sequence[int], stock_buckets: Sequence[int]) -> Drafter:
+    """Both lists are sorted, and hold the batch sizes that have a graph."""
+    if demand.needs_stock:
+        return Drafter.STOCK
+    if demand.num_drafts == 0:
+        return Drafter.OUR_EAGER_ROUND
+    ours = select_bucket(our_buckets, demand.num_reqs)
+    stocks = select_bucket(stock_buckets, demand.num_reqs)
+    if ours is None:
+        return Drafter.OUR_EAGER_ROUND if stocks is None else Drafter.STOCK
+    padding_costs = ours * (demand.num_drafts + 1) > MEMORY_BOUND_ROWS and ours > MAX_PADDING * demand.num_reqs
+    if padding_costs and stocks is not None and stocks < ours:
+        return Drafter.STOCK
+    return Drafter.OUR_GRAPH
+
+
+def batches_left_to_stock(
+    schedule: Sequence[int], our_buckets: Sequence[int], stock_buckets: Sequence[int]
+) -> list[int]:
+    """Returns the batch sizes that `route` gives to stock. `schedule[n]` is how many drafts n requests want."""
+    return [
+        num_reqs
+        for num_reqs in range(1, len(schedule))
+        if route(Demand(num_reqs, schedule[num_reqs]), our_buckets, stock_buckets) is Drafter.STOCK
+    ]
+
+
+def with_gaps_filled(schedule: Sequence[int], our_buckets: Sequence[int], stock_buckets: Sequence[int]) -> list[int]:
+    """Returns our buckets, and as many of stock's as it takes to leave no batch to stock."""
+    buckets = list(our_buckets)
+    while left := batches_left_to_stock(schedule, buckets, stock_buckets):
+        buckets = sorted([*buckets, min(size for size in stock_buckets if size >= left[-1])])
+    return buckets

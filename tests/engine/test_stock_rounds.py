@@ -1,0 +1,106 @@
+"""Under a hand-over, stock's rounds are counted, at no cost on the device."""
+
+import weakref
+from contextlib import contextmanager
+from copy import copy
+from dataclasses import replace
+from types import SimpleNamespace
+
+import pytest
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from tests.engine.deepseek import deepseek_v3, plain_attention
+from tests.engine.harness import run_workload
+from tests.engine.live import greedy, live, metric, text
+
+pytestmark = pytest.mark.slow
+
+FIRST_STEP = "prefill_cudagraph_manager"
+
+
+def alone(server):
+    return server.serve([(text(20), greedy(60))])
+
+
+@contextmanager
+def counting(name):
+    """Yields a function for how much that counter has grown."""
+    before = metric(name)
+    yield lambda: {label: count for (label,), count in (metric(name) - before).items()}
+
+
+@pytest.fixture(scope="module")
+def deepseek(tmp_path_factory):
+    """Its folder, and what plain mtp drafts."""
+    target, _ = deepseek_v3().save(tmp_path_factory.mktemp("deepseek"))
+    with plain_attention(), live(target, None, "mtp") as server:
+        plain = SimpleNamespace(target=target, workload=run_workload(server.llm))
+    assert len(set(plain.workload.accepted_counts())) >= 3, "too few kinds of rejection to be a test"
+    return plain
+
+
+class TestDeepSeek:
+    @pytest.fixture(scope="class")
+    @staticmethod
+    def server(deepseek):
+        with plain_attention(), live(deepseek.target, None, "graph_mtp") as server:
+            yield server
+
+    def test_it_drafts_as_plain_mtp_and_each_round_is_counted(self, server, deepseek):
+        assert run_workload(server.llm).drafts() == deepseek.workload.drafts()
+        assert server.state() == ("stock", "this draft architecture", "not_run", [])
+        with counting("stock_rounds_total") as rounds:
+            run = alone(server)
+        assert rounds() == {"eager": 1, "full": len(run.report["proposals"]) - 1}
+
+    def test_the_log_counts_the_rounds(self, server, log, monkeypatch):
+        monkeypatch.setattr("graph_proposer.serving.metrics.envs.VLLM_LOG_STATS_INTERVAL", 0)
+        server.serve([(text(20), greedy(20))])
+        assert "graph-proposer on stock: stock's rounds {'full': 1}" in log.text
+
+    def test_every_round_runs_stocks_operators_and_no_others(self, server, monkeypatch):
+        class Operators(TorchDispatchMode):
+            def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+                seen.append(operator)
+                return operator(*args, **kwargs or {})
+
+        def operators_of(propose):
+            def noted(step):
+                if step.input_batch.has_prefill:
+                    return propose(step)
+                with Operators():
+                    return propose(step)
+
+            seen.clear()
+            monkeypatch.setattr(drafter, "propose", noted)
+            server.serve([(text(20), greedy(5))])
+            return list(seen)
+
+        drafter, seen = server.speculator.start_up.stock_drafter, []
+        server.speculator.model.process_weights_after_loading()  # as vLLM ends every update
+        assert operators_of(drafter.propose) == operators_of(drafter.stock.run) != []
+
+    def test_a_piecewise_round_is_counted(self, server, monkeypatch):
+        from vllm.config import CUDAGraphMode
+
+        manager = getattr(server.speculator, FIRST_STEP)
+        dispatch = type(manager).dispatch
+
+        def piecewise(self, *args, **kwargs):
+            shape = dispatch(self, *args, **kwargs)
+            return replace(shape, cg_mode=CUDAGraphMode.PIECEWISE) if self is manager else shape
+
+        monkeypatch.setattr(type(manager), "dispatch", piecewise)
+        with counting("stock_rounds_total") as rounds:
+            server.serve([(text(20), greedy(5))])
+        assert set(rounds()) == {"piecewise"}
+
+    def test_a_manager_that_vllm_drops_is_freed(self, server):
+        """As after the memory profile, whose graphs must not outlive it."""
+        from graph_proposer.serving.stock_graphs import StockGraphs
+
+        speculator = SimpleNamespace(manager=copy(getattr(server.speculator, FIRST_STEP)))
+        graphs, manager = StockGraphs(speculator), weakref.ref(speculator.manager)
+        graphs.note_capture()
+        speculator.manager = None
+        assert graphs.buckets and manager() is None
