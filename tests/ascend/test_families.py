@@ -75,12 +75,6 @@ def test_a_round_is_one_replay_with_a_task_for_each_layer_and_step(engine, name)
     }
 
 
-def test_under_a_hand_over_a_stand_alone_drafts_graphs_would_only_be_counted(engine):
-    """No test shows that vllm-ascend's speculator for it can run a round twice."""
-    obstacles = [engine(name)["ranks"][0]["rewind_obstacle"] for name in ("EAGLE", "draft model")]
-    assert obstacles == [None, "this kind of draft"]
-
-
 def test_a_hybrid_targets_blocks_are_larger_than_the_caches(engine):
     (report,) = engine("Qwen3.5")["ranks"]
     assert report["cache"][0][1] == 128 and report["block_sizes"][-1] == 256

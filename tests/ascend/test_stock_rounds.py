@@ -35,7 +35,7 @@ def engine(tmp_path_factory):
             "worker_extension_cls": "tests.ascend.support.watched.Watched",
         }
         job["requests"] = [
-            (text(20), 24),
+            (text(20), 50 if name == "DeepSeek" else 24),
             (text(7, 1), 12),
             (text(3, 2), 5),
         ]  # graphs pad three

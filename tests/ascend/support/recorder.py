@@ -9,7 +9,6 @@ from unittest import mock
 
 import torch
 import torch_npu
-from graph_proposer.serving.watch.rewind import rewind_obstacle
 from vllm.config import KVTransferConfig
 from vllm_ascend.ascend_forward_context import MoECommType
 from vllm_ascend.attention.attention_v1 import AscendAttentionMetadataBuilder
@@ -212,7 +211,6 @@ class Recorder:
                 "refusals": _refusals(speculator) if report["draft_class"].startswith("AscendEagle3") else None,
                 "backend": getattr(state, "backend", "eager"),
                 "torchair_obstacle": speculator.platform.torchair_obstacle(),
-                "rewind_obstacle": rewind_obstacle(speculator.platform),
                 "operators": type(head_of(speculator).operators).__name__,
                 "reader": type(reader).__name__,
                 "peak_bytes": speculator.platform.peak_bytes(state.heads.draft),
