@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import httpx
 from prometheus_client.parser import text_string_to_metric_families
@@ -26,19 +26,27 @@ LABELS = "position", "bucket", "backend", "reason", "result"
 
 
 @contextmanager
-def serving(command: Sequence[Any], **process: Any) -> Iterator[httpx.Client]:
-    """Runs a `vllm serve` command on a free port. Its log is shown only if something fails."""
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    with tempfile.TemporaryFile() as log, httpx.Client(base_url=f"http://127.0.0.1:{port}", trust_env=False) as client:
-        server = subprocess.Popen([*command, "--port", str(port)], stdout=log, stderr=log, **process)
+def log_shown_on_failure() -> Iterator[IO[bytes]]:
+    """A file for vLLM's progress bars and warnings, which matter only if something fails."""
+    with tempfile.TemporaryFile() as log:
         try:
-            wait_until_healthy(server, client)
-            yield client
+            yield log
         except Exception:
             log.seek(0)
             sys.stderr.write(log.read().decode(errors="replace"))
             raise
+
+
+@contextmanager
+def serving(command: Sequence[Any], **process: Any) -> Iterator[httpx.Client]:
+    """Runs a `vllm serve` command on a free port. Its log is shown only if something fails."""
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    with log_shown_on_failure() as log, httpx.Client(base_url=f"http://127.0.0.1:{port}", trust_env=False) as client:
+        server = subprocess.Popen([*command, "--port", str(port)], stdout=log, stderr=log, **process)
+        try:
+            wait_until_healthy(server, client)
+            yield client
         finally:
             server.terminate()
             server.wait()
@@ -96,7 +104,8 @@ def race(*arguments: str) -> None:
     )
     settings = "--options", '{"lookup": true}', "-k", "5", "--edits", "--every", "6", "--max-tokens", "96"
     script = Path(__file__).with_name("throughput.py")
-    subprocess.run([sys.executable, script, "eagle3", "ngram", *settings, *arguments], check=True)
+    with log_shown_on_failure() as log:
+        subprocess.run([sys.executable, script, "eagle3", "ngram", *settings, *arguments], stderr=log, check=True)
 
 
 if __name__ == "__main__":

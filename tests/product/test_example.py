@@ -73,11 +73,25 @@ def test_the_demo(server, monkeypatch, capsys):
 def test_the_demos_race_of_lookup(capfd):
     """On the first prompt of each kind. No test asserts a time."""
     DEMO["race"]("--every", "24", "--max-tokens", "32", "--options", '{"lookup": true, "backend": "eager"}')
-    output = capfd.readouterr().out
+    output, errors = capfd.readouterr()
+    assert errors == "" and len(output.strip().splitlines()) == 13  # the announcement, the table and the verdict
     lengths = {(kind, name): float(x) for kind, name, x in re.findall(r"(chat|edits) +(\w+) +([\d.]+)", output)}
     assert len(lengths) == 6 and "the same text for 2 of 2 prompts" in output
     assert lengths["edits", "graph_eagle3"] >= 2 * lengths["edits", "eagle3"]
     assert lengths["chat", "graph_eagle3"] >= 0.98 * lengths["chat", "eagle3"]
+
+
+def test_a_race_that_fails_shows_its_log(capfd):
+    with pytest.raises(subprocess.CalledProcessError):
+        DEMO["race"]("--every", "often")
+    assert "invalid int value: 'often'" in capfd.readouterr().err
+
+
+def test_a_server_that_fails_shows_its_log(capfd):
+    failing = [sys.executable, "-c", "raise SystemExit('no such model')"]
+    with pytest.raises(RuntimeError, match="did not start"), DEMO["serving"](failing):
+        pass
+    assert "no such model" in capfd.readouterr().err
 
 
 def acceptance_length(*arguments):
