@@ -58,7 +58,7 @@ def fuse(function: Function[BuffersT], buffers: BuffersT, host_lengths: HostLeng
 
 
 @cache
-def _capture_stream(device: int) -> torch.cuda.Stream:
+def capture_stream(device: int) -> torch.cuda.Stream:
     """One for the process. Each stream costs a cuBLAS workspace, and after 32 torch hands out the same ones again."""
     return torch.cuda.Stream(device)
 
@@ -89,7 +89,7 @@ class CudaBackend(Backend):
 
     def capture(self, function: Function[BuffersT], buffers: BuffersT, host_lengths: HostLengths) -> Replay:
         run, device = fuse(function, buffers, host_lengths), torch.cuda.current_device()
-        stream, siblings = _capture_stream(device), _SIBLINGS.setdefault(device, _Siblings())
+        stream, siblings = capture_stream(device), _SIBLINGS.setdefault(device, _Siblings())
         stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(stream):
             run()  # makes the stream's workspaces

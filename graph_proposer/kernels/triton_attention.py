@@ -10,7 +10,8 @@ MAX_SPLITS = 16
 MAX_ELEMENTS = 2**31  # of the queries and of the block table, whose offsets are int32
 
 
-@triton.jit  # type: ignore[untyped-decorator]
+# An eager round cuts the table where its longest context ends, so any width may come during a request.
+@triton.jit(do_not_specialize=["table_stride"])  # type: ignore[untyped-decorator]
 def _attend_to_split(  # type: ignore[no-untyped-def]
     query, keys, values, table, lengths, out, lse, table_stride, block_stride, position_stride, head_stride, scale,
     QUERIES: tl.constexpr, DIM: tl.constexpr, BLOCK_SIZE: tl.constexpr,

@@ -40,7 +40,9 @@ def scan(  # type: ignore[no-untyped-def]
     tl.store(best + row * MAX_SPLITS + split, tl.max(scores, 0))
 
 
-@triton.jit(do_not_specialize=["splits", "steps", "row_stride", "step_stride"])  # type: ignore[untyped-decorator]
+@triton.jit(  # type: ignore[untyped-decorator]
+    do_not_specialize=["splits", "steps", "row_stride", "step_stride", "logits_row_stride", "logits_step_stride"]
+)
 def replace(  # type: ignore[no-untyped-def]
     tokens, lengths, slots, num_sampled, temperature, best, drafts, replaced_at, logits, logit_rows,
     width, splits, steps, row_stride, step_stride, shortest, vocab_size, logits_row_stride, logits_step_stride,
@@ -73,8 +75,11 @@ def replace(  # type: ignore[no-untyped-def]
             if samples & (logit_row >= 0):
                 stored = logits + logit_row * logits_row_stride + step * logits_step_stride
                 for start in range(0, vocab_size, BLOCK):
-                    ids = start + tl.arange(0, BLOCK)
-                    tl.store(stored + ids, tl.where(ids == token, 0.0, float("-inf")), ids < vocab_size)
+                    offsets = tl.arange(0, BLOCK)
+                    # Ascend selects by integers one element at a time. As floats, offsets in a block are exact.
+                    is_token = offsets.to(tl.float32) == (token - start).to(tl.float32)
+                    ids = start + offsets
+                    tl.store(stored + ids, tl.where(is_token, 0.0, float("-inf")), ids < vocab_size)
 
 
 def look_up(search: "Search", rows: "Rows") -> None:

@@ -80,6 +80,7 @@ def test_lookups_kernels_are_lowered(launches):
     plain = Search(empty(8, 131_072), empty(8), None, 2, 151_936, True, None, None)
     logits, barred = empty(8, 3, 151_936, dtype=torch.bfloat16), empty(8, 131_072, dtype=torch.int8)
     slots, drafts = empty(8, dtype=torch.int64), empty(8, 3, dtype=torch.int64)
-    for search in (plain, plain._replace(barred=barred, greedy_only=False, logits=logits, logit_rows=empty(8))):
+    sampling = plain._replace(barred=barred, greedy_only=False, logits=logits, logit_rows=empty(8))
+    for search in (plain, sampling, sampling._replace(logits=logits.float())):
         triton_lookup.look_up(search, Rows(slots, empty(8), empty(8, dtype=torch.float32), 131_072, drafts, empty(8)))
     assert refusals(launches) == {("scan", None), ("replace", None)}

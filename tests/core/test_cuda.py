@@ -1,24 +1,31 @@
 """The cuda backend and its reader. Without a GPU, Triton's interpreter runs the kernel and a stand-in the graph."""
 
 import gc
-from contextlib import contextmanager
-from functools import cache
+from contextlib import contextmanager, nullcontext
+from functools import cache, partial
+from itertools import product
+from types import SimpleNamespace
 from weakref import WeakSet, WeakValueDictionary, finalize, ref
 
 import pytest
 import torch
 
 from graph_proposer.attention.cuda import TritonReader
+from graph_proposer.attention.reader import Context
 from graph_proposer.capture import cuda
 from graph_proposer.capture.host_sync import forbid_host_sync
 from graph_proposer.capture.replay import Recorder
 from graph_proposer.capture.trace import trace
+from graph_proposer.kernels import triton_lookup
+from graph_proposer.kernels.lookup import Rows, Search
+from graph_proposer.selfcheck.lookup import check_lookup
 from tests.core.test_capture import Inputs
 from tests.support import matrix
 from tests.support.heads import random_head
 from tests.support.readers import READER_CASES, assert_reads_as_gathering_does
 from tests.support.rig import Rig
 from tests.support.simulation import Simulation
+from tests.support.specializations import specialization
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 needs_gpu = pytest.mark.skipif(DEVICE == "cpu", reason="needs an NVIDIA GPU")
@@ -32,6 +39,42 @@ needs_gpu = pytest.mark.skipif(DEVICE == "cpu", reason="needs an NVIDIA GPU")
 @pytest.mark.parametrize("case", READER_CASES, ids=str)
 def test_the_triton_reader(case, dtype, atol):
     assert_reads_as_gathering_does(TritonReader, dtype, device=DEVICE, atol=atol, **case)
+
+
+@pytest.fixture
+def compiled(monkeypatch):
+    """What Triton would compile for the launches so far. None of them runs."""
+    if DEVICE == "cuda":
+        pytest.skip("it takes the place of Triton's interpreter")
+    compiled = set()
+
+    def note(kernel, *args, grid, warmup, **constants):
+        compiled.add(specialization(kernel, args, constants))
+
+    monkeypatch.setattr("triton.runtime.interpreter.InterpretedFunction.run", note)
+    return compiled
+
+
+def test_the_attention_kernel_is_compiled_once_for_tables_of_any_width(compiled):
+    """An eager round cuts the table where the longest context ends."""
+    reader, table = TritonReader(*torch.zeros(2, 1, 16, 2, 64)), torch.zeros(3, 40, dtype=torch.int32)
+    for num_reqs, width in product([1, 3], [1, 2, 16, 40]):
+        context = Context(table[:num_reqs, :width], table.new_ones(num_reqs), [1] * num_reqs)
+        reader.open(context)(torch.zeros(num_reqs, 1, 4, 64))
+    assert len(compiled) == 1
+
+
+@pytest.mark.parametrize("k", [1, 2, 16])
+def test_the_self_check_compiles_lookups_kernels_for_any_k(compiled, k):
+    ints = partial(torch.ones, dtype=torch.int32)
+    vocab_size = 1000  # 16 divides the size of two steps, and not of three
+    search = Search(ints(5, 64), ints(5), None, 2, vocab_size, False, torch.zeros(5, k, vocab_size), None)
+    with pytest.raises(ValueError, match="differ"):  # since the kernels do not run
+        check_lookup(triton_lookup.look_up, search)
+    at_start_up = set(compiled)
+    drafts = torch.zeros(2, k, dtype=torch.int64)
+    triton_lookup.look_up(search, Rows(torch.tensor([4, 0]), ints(2), torch.ones(5), 9, drafts, ints(2)))
+    assert len(at_start_up) == 2 and compiled == at_start_up
 
 
 @cache
@@ -97,7 +140,7 @@ def stand_in(monkeypatch):
     monkeypatch.setattr(torch.cuda, "CUDAGraph", RecordedGraph)
     monkeypatch.setattr(torch.cuda, "graph_pool_handle", object)
     monkeypatch.setattr(cuda, "fuse", unfused)
-    monkeypatch.setattr(cuda, "_capture_stream", cache(cuda._capture_stream.__wrapped__))
+    monkeypatch.setattr(cuda, "capture_stream", cache(cuda.capture_stream.__wrapped__))
     monkeypatch.setattr(cuda, "_SIBLINGS", WeakValueDictionary())
     return stand_in
 
@@ -132,6 +175,23 @@ def test_backends_share_a_stream_and_the_last_replay_frees_every_graph(stand_in)
     assert doubling(backend)([])[0].item() == 2
     first, second, after_all_were_freed = stand_in.pools
     assert len(stand_in.streams) == 1 and first is second and first is not after_all_were_freed
+
+
+@pytest.mark.slow
+def test_vllm_captures_every_bucket_on_the_backends_stream(request, monkeypatch):
+    from vllm.distributed import parallel_state
+
+    from graph_proposer.serving.platforms.cuda import CudaPlatform
+
+    stand_in = request.getfixturevalue("stand_in")  # only now, since vLLM's import needs the real torch.cuda
+    for name in ("_TP", "_PP", "_DP"):
+        monkeypatch.setattr(parallel_state, name, SimpleNamespace(graph_capture=nullcontext))
+    platform = CudaPlatform.__new__(CudaPlatform)
+    platform.speculator = SimpleNamespace(device=torch.device("cuda", 0))
+    for _ in range(3):
+        with platform.capturing("cuda"):
+            doubling(cuda.CudaBackend())
+    assert len(stand_in.streams) == 1
 
 
 def test_a_server_can_route_the_graphs_to_a_pool_that_sleeps(stand_in):

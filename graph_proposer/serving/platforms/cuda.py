@@ -2,11 +2,12 @@
 
 from contextlib import AbstractContextManager, nullcontext
 
+import torch
 from vllm.compilation.cudagraph_pool import capture_pool
 from vllm.distributed.parallel_state import graph_capture
 
 from graph_proposer.capture.backend import Backend
-from graph_proposer.capture.cuda import CudaBackend
+from graph_proposer.capture.cuda import CudaBackend, capture_stream
 from graph_proposer.serving.platforms.default import DefaultPlatform
 
 
@@ -15,7 +16,12 @@ class CudaPlatform(DefaultPlatform):
 
     def capturing(self, backend: str) -> AbstractContextManager[object]:
         """vLLM's collectives must know that they are being captured, and can replay only once that is over."""
-        return graph_capture(self.speculator.device) if backend == "cuda" else nullcontext()
+        if backend != "cuda":
+            return nullcontext()
+        # Given no stream, vLLM would make one for each bucket.
+        stream = capture_stream(torch.cuda.current_device())
+        context: AbstractContextManager[object] = graph_capture(self.speculator.device, stream)
+        return context
 
     def create_backend(self, name: str) -> Backend:
         """vLLM's router puts the graphs' pool in memory that a sleep releases, as it does for its own."""

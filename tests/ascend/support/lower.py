@@ -55,14 +55,21 @@ def to_linalg(source):
     return stages["ttadapter"](stages["ttir"](module, metadata), metadata)
 
 
+def slow_code(lowered):
+    """triton-ascend 3.6, which vllm-ascend uses, makes this select one element at a time."""
+    if re.search(r"@vcmp\w*_int", lowered) and re.search(r"@vsel\w*_float", lowered):
+        return "it selects floats by a comparison of integers"
+    return None
+
+
 def refusal(source):
     command = [files("ascendnpuir") / "bin/bishengir-compile", "kernel.mlir", f"--target={CHIP}", "--save-temps=temps"]
     command += [*(f"--enable-{feature}=true" for feature in FEATURES), "-o", "kernel"]
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "kernel.mlir").write_text(to_linalg(source))
         log = subprocess.run(command, cwd=folder, capture_output=True, text=True).stderr  # it fails for want of CANN
-        if any(Path(folder).rglob("module.hivm.opt.mlir")):
-            return None
+        if lowered := next(Path(folder).rglob("module.hivm.opt.mlir"), None):
+            return slow_code(lowered.read_text())
     return overflow[0] if (overflow := re.search("ub overflow, .* available", log)) else log
 
 
