@@ -9,7 +9,14 @@ import torch
 import torch_npu
 from torch import Tensor
 
-from graph_proposer.capture.acl_attention import ATTENTION, LENGTHS, SubstituteAttention, attention_lengths
+from graph_proposer.capture.acl_attention import (
+    ATTENTION,
+    LENGTHS,
+    SubstituteAttention,
+    attention_lengths,
+    empty_results,
+)
+from graph_proposer.capture.acl_workspace import Workspace
 from graph_proposer.capture.backend import Backend, BuffersT, Function, HostLengths, OutOfResources, Outputs, Replay
 
 # No capture starts with less than this free: the sampler and the collectives allocate after us.
@@ -55,26 +62,30 @@ class AclBackend(Backend):
     """`update_stream` is the one that the process already updates graphs on, if any: streams are scarce.
 
     `on_any_rank` tells whether a condition holds on any rank that captures together with this one.
+    `workspace` is one that a server has allocated early, so that its memory budget counts it.
     """
 
     def __init__(
         self,
         update_stream: Any = None,
         on_any_rank: Callable[[bool], bool] = bool,
+        workspace: Workspace | None = None,
     ) -> None:
         self._update_stream = torch_npu.npu.Stream() if update_stream is None else update_stream
         self._on_any_rank = on_any_rank
         self._graphs: WeakSet[Any] = WeakSet()
-        self._workspace: Tensor | None = None
+        self._workspace = workspace or Workspace()
 
     def capture(self, function: Function[BuffersT], buffers: BuffersT, host_lengths: HostLengths) -> Replay:
         torch_npu.npu.empty_cache()
         if self._on_any_rank(torch_npu.npu.mem_get_info()[0] < RESERVE_BYTES):
             raise OutOfResources(f"less than {RESERVE_BYTES >> 20} MiB of device memory is free")
-        function(buffers, host_lengths)  # operators and collectives set themselves up on first use
+        attention_calls = _warm_up(function, buffers, host_lengths)
 
         shortage = None
         try:
+            for tensors, options in attention_calls:
+                self._workspace.fit(tensors, options, host_lengths)
             graph = self._record(function, buffers, host_lengths)
         except RuntimeError as error:
             if (shortage := _shortage(error)) is None:
@@ -87,9 +98,8 @@ class AclBackend(Backend):
     def _record(self, function: Function[BuffersT], buffers: BuffersT, host_lengths: HostLengths) -> AclGraph:
         graph, tasks = torch_npu.npu.NPUGraph(), list[Task]()
         # Our graphs share a pool. It is not the target's, whose replays could overwrite our outputs. A pool ends with
-        # its last graph, so `sibling` holds one through the capture, and a new pool gets a new workspace.
-        if (sibling := next(iter(self._graphs), None)) is None:
-            self._workspace = None
+        # its last graph, so `sibling` holds one through the capture.
+        sibling = next(iter(self._graphs), None)
         pool = torch_npu.npu.graph_pool_handle() if sibling is None else sibling.pool()
         record_task = partial(self._record_task, tasks, attention_lengths(host_lengths))
         with (
@@ -110,17 +120,8 @@ class AclBackend(Backend):
                 "The acl backend captures attention only in the TND and BSND layouts, with its log-sum-exp."
             )
         # A group holds the one operator, so everything is allocated before it.
-        query = tensors[0]
-        # [tokens, heads, 1] in TND, and [rows, heads, query_len, 1] in BSND.
-        lse_shape = len(query), query.shape[-2], *query.shape[1:-2], 1
-        out, lse = torch.empty_like(query), query.new_empty(lse_shape, dtype=torch.float32)
-        workspace = torch_npu._npu_fused_infer_attention_score_get_max_workspace(
-            *tensors, **options, **{LENGTHS: lengths}
-        )
-        # Tasks run one at a time, so the largest workspace serves those of every graph.
-        if self._workspace is None or workspace.nbytes > self._workspace.nbytes:
-            self._workspace = workspace
-        launch = partial(ATTENTION.out, *tensors, **options, workspace=self._workspace, out=[out, lse])
+        out, lse = empty_results(tensors[0])
+        launch = partial(ATTENTION.out, *tensors, **options, workspace=self._workspace.tensor, out=[out, lse])
 
         stream, event = torch_npu.npu.current_stream(), torch_npu.npu.ExternalEvent()
         event.wait(stream)
@@ -132,6 +133,22 @@ class AclBackend(Backend):
             handle = torch_npu.npu.graph_task_group_end(stream)
         tasks.append(Task(launch, handle, event))
         return out, lse
+
+
+def _warm_up(
+    function: Function[BuffersT], buffers: BuffersT, host_lengths: HostLengths
+) -> list[tuple[tuple[Tensor, ...], dict[str, Any]]]:
+    """Returns the attention calls of one run. Operators and collectives set themselves up in it."""
+    calls = []
+
+    def note_and_run(tensors: tuple[Tensor, ...], options: dict[str, Any]) -> tuple[Tensor, Tensor]:
+        calls.append((tensors, options))
+        out, lse = ATTENTION(*tensors, **options, **{LENGTHS: attention_lengths(host_lengths)})
+        return out, lse
+
+    with SubstituteAttention(host_lengths, note_and_run):
+        function(buffers, host_lengths)
+    return calls
 
 
 def _shortage(error: BaseException | None) -> str | None:

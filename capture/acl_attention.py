@@ -22,6 +22,13 @@ def attention_lengths(host_lengths: HostLengths) -> list[int]:
     return [length or 1 for length in host_lengths]
 
 
+def empty_results(query: Tensor) -> tuple[Tensor, Tensor]:
+    """Room for a call's output and its log-sum-exp."""
+    # [tokens, heads, 1] in TND, and [rows, heads, query_len, 1] in BSND.
+    lse_shape = len(query), query.shape[-2], *query.shape[1:-2], 1
+    return torch.empty_like(query), query.new_empty(lse_shape, dtype=torch.float32)
+
+
 class SubstituteAttention(TorchFunctionMode):
     """Hands every attention call to `substitute`. No call can escape, so none can keep the lengths of capture."""
 

@@ -34,9 +34,10 @@ class Batch(NamedTuple):
 
     def shifted_tokens(self) -> Tensor:
         """[num_tokens]: for each surviving position, the token that follows it."""
-        tokens = self.token_ids.roll(-1).clamp(min=0).long()
-        tokens[self.query_ends - self.num_rejected - 1] = self.next_tokens
-        return tokens
+        # In int32, because Ascend leaves an int64 write of over 100 rows to its slow AI CPU.
+        tokens = self.token_ids.int().roll(-1).clamp(min=0)
+        tokens[self.query_ends - self.num_rejected - 1] = self.next_tokens.int()
+        return tokens.long()
 
     def last_tokens(self, width: int) -> "Batch":
         """Each request cut to its last `width` tokens, once the earlier ones are in the cache and count as context.

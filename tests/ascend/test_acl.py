@@ -12,7 +12,7 @@ from graph_proposer.capture.acl import AclBackend, AclGraph
 from graph_proposer.capture.backend import resolve_backend
 from graph_proposer.capture.host_sync import HostSyncError
 from graph_proposer.dummy_run import dummy_run
-from tests.ascend.support import stand_in
+from tests.ascend.support import kernels, stand_in
 from tests.ascend.support.rigs import ascend_rig, needs_stand_in, small_head
 from tests.ascend.support.stand_in import ProtocolError
 from tests.support import matrix
@@ -104,6 +104,15 @@ def test_buckets_share_one_pool_and_one_workspace():
     assert len({graph.graph.pool() for graph in graphs}) == 1 and graphs[0].graph.pool() is not None
     workspaces = [task.launch.keywords["workspace"].data_ptr() for graph in graphs for task in graph.tasks]
     assert len(workspaces) == 9 and len(set(workspaces)) == 1
+
+
+@needs_stand_in
+def test_the_workspace_has_the_bytes_needed_and_the_graphs_pool_holds_no_other():
+    (graph,) = (replay.__self__ for replay in draft()._graphs.values())
+    launch = graph.tasks[0].launch
+    needed = kernels.workspace_bytes(*launch.args[0].shape[-2:])
+    held, in_pool = launch.keywords["workspace"].untyped_storage().nbytes(), stand_in.pool_bytes(graph.graph)
+    assert held == needed and in_pool < needed / 10
 
 
 @needs_stand_in

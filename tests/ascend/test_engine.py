@@ -7,10 +7,11 @@ import pytest
 import torch
 
 from tests.ascend import report as first_report
-from tests.ascend.support import models
+from tests.ascend.support import kernels, models
 from tests.ascend.support.engine import MAX_MODEL_LEN, K, run_engines, workload
 from tests.ascend.support.no_device import HAS_NPU
 from tests.ascend.support.rigs import needs_stand_in
+from tests.support.heads import TINY
 from tests.support.reference import Reference
 
 DOCS = Path(__file__).parents[2] / "docs" / "ascend.md"
@@ -224,8 +225,25 @@ def test_where_only_gathering_is_left_stock_drafts(engine):
     assert "in place: attention cannot take host lengths that are only upper bounds" in run["log"]
 
 
+@needs_stand_in
+def test_attention_has_one_workspace_and_vllm_counts_it_before_it_sizes_the_cache(engine):
+    (report,) = engine("ours")["ranks"]
+    needed = kernels.workspace_bytes(TINY["num_attention_heads"], models.SHAPE["head_dim"])
+    assert report["workspaces"] == [(needed, True)]
+    assert report["peak_bytes"] == 2 * needed  # what torch_npu allocates when a capture asks for the size
+
+
 def test_memory_is_reserved_for_gathering_only_under_a_window(engine):
-    assert engine("ours")["ranks"][0]["peak_bytes"] == 0 < engine("nz")["ranks"][0]["peak_bytes"]
+    assert engine("int8")["ranks"][0]["peak_bytes"] == 0
+    assert engine("nz")["ranks"][0]["peak_bytes"] > engine("ours")["ranks"][0]["peak_bytes"]
+
+
+@needs_stand_in
+@pytest.mark.parametrize("name", ["ours", "serve-qwen3-32b.sh"])
+def test_no_triton_kernel_of_ours_compiles_during_a_request(engine, name):
+    for report in engine(name)["ranks"]:
+        assert {"unpack", "rotate", "attend"} <= report["compiled_at_start_up"]
+        assert not report["compiled_in_requests"]
 
 
 def test_the_report_has_both_timings_and_nothing_private(engine, tmp_path):

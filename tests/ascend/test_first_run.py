@@ -18,6 +18,7 @@ from graph_proposer.capture.acl import AclBackend
 from graph_proposer.draft.fused import FusedOperators
 from graph_proposer.dummy_run import dummy_run
 from tests.ascend.support.engine import K, run_engines
+from tests.ascend.support.memory import bytes_taken_by
 from tests.ascend.support.no_device import DEVICE, HAS_NPU
 from tests.ascend.support.rigs import BLOCK_SIZE, CORES, ascend_rig, fa3_readers, interleaved, needs_npu, small_head
 from tests.ascend.support.setups import SETUPS, WHERE, full_size_dispatcher
@@ -64,18 +65,24 @@ def test_fused_attention_equals_the_gather_and_copies_no_cache(name, ranks, kind
     context = Context(table, torch.tensor(lengths, dtype=torch.int32, device=DEVICE), lengths)
     query = 3 * torch.randn(len(lengths), 1, heads, setup.dim, generator=generator).to(**WHERE)
 
-    if HAS_NPU:
-        torch.npu.reset_peak_memory_stats()
-        before = torch.npu.memory_allocated()
-    reader = ({"TND": TndReader, "BSND": BsndReader}.get(kind) or fa3_readers())(keys, values)
-    reader.write(keys[0, :1].clone(), values[0, :1].clone(), table.new_zeros(1))
-    fused = reader.open(context)(query)
-    if HAS_NPU:
-        torch.npu.synchronize()
-        assert torch.npu.max_memory_allocated() - before < keys.nbytes // 2
+    make_reader = {"TND": TndReader, "BSND": BsndReader}.get(kind) or fa3_readers()
+
+    def write_and_read():
+        reader = make_reader(keys, values)
+        reader.write(keys[0, :1].clone(), values[0, :1].clone(), table.new_zeros(1))
+        return reader.open(context)(query)
+
+    assert bytes_taken_by(write_and_read) < keys.nbytes // 2
+    fused = write_and_read()
     gathered = AscendGatherReader(keys, values).open(context)(query)
     torch.testing.assert_close(fused.out[1:].float().cpu(), gathered.out[1:].cpu(), atol=3e-2, rtol=2e-2)
     torch.testing.assert_close(fused.lse[1:].cpu(), gathered.lse[1:].cpu(), atol=2e-2, rtol=1e-3)
+
+
+@pytest.mark.parametrize("work", [lambda keys: keys.flatten(0, 1), lambda keys: keys[[0]]], ids=["flatten", "index"])
+def test_a_copy_of_the_cache_would_be_seen(work):
+    keys, _ = interleaved(8, BLOCK_SIZE, 2, 128, **WHERE)
+    assert bytes_taken_by(lambda: work(keys)) >= keys.nbytes
 
 
 def test_many_rounds_with_no_sync_across_buckets_and_beside_another_graph():

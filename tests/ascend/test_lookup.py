@@ -6,6 +6,7 @@ import pytest
 
 from tests.ascend.support import models
 from tests.ascend.support.engine import K, run_engines
+from tests.ascend.support.rigs import needs_stand_in
 from tests.support.lookup import looked_up
 
 SHORTEST, BLOCK, LENGTH = 3, 128, 512
@@ -50,6 +51,13 @@ def test_the_scheduler_did_all_that_it_can_to_a_request(run):
     assert any(each != sorted(each) for each in starts.values()), "no preemption"
     assert any(each[0] > 0 for each in starts.values()), "no prefix hit"
     assert any(not row["drafts"] and len(row["states"]) > K + 1 for row in rows(run)), "no chunked prefill"
+
+
+@needs_stand_in
+def test_lookups_kernels_do_not_compile_during_a_request(run):
+    (report,) = run["ranks"]
+    assert {"scan", "replace"} <= report["compiled_at_start_up"]
+    assert not {"scan", "replace"} & {name for name, *_ in report["compiled_in_requests"]}
 
 
 def test_drafts_follow_the_rule(run):

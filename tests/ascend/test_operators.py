@@ -14,12 +14,15 @@ from graph_proposer.attention.ascend import (
     bsnd_obstacle,
     tnd_obstacle,
 )
+from graph_proposer.attention.gather import GatherReader
 from graph_proposer.attention.reader import Context
+from graph_proposer.batch import Batch
 from graph_proposer.capture.acl import AclBackend
 from graph_proposer.draft.ascend import AscendInt8Operators, AscendOperators
 from graph_proposer.draft.fused import FusedInt8Operators
 from graph_proposer.draft.operators import Dense, Operators
 from tests.ascend.support import kernels
+from tests.ascend.support.launches import Launches
 from tests.ascend.support.no_device import DEVICE
 from tests.ascend.support.rigs import CORES, ascend_rig, fa3_readers, interleaved, needs_stand_in, small_head
 from tests.support.rig import vllm_cache
@@ -119,6 +122,30 @@ def test_tnd_reads_the_last_block_of_a_cache_past_4_gib_in_place():
     assert bsnd_obstacle(as_pages(keys, values), 8, 128) and not tnd_obstacle(as_pages(keys, values), 8)
     out = TndReader(keys, values).open(Context(table, lengths, [100]))(randn(1, 1, 8, 128)).out
     torch.testing.assert_close(out, torch.full_like(out, 3), atol=1e-2, rtol=0)
+
+
+@needs_stand_in
+@pytest.mark.parametrize("mode", [torch.inference_mode, torch.no_grad, Launches])
+def test_our_code_may_not_index_the_strided_cache(mode):
+    reader, rows = GatherReader(*interleaved(4, 128, 2, 64)), torch.zeros(1, 2, 64)
+    one = torch.ones(1, dtype=torch.int32)
+    with mode(), pytest.raises(kernels.LimitError, match="strided cache"):
+        reader.open(Context(one[None], one, [1]))
+    with mode(), pytest.raises(kernels.LimitError, match="strided cache"):
+        reader.write(rows, rows, one)
+
+
+def test_the_tokens_of_a_large_batch_are_shifted_with_no_write_on_the_ai_cpu():
+    tokens = torch.arange(2 * 101, dtype=torch.int32, device=DEVICE)  # two a request
+    batch = Batch(**dict.fromkeys(Batch._fields))._replace(
+        token_ids=tokens,
+        query_ends=tokens[1::2] + 1,
+        num_rejected=tokens.new_zeros(101),
+        next_tokens=tokens[1::2].long() + 1000,
+    )
+    shifted = batch.shifted_tokens()
+    assert shifted.dtype == torch.int64
+    assert shifted.view(101, 2).tolist() == [[second, second + 1000] for second in range(1, 202, 2)]
 
 
 def test_another_cache_layout_is_refused():

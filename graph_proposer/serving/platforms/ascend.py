@@ -1,7 +1,7 @@
 """Ascend NPUs, inside vllm-ascend: its speculators, its cache layout, and Ascend's readers, operators and graphs."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from vllm import envs
 from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
+from vllm.model_executor.layers.attention import Attention
 from vllm.model_executor.layers.linear import ColumnParallelLinear, LinearBase, RowParallelLinear
 from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
 from vllm.triton_utils import HAS_TRITON
@@ -32,6 +33,7 @@ from vllm_ascend.worker.v2.spec_decode import _UPSTREAM_TO_ASCEND_SPECULATOR
 from graph_proposer.attention.gather import gather_peak_bytes
 from graph_proposer.attention.reader import Reader
 from graph_proposer.capture.acl import AclBackend
+from graph_proposer.capture.acl_workspace import Workspace
 from graph_proposer.capture.backend import Backend
 from graph_proposer.capture.torchair_backend import TorchairBackend
 from graph_proposer.draft.ascend import AscendInt8Operators, AscendOperators
@@ -41,10 +43,9 @@ from graph_proposer.selfcheck.graphs import describe
 from graph_proposer.selfcheck.ladder import StepDown
 from graph_proposer.serving.frontend.options import Options
 from graph_proposer.serving.models.family import LoadedDraft
-from graph_proposer.serving.platforms.ascend_readers import Readers, runs_on_fa3
+from graph_proposer.serving.platforms.ascend_readers import BLOCK_SIZE, Readers, runs_on_fa3
 from graph_proposer.serving.platforms.default import PORTABLE_KERNELS, DefaultPlatform
 
-BLOCK_SIZE = 128  # of every cache, as vllm-ascend's kernels view it
 MAX_K = 15  # vllm-ascend's attention verifies at most 16 tokens a request
 
 
@@ -70,6 +71,7 @@ class AscendPlatform(DefaultPlatform):
         super().__init__(speculator, options, ranks)
         self._backends = list(dict.fromkeys([self.backend, "acl"]))
         self._readers = Readers(speculator, has_window=options.window is not None)
+        self._workspace = Workspace()
 
     @staticmethod
     def stock_speculator(name: str) -> type:
@@ -127,6 +129,9 @@ class AscendPlatform(DefaultPlatform):
         return self._readers.of(attention, is_compiled=self._backends[0] == "torchair")
 
     def peak_bytes(self, draft: LoadedDraft) -> int:
+        return self._workspace.asking_bytes + self._gathered_bytes(draft)
+
+    def _gathered_bytes(self, draft: LoadedDraft) -> int:
         """Only a window is ever gathered."""
         windows = [self.options.window or attention.sliding_window or 0 for attention in draft.attentions]
         if not any(windows):
@@ -136,8 +141,20 @@ class AscendPlatform(DefaultPlatform):
         return gather_peak_bytes(self.speculator.max_num_reqs, positions, kv_width)
 
     def prepare_backends(self, *, calls_layers_whole: bool) -> StepDown | None:
-        if self._backends[0] != "torchair":
-            return None
+        step = self._start_torchair(calls_layers_whole) if self._backends[0] == "torchair" else None
+        if self._backends[0] == "acl":
+            self._reserve_workspace()
+        return step
+
+    def _reserve_workspace(self) -> None:
+        """Now, so that vLLM counts it with the weights before it sizes the cache."""
+        for module in self.speculator.model.modules():
+            if isinstance(module, Attention):
+                # If CANN refuses the call, the self-check meets the same error, and there all ranks step down together.
+                with suppress(RuntimeError):
+                    self._readers.reserve(self._workspace, module)
+
+    def _start_torchair(self, calls_layers_whole: bool) -> StepDown | None:
         if obstacle := self.torchair_obstacle(calls_layers_whole):
             self._backends = ["acl"]
             return StepDown("unsupported_draft", "acl", obstacle)
@@ -157,7 +174,7 @@ class AscendPlatform(DefaultPlatform):
     def create_backend(self, name: str) -> Backend:
         if name == "torchair":
             return self._torchair
-        return AclBackend(self.speculator.update_stream, self.ranks.any)
+        return AclBackend(self.speculator.update_stream, self.ranks.any, self._workspace)
 
     def when_graphs_are_released(self, release: Callable[[], None]) -> None:
         """A deep sleep releases the graph managers that it finds on the speculator, and then destroys HCCL's groups."""

@@ -1,8 +1,9 @@
 """Which of Ascend's readers can take a layer's cache."""
 
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
+import torch
 from torch import Tensor
 from vllm.logger import init_logger
 from vllm_ascend.attention.attention_v1 import AscendAttentionMetadataBuilder
@@ -11,12 +12,14 @@ from vllm_ascend.utils import is_deepseek_v41
 from graph_proposer.attention.ascend import (
     AscendGatherReader,
     BsndReader,
+    Pages,
     TndReader,
     as_pages,
     bsnd_obstacle,
     tnd_obstacle,
 )
-from graph_proposer.attention.reader import Reader
+from graph_proposer.attention.reader import Context, Reader
+from graph_proposer.capture.acl_workspace import Workspace
 
 if TYPE_CHECKING:
     from graph_proposer.attention.fa3 import Planner
@@ -24,6 +27,8 @@ if TYPE_CHECKING:
 logger = init_logger("vllm.graph_proposer")
 
 _PLAIN_BACKENDS = "attention_v1", "fa_v1", "fa3_v1", "flash_attention_v3"  # their modules in vllm-ascend
+BLOCK_SIZE = 128  # of every cache, as vllm-ascend's kernels view it
+
 # Targets whose runner stops telling the host of rejections once a DSpark draft's attention takes the device's lengths.
 _ON_DEVICE_LENGTHS = "MiniMaxM3SparseForCausalLM", "MiniMaxM3SparseForConditionalGeneration", "GlmMoeDsaForCausalLM"
 
@@ -88,6 +93,27 @@ class Readers:
         if self._has_window or (attention.sliding_window and not readers):
             readers.append(AscendGatherReader(keys, values))
         return readers
+
+    def reserve(self, workspace: Workspace, attention: Any) -> None:
+        """Makes room for the best reader's largest call. There is no cache yet, so it is made on one empty block."""
+        if runs_on_fa3(attention) or attention.sliding_window:  # neither calls fused attention
+            return
+        speculator = self._speculator
+        zeros = partial(torch.zeros, dtype=speculator.dtype, device=speculator.device)
+        block = zeros(1, BLOCK_SIZE, attention.num_kv_heads, attention.head_size)
+        pages = Pages(block, block, step=1)
+        reader: Reader
+        if not tnd_obstacle(pages, attention.num_heads):
+            reader = TndReader(block, block)
+        elif not bsnd_obstacle(pages, attention.num_heads, speculator.max_model_len):
+            reader = BsndReader(block, block)
+        else:
+            return
+        num_reqs, max_blocks = speculator.max_num_reqs, -(-speculator.max_model_len // BLOCK_SIZE)
+        table, lengths = zeros(num_reqs, max_blocks, dtype=torch.int32), zeros(num_reqs, dtype=torch.int32)
+        context = Context(table, lengths, host_lengths=[0] * num_reqs)
+        query = zeros(num_reqs, speculator.num_speculative_steps + 1, attention.num_heads, attention.head_size)
+        workspace.reserve(lambda: reader.open(context)(query), context.host_lengths)
 
     @cached_property
     def _planner(self) -> "Planner":

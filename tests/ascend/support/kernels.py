@@ -13,7 +13,6 @@ from tests.ascend.support import expert_kernels
 
 HALF = torch.float16, torch.bfloat16
 FLOAT = *HALF, torch.float32
-WORKSPACE_BYTES_A_ROW = 64
 CUBE_CORES = 20
 after_split = {}  # layout -> a fault to plant in the `lse` of a call that a device would split among its cores
 _library, _ge_library = (torch.library.Library(namespace, "IMPL") for namespace in ("npu", "air"))
@@ -98,12 +97,21 @@ def ge_attention(query, key, value, *, actual_seq_lengths_kv, **options):
     return attention(query, key, value, actual_seq_lengths_kv=actual_seq_lengths_kv.tolist(), **options)
 
 
+def workspace_bytes(heads, dim):
+    """For the worst lengths, by CANN's tiling of the TND layout."""
+    library = 16 << 20
+    pipeline = CUBE_CORES * 3 * 128 * 512 * (4 + 2 + 4 + 4)  # three stages of four buffers
+    splits = 2 * CUBE_CORES * 128 * heads * (dim + 1) * 4
+    return library + pipeline + splits
+
+
 def attention_workspace(query, key, value, **options):
-    return torch.empty(len(query) * WORKSPACE_BYTES_A_ROW, dtype=torch.uint8)
+    """torch_npu takes the number of bytes for a number of elements. On a CPU, pages never written take no memory."""
+    return torch.empty(workspace_bytes(*query.shape[-2:]), dtype=query.dtype)
 
 
 def attention_out(query, key, value, *, out, workspace=None, **options):
-    require(workspace is None or workspace.nbytes >= len(query) * WORKSPACE_BYTES_A_ROW, "a large enough workspace")
+    require(workspace is None or workspace.nbytes >= workspace_bytes(*query.shape[-2:]), "a large enough workspace")
     result, lse = attention(query, key, value, **options)
     require(out[0].shape == result.shape and out[0].dtype == result.dtype, "an output like the query")
     out[0].copy_(result)

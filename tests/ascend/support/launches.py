@@ -42,6 +42,15 @@ def parts_of(operator):
     return None
 
 
+def copied_inputs(operator, inputs):
+    """The strided ones, which CANN makes contiguous first."""
+    family = operator.overloadpacket
+    if operator.is_view or family in _FREE or family in _TAKE_STRIDES:
+        return []
+    strided = (x for x in inputs if not x.is_contiguous() and 0 not in x.stride())
+    return [x for x in strided if not (family in _MATMULS and x.mT.is_contiguous())]
+
+
 def cost(operator, args, kwargs):
     """Launches by name."""
     family, inputs = operator.overloadpacket, tensors((args, kwargs))
@@ -49,10 +58,7 @@ def cost(operator, args, kwargs):
         return Counter()
     if family is aten.copy_ and inputs[0].is_set_to(inputs[1]):  # torch returns at once
         return Counter()
-    found = Counter({family.__name__: 1})
-    if family not in _TAKE_STRIDES:
-        strided = (x for x in inputs if not x.is_contiguous() and 0 not in x.stride())
-        found["hidden copies"] += sum(not (family in _MATMULS and x.mT.is_contiguous()) for x in strided)
+    found = Counter({family.__name__: 1, "hidden copies": len(copied_inputs(operator, inputs))})
     if torch.Tag.pointwise in operator.tags or family is aten.cat:
         operands = inputs[1:] if family is aten.where else inputs
         is_comparison = family in (aten.lt, aten.le, aten.gt, aten.ge, aten.eq, aten.ne)
@@ -73,6 +79,10 @@ def note_replay(steps):
 
 def put_on_device(tree):
     _on_device.update(storages(tree))
+
+
+def allocated_on_device():
+    return WeakSet(_on_device)
 
 
 class Launches(TorchDispatchMode):

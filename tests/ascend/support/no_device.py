@@ -72,9 +72,10 @@ def import_torch_npu():
     _torchair.FinalizeGraphEngine = lambda: None
     _torchair.check_cann_compat = lambda op_type, inputs, attrs: ""
 
-    from tests.ascend.support import flash_attention, kernels, stand_in, triton_on_cpu
+    from tests.ascend.support import flash_attention, indexing, kernels, stand_in, triton_on_cpu
 
     kernels.register()
+    indexing.install()
     flash_attention.install()
     triton_on_cpu.install()
     stand_in.install()

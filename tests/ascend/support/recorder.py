@@ -18,7 +18,7 @@ from vllm_ascend.ops.vocab_parallel_embedding import VocabParallelMode
 from graph_proposer.capture.host_sync import forbid_host_sync
 from graph_proposer.serving.models import recognize
 from graph_proposer.serving.platforms import ascend
-from tests.ascend.support import connector, launches
+from tests.ascend.support import connector, launches, triton_on_cpu
 from tests.support.inside import attentions_of, dispatcher_of, hand_over_of, head_of, set_up_again, state_of
 from tests.support.whole_text import WholeText
 
@@ -94,6 +94,13 @@ def _connector_calls(speculator):
     ]
 
 
+def _workspaces(graphs, counted):
+    """For each that the graphs' attention has: its bytes, and whether it was there when vLLM sized the cache."""
+    tasks = (task for graph in graphs for task in getattr(graph, "tasks", ()))
+    storages = {task.launch.keywords["workspace"].untyped_storage() for task in tasks}
+    return [(storage.nbytes(), storage in counted) for storage in storages]
+
+
 class Recorder:
     def stop_syncing_lengths(self):
         """As a model does whose attention reads the device's lengths. Then set the draft up again."""
@@ -123,6 +130,7 @@ class Recorder:
     def start_recording(self, with_costs=True):
         """Counting the costs also forbids a wait for the device, which an audit needs."""
         speculator, self.steps = self.model_runner.speculator, []
+        self.compiled_before = set(triton_on_cpu.compiled)
         propose, is_ours = partial(type(speculator).propose, speculator), hasattr(state_of(speculator), "heads")
 
         def recording(batch, metadata, slots, last, aux, num_sampled, num_rejected, *args, **kwargs):
@@ -203,6 +211,8 @@ class Recorder:
             "stock_graphs": len(speculator.prefill_cudagraph_manager.graphs),
             "attn_architecture": getattr(speculator, "attn_architecture", None),
             "handed_over": hand_over_of(speculator),
+            "compiled_at_start_up": {name for name, *_ in self.compiled_before},
+            "compiled_in_requests": triton_on_cpu.compiled - self.compiled_before,
         }
         if dispatcher := dispatcher_of(speculator):
             graphs = [getattr(replay, "__self__", None) for replay in dispatcher._graphs.values()]
@@ -214,6 +224,7 @@ class Recorder:
                 "operators": type(head_of(speculator).operators).__name__,
                 "reader": type(reader).__name__,
                 "peak_bytes": speculator.platform.peak_bytes(state.heads.draft),
+                "workspaces": _workspaces(graphs, getattr(self, "counted_by_vllm", ())),
                 "layers": [attention.layer_name for attention in attentions_of(speculator)],
                 "cache": (tuple(reader.keys.shape), reader.keys.stride()),
                 "block_sizes": speculator.block_tables.block_sizes,

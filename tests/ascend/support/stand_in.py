@@ -63,6 +63,7 @@ class Pool:
 
     def __init__(self):
         self.graphs, self.memory = WeakSet(), []
+        self.bytes = 0  # of all that captures have allocated in it
 
     def join(self, graph):
         self.memory = [storage for storage in self.memory if not storage.expired()]
@@ -145,8 +146,12 @@ class StreamRecorder(Recorder):
             with self:
                 return run(*args, **kwargs or {})
         result = super().__torch_dispatch__(func, types, args, kwargs)
+        if func.overloadpacket.__name__.endswith("_get_max_workspace"):  # it only allocates
+            self.launches.pop()
         if not any(each.alias_info for each in func._schema.returns):
-            _pools[state.capturing.pool()].memory += map(StorageWeakRef, launches.storages(result))
+            pool, storages = _pools[state.capturing.pool()], launches.storages(result)
+            pool.memory += map(StorageWeakRef, storages)
+            pool.bytes += sum(storage.nbytes() for storage in storages)
         return result
 
 
@@ -177,6 +182,10 @@ class NPUGraph:
 
     def pool(self):
         return self._pool
+
+
+def pool_bytes(graph):
+    return _pools[graph.pool()].bytes
 
 
 def launch_unseen(name, run, count=1):

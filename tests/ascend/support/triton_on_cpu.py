@@ -12,9 +12,11 @@ import torch
 from triton.runtime.interpreter import GridExecutor, InterpretedFunction
 
 from tests.ascend.support import stand_in
+from tests.support.specializations import specialization
 
 OURS = "graph_proposer.kernels.npu."
 settings = SimpleNamespace(interpret=False)
+compiled = set()  # each specialization of our kernels that a device would have compiled by now
 
 
 class Values(np.ndarray):
@@ -100,6 +102,8 @@ def install():
     interpret = InterpretedFunction.run
 
     def run(kernel, *args, grid, warmup, **constants):
+        if kernel.fn.__module__.startswith("graph_proposer."):
+            compiled.add(specialization(kernel, args, constants))
         if kernel.fn.__module__.startswith(OURS) and not settings.interpret:
             stand_in.launch_unseen(kernel.fn.__name__, partial(_run_on_numpy, kernel.fn, grid, args, constants))
         else:

@@ -21,7 +21,7 @@ from vllm_ascend.patch.worker import patch_qwen3_5
 from vllm_ascend.worker import worker
 
 from graph_proposer.serving.platforms import ascend
-from tests.ascend.support import stand_in
+from tests.ascend.support import launches, stand_in
 from tests.ascend.support.compilers import runnable
 
 
@@ -103,6 +103,10 @@ class CpuNpuWorker(worker.NPUWorker):
         triton_utils._UB_SIZE_BYTES = triton_utils.DEFAULT_UB_SIZE_BYTES
         self.init_snapshot = SimpleNamespace(free_memory=stand_in.state.free_bytes)
         return torch.device("cpu")
+
+    def determine_available_memory(self):
+        self.counted_by_vllm = launches.allocated_on_device()  # it sizes the cache from what is left
+        return super().determine_available_memory()
 
     def _warm_up_atb(self):
         """ATB is part of CANN."""
