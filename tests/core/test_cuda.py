@@ -140,9 +140,9 @@ def stand_in(monkeypatch):
     monkeypatch.setattr(torch.cuda, "CUDAGraph", RecordedGraph)
     monkeypatch.setattr(torch.cuda, "graph_pool_handle", object)
     monkeypatch.setattr(cuda, "fuse", unfused)
-    monkeypatch.setattr(cuda, "capture_stream", cache(cuda.capture_stream.__wrapped__))
     monkeypatch.setattr(cuda, "_SIBLINGS", WeakValueDictionary())
-    return stand_in
+    yield stand_in
+    cuda.capture_stream.cache_clear()
 
 
 def doubling(backend):
