@@ -78,7 +78,7 @@ def quietly() -> Iterator[None]:
 
 
 def load_vllm() -> None:
-    from graph_proposer.serving.frontend.versions import check_versions
+    from graph_proposer.engine.versions import check_versions
 
     check_versions()
     choose_platform()
@@ -93,8 +93,8 @@ def trained_k(report: Report) -> int | None:
 
 def ask_vllm(line: ServeLine, report: Report) -> Any:
     """Turns the report on the files into the engine's. Returns the server's VllmConfig, if it would start."""
-    from graph_proposer.serving.forecast import forecast
-    from graph_proposer.serving.frontend.checkpoint import start_up_reports
+    from graph_proposer.engine.forecast import forecast
+    from graph_proposer.engine.config.checkpoint import start_up_reports
 
     if report.family is None or report.is_past_a_limit:
         return None
@@ -119,7 +119,7 @@ def ask_vllm(line: ServeLine, report: Report) -> Any:
 
 def _ask_about_stock(line: ServeLine, report: Report) -> None:
     """For a --speculative-config whose method is vLLM's own. No code of ours runs in such a server."""
-    from graph_proposer.serving.forecast import forecast
+    from graph_proposer.engine.forecast import forecast
 
     if report.family is None or report.is_past_a_limit:
         return

@@ -123,7 +123,7 @@ def _race(
 
 def _start_engines(args: argparse.Namespace, stack: ExitStack) -> list[_Engine]:
     """A shortlist changes the draft that stock shares with us, so it gets an engine of its own."""
-    from graph_proposer.serving.drafters.graph import GraphDrafter  # once the platform has been chosen
+    from graph_proposer.serving.drafters.alone import GraphDrafter  # once the platform has been chosen
 
     models, engines = (args.model, args.head), []
     # A server captures only the graphs that it will use. Here stock runs too, and must have its own.

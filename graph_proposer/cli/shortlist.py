@@ -14,7 +14,7 @@ from graph_proposer.cli.output_files import check_output, write_whole
 from graph_proposer.cli.records import read_records
 from graph_proposer.cli.records.left_out import LeftOut
 from graph_proposer.cli.records.shapes import Record
-from graph_proposer.shortlist import TOKEN_MAP_SUFFIXES, format_shortlist
+from graph_proposer.serving.shortlist import TOKEN_MAP_SUFFIXES, format_shortlist
 
 HELD_OUT = 10  # one record in so many
 PIECE = 20_000  # characters. A tokenizer takes hundreds of bytes for each character that it is given at once

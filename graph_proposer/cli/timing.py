@@ -7,11 +7,11 @@ from typing import NamedTuple, TypeVar
 
 import torch
 
-from graph_proposer.draft.cpu_operators import ScreenedMax
-from graph_proposer.draft.dflash import DFlashWeights
-from graph_proposer.draft.eagle3 import Eagle3Weights
-from graph_proposer.draft.operators import Dense
-from graph_proposer.draft.weights import HeadWeights
+from graph_proposer.round.operators.cpu import ScreenedMax
+from graph_proposer.families.dflash.maths import DFlashWeights
+from graph_proposer.families.eagle3.maths import Eagle3Weights
+from graph_proposer.round.operators.portable import Dense
+from graph_proposer.round.weights import HeadWeights
 from graph_proposer.kernels.cpu import cpu_kernels
 
 Key = TypeVar("Key", bound=Hashable)

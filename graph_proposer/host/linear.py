@@ -10,9 +10,9 @@ from torch import Tensor, nn
 from vllm.model_executor.layers.linear import LinearBase, UnquantizedLinearMethod
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead, UnquantizedEmbeddingMethod
 
-from graph_proposer.derived import WeightWatch
-from graph_proposer.draft.cpu_operators import CpuOperators
-from graph_proposer.draft.operators import Dense, Layer
+from graph_proposer.round.derived import WeightWatch
+from graph_proposer.round.operators.cpu import CpuOperators
+from graph_proposer.round.operators.portable import Dense, Layer
 
 
 class PackedTarget:

@@ -5,10 +5,10 @@ from collections import Counter
 from collections.abc import Callable
 from contextlib import nullcontext
 
-from graph_proposer.batch import Batch
-from graph_proposer.dispatcher import Dispatcher
-from graph_proposer.draft.round import RoundOutputs
-from graph_proposer.ranks import Scope
+from graph_proposer.round.batch import Batch
+from graph_proposer.round.dispatcher import Dispatcher
+from graph_proposer.round.loop import RoundOutputs
+from graph_proposer.round.ranks import Scope
 from graph_proposer.selfcheck.judge import MAX_DOUBTS, Judge
 
 logger = logging.getLogger("vllm.graph_proposer")

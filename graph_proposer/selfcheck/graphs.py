@@ -9,12 +9,12 @@ from typing import NamedTuple
 
 import torch
 
-from graph_proposer.attention.gather import read_in_pieces
-from graph_proposer.attention.reader import Context
+from graph_proposer.round.attention.gather import read_in_pieces
+from graph_proposer.round.attention.reader import Context
 from graph_proposer.capture.backend import Backend, OutOfResources
-from graph_proposer.dispatcher import Dispatcher
-from graph_proposer.draft.round import RoundOutputs
-from graph_proposer.ranks import FailedElsewhere, Scope
+from graph_proposer.round.dispatcher import Dispatcher
+from graph_proposer.round.loop import RoundOutputs
+from graph_proposer.round.ranks import FailedElsewhere, Scope
 from graph_proposer.selfcheck.judge import MAX_DOUBTS, Judge
 from graph_proposer.selfcheck.probe import Probes
 

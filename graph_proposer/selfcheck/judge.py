@@ -11,12 +11,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from graph_proposer.attention.reader import Attended
-from graph_proposer.batch import Batch
-from graph_proposer.draft.head import Head
-from graph_proposer.draft.round import RoundOutputs
-from graph_proposer.draft.weights import HeadWeights
-from graph_proposer.ranks import ALONE, RankGroup
+from graph_proposer.round.attention.reader import Attended
+from graph_proposer.round.batch import Batch
+from graph_proposer.round.head import Head
+from graph_proposer.round.loop import RoundOutputs
+from graph_proposer.round.weights import HeadWeights
+from graph_proposer.round.ranks import ALONE, RankGroup
 from graph_proposer.selfcheck.picks import Picks
 from graph_proposer.selfcheck.rounding import (
     HEADROOM,

@@ -8,11 +8,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from graph_proposer.attention.state import Progress
-from graph_proposer.batch import Batch
-from graph_proposer.draft.head import Head
-from graph_proposer.draft.weights import HeadWeights
-from graph_proposer.rounds.base import Round
+from graph_proposer.round.attention.state import Progress
+from graph_proposer.round.batch import Batch
+from graph_proposer.round.head import Head
+from graph_proposer.round.weights import HeadWeights
+from graph_proposer.round.base import Round
 from graph_proposer.selfcheck.picks import Picks
 
 

@@ -11,12 +11,12 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from graph_proposer.attention.window import Window
-from graph_proposer.batch import Batch
-from graph_proposer.draft.head import Head
-from graph_proposer.draft.operators import Layer
-from graph_proposer.draft.round import RoundOutputs
-from graph_proposer.draft.weights import HeadWeights
+from graph_proposer.round.attention.window import Window
+from graph_proposer.round.batch import Batch
+from graph_proposer.round.head import Head
+from graph_proposer.round.operators.portable import Layer
+from graph_proposer.round.loop import RoundOutputs
+from graph_proposer.round.weights import HeadWeights
 from graph_proposer.selfcheck.judge import Judge, Verdict
 from graph_proposer.selfcheck.probe import Probes
 from graph_proposer.selfcheck.quantized import product_errors, without_quantization

@@ -9,7 +9,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from graph_proposer.draft.operators import Layer
+from graph_proposer.round.operators.portable import Layer
 from graph_proposer.selfcheck.reference import Comparison, Run, Stages
 from graph_proposer.selfcheck.taps import Stage
 

@@ -5,14 +5,14 @@ from itertools import chain
 
 from vllm.logger import init_logger
 
-from graph_proposer.draft.head import Head
-from graph_proposer.draft.operators import Operators
-from graph_proposer.draft.weights import HeadWeights
-from graph_proposer.ranks import RankGroup
-from graph_proposer.serving.models.family import LoadedDraft
-from graph_proposer.serving.models.lender import Lender
-from graph_proposer.serving.platforms.base import Platform
-from graph_proposer.serving.sampling import Sampling
+from graph_proposer.round.head import Head
+from graph_proposer.round.operators.portable import Operators
+from graph_proposer.round.weights import HeadWeights
+from graph_proposer.round.ranks import RankGroup
+from graph_proposer.engine.draft.module import LoadedDraft
+from graph_proposer.engine.draft.view import Lender
+from graph_proposer.serving.platform import Platform
+from graph_proposer.engine.draft.sampling import Sampling
 
 logger = init_logger("vllm.graph_proposer")
 

@@ -11,15 +11,15 @@ from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Protocol
 
-from graph_proposer.ranks import Scope
+from graph_proposer.round.ranks import Scope
 
 if TYPE_CHECKING:  # so that the transitions can be tested without vLLM
     from graph_proposer.serving.drafters.base import Drafter
-    from graph_proposer.serving.drafters.graph import GraphDrafter
-    from graph_proposer.serving.drafters.stock import StockDrafter
+    from graph_proposer.serving.drafters.alone import GraphDrafter
+    from graph_proposer.engine.stock import StockDrafter
     from graph_proposer.serving.heads import Heads
     from graph_proposer.serving.step import Step
-    from graph_proposer.serving.trials import Trials
+    from graph_proposer.selfcheck.schedule import Trials
 
 
 @dataclass(frozen=True)

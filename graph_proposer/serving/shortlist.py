@@ -1,223 +1,122 @@
-"""Lets a draft pick among the listed tokens only, by giving it an output layer of those rows.
+"""A shortlist's file: token ids, one a line, each with its text if that is known. Or one of SGLang's token maps."""
 
-The layer takes effect inside the draft's own logits processor. So stock's drafting, probabilistic drafts and the
-self-check all see the same logits: of full width, with -inf off the list. The round borrows the short layer itself.
-The full layer is never changed, since the target may share it.
-"""
-
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack
-from dataclasses import replace
-from functools import partial
+import io
+import json
+import re
+import zipfile
+from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-import torch
-import torch.nn.functional as F
-from torch import Tensor
-from vllm.logger import init_logger
-from vllm.model_executor.layers.logits_processor import LogitsProcessor
-from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead, VocabParallelEmbedding
-from vllm.tokenizers import cached_tokenizer_from_config
-from vllm.utils.gpu_sync_debug import gpu_sync_allowed
-
-from graph_proposer.checkpoint.report import cause
-from graph_proposer.draft.weights import HeadWeights
-from graph_proposer.ranks import RankGroup
-from graph_proposer.serving.models.lender import Lender, forward_context, tensor_of
-from graph_proposer.shortlist import read_shortlist
-from graph_proposer.swap import swapped
-
-logger = init_logger("vllm.graph_proposer")
+TOKEN_MAP_SUFFIXES = ".pt", ".pth", ".bin"
+MAX_BYTES = 64 << 20  # a list of 250,000 tokens takes 5 MiB
+MAX_IDS = 1 << 21  # eight times the largest vocabularies
+_LINE = re.compile(r'(-?[0-9]{1,18})(?:\s+(".*"))?')
+_Entry = tuple[int, str | None]  # a token's id, and its text if the file has that
 
 
-def listed_ids(path: Path | None, vllm_config: Any) -> list[int]:
-    if path is None:
-        return []
-    model = vllm_config.model_config
-    return read_shortlist(path.expanduser(), model.get_vocab_size(), cached_tokenizer_from_config(model))
+def format_shortlist(ids: Iterable[int], tokenizer: Any) -> str:
+    """Returns the file's content. The ids ascend, so that it does not show which words users write most."""
+    lines = [f"{each}\t{json.dumps(_text(tokenizer, each), ensure_ascii=False)}\n" for each in sorted(ids)]
+    return "# A shortlist for graph-proposer: a token's id, then its text.\n" + "".join(lines)
 
 
-def _refusal(because: str) -> ValueError:
-    return ValueError(f"speculator_options.shortlist cannot be used, because {because}. Leave the option out.")
+def read_shortlist(path: Path, vocab_size: int, tokenizer: Any = None) -> list[int]:
+    """The distinct ids, in ascending order. With a tokenizer, the texts in the file must be its own."""
+    try:
+        with path.open("rb") as file:
+            content = file.read(MAX_BYTES + 1)
+        _check_size(len(content))
+        is_token_map = path.suffix.lower() in TOKEN_MAP_SUFFIXES
+        entries = _read_token_map(content) if is_token_map else _read_plain(content)
+        _check_are_ids(entries)
+        texts = dict(entries)
+        _check_fit(texts, vocab_size, tokenizer)
+    except (OSError, ValueError) as error:
+        raise ValueError(f"Cannot use the shortlist {str(path)!r}: {getattr(error, 'strerror', error)}.") from None
+    return sorted(texts)
 
 
-class ShortLayer:
-    """The listed rows of one output layer. They are split evenly over the ranks again, since common ids are low."""
-
-    def __init__(self, full: Any, width: int, has_bias: bool, ids: Sequence[int], model: Any, ranks: RankGroup) -> None:
-        """`width` is that of the full layer's logits, which a head's `d2t` then maps to the target's tokens."""
-        self._full, self._ids, self._model, self._ranks, self._width = full, ids, model, ranks, width
-        self.size, device = len(self._listed()[0]), full.weight.device
-        if not self.size:
-            raise _refusal("none of its tokens is in the head's own vocabulary")
-        with torch.device(device):
-            self.layer = ParallelLMHead(self.size, full.embedding_dim, has_bias, full.weight.dtype, prefix="shortlist")
-            self.rows = torch.empty(self.size, dtype=torch.int64)  # in the full layer
-            self.d2t = torch.empty(self.size, dtype=torch.int64)  # offsets to the target's ids, as a head has them
-            self._places = torch.empty(width, dtype=torch.int64)  # of each full row, among ours
-            self._is_unlisted = torch.empty(width, dtype=torch.bool)
-        if any(getattr(full, name, None) != getattr(self.layer, name, None) for name in ("tp_size", "parallel_mode")):
-            raise _refusal("the draft's output layer is split otherwise than by tensor parallelism")
-        self.refresh()
-
-    @torch.inference_mode()
-    def refresh(self) -> None:
-        """In place, since graphs read these. A deep sleep loses the indices too, and a reload may change `d2t`."""
-        rows, tokens = self._listed()
-        if len(rows) > self.size:
-            message = "The head now has %d of the shortlist's tokens, and drafts %d of them until the next start."
-            logger.warning(message, len(rows), self.size)
-        if not len(rows):
-            raise _refusal("none of its tokens is in the head's own vocabulary")
-        order = torch.arange(self.size, device="cpu")
-        kept = order.clamp(max=len(rows) - 1)  # a row that is there twice changes no draft
-        places = torch.full((self._width,), -1, device="cpu")
-        places[rows[: self.size]] = order[: len(rows)]
-        self.rows.copy_(rows[kept])
-        self.d2t.copy_(tokens[kept] - order)
-        self._places.copy_(places.clamp(min=0))
-        self._is_unlisted.copy_(places < 0)
-        for name in ("weight", "bias") if self.layer.bias is not None else ("weight",):
-            self._copy_rows(tensor_of(getattr(self._full, name)), tensor_of(getattr(self.layer, name)))
-
-    def widened(self, logits: Tensor) -> Tensor:
-        return logits.index_select(-1, self._places).masked_fill_(self._is_unlisted, -torch.inf)
-
-    def share_of(self, logits: Tensor) -> Tensor:
-        """The columns that the full layer gives on this rank. Our own rows are split otherwise."""
-        held = self._full.shard_indices
-        share = logits[..., held.org_vocab_start_index : held.org_vocab_end_index]
-        return F.pad(share, (0, self._full.num_embeddings_per_partition - share.shape[-1]), value=-torch.inf)
-
-    def _listed(self) -> tuple[Tensor, Tensor]:
-        """On the host: the full layer's rows whose tokens are listed, and those tokens."""
-        d2t, rows = getattr(self._model, "draft_id_to_target_id", None), torch.arange(self._width, device="cpu")
-        tokens = rows if d2t is None else rows + tensor_of(d2t).cpu()[: self._width]  # it also maps any padding
-        is_listed = torch.isin(tokens, torch.tensor(self._ids, device="cpu"))
-        return rows[is_listed], tokens[is_listed]
-
-    def _copy_rows(self, source: Tensor, shard: Tensor) -> None:
-        """For each rank in turn, all offer the rows that they hold and zeros for the rest, and the sum is its shard."""
-        held = self._full.shard_indices
-        shard.zero_()
-        for rank, wanted in enumerate(self.rows.split(len(shard))):
-            local = wanted - held.org_vocab_start_index
-            offer = source.index_select(0, local.clamp(0, len(source) - 1))
-            offer.view(len(wanted), -1).masked_fill_(((local < 0) | (local >= held.num_org_elements))[:, None], 0)
-            rows = self._ranks.sum(offer)
-            if rank == self._ranks.rank:
-                shard[: len(rows)] = rows
+def _check_size(num_bytes: int) -> None:
+    if num_bytes > MAX_BYTES:
+        raise ValueError(f"it is larger than the limit of {MAX_BYTES >> 20} MiB")
 
 
-class Shortlist:
-    def __init__(self, speculator: Any, target: Any, ids: Sequence[int], ranks: RankGroup) -> None:
-        """Call it as the draft loads, so that vLLM counts the copy among the weights."""
-        self.layers: dict[Any, ShortLayer] = {}  # by the full layer. MTP with several modules may have several
-        calls, model = _calls_for_logits(speculator), speculator.model
-        for processor, full, has_bias in calls:
-            if because := _obstacle(speculator, target, processor, full):
-                raise _refusal(because)
-            self.layers[full] = short = ShortLayer(full, processor.org_vocab_size, has_bias, ids, model, ranks)
-            logger.info("The draft picks among %d of its %d tokens.", short.size, processor.org_vocab_size)
-        for processor in {processor for processor, *_ in calls}:
-            processor.forward = partial(self._logits, processor.forward)
-            processor.get_top_tokens = partial(self._top_tokens, processor.get_top_tokens)
-            processor.get_top_k_tokens = partial(self._top_k_tokens, processor.get_top_k_tokens)
-
-    def following(self, weights_changed: Callable[[], bool]) -> Callable[[], bool]:
-        """The same question, but a yes first refreshes our rows: whoever drafts, and before the round's own copies."""
-
-        def ask() -> bool:
-            if has_changed := weights_changed():
-                with gpu_sync_allowed():
-                    for short in self.layers.values():
-                        short.refresh()
-            return has_changed
-
-        return ask
-
-    def shorten(self, weights: HeadWeights, lend: Lender) -> HeadWeights:
-        """For the round, to which the list is a reduced vocabulary like any head's own."""
-        (short,) = self.layers.values()
-        return replace(weights, lm_head=lend.output(short.layer, short.size, with_bias=True), d2t=short.d2t)
-
-    # The processor's methods, under vLLM's names for their arguments. `own` is the method that each replaces.
-
-    def _logits(
-        self,
-        own: Callable[..., Tensor | None],
-        lm_head: Any,
-        hidden_states: Tensor,
-        embedding_bias: Tensor | None = None,
-        skip_gather: bool = False,
-    ) -> Tensor | None:
-        if not (short := self.layers.get(lm_head)):
-            return own(lm_head, hidden_states, embedding_bias, skip_gather)
-        logits = own(short.layer, hidden_states, short.layer.bias)
-        if logits is None:
-            return None
-        return short.share_of(short.widened(logits)) if skip_gather else short.widened(logits)
-
-    def _top_tokens(
-        self, own: Callable[..., Tensor], lm_head: Any, hidden_states: Tensor, embedding_bias: Tensor | None = None
-    ) -> Tensor:
-        if not (short := self.layers.get(lm_head)):
-            return own(lm_head, hidden_states, embedding_bias)
-        # While a graph warms up, a collective may return anything.
-        return short.rows[own(short.layer, hidden_states, short.layer.bias).clamp(0, short.size - 1)]
-
-    def _top_k_tokens(
-        self,
-        own: Callable[..., tuple[Tensor, Tensor]],
-        lm_head: Any,
-        hidden_states: Tensor,
-        k: int,
-        embedding_bias: Tensor | None = None,
-        **settings: bool,
-    ) -> tuple[Tensor, Tensor]:
-        if not (short := self.layers.get(lm_head)):
-            return own(lm_head, hidden_states, k, embedding_bias, **settings)
-        ids, scores = own(short.layer, hidden_states, k, short.layer.bias, **settings)
-        return short.rows[ids.clamp(0, short.size - 1)], scores
+def _check_count(num_ids: int) -> None:
+    if num_ids > MAX_IDS:
+        raise ValueError(f"it has more than the limit of {MAX_IDS:,} ids")
 
 
-class _Called(Exception):
-    """Ends a call for logits once it has shown what it would use."""
+def _text(tokenizer: Any, token: int) -> str:
+    return str(tokenizer.decode([token], skip_special_tokens=False))
 
 
-@torch.inference_mode()
-def _calls_for_logits(speculator: Any) -> list[tuple[Any, Any, bool]]:
-    """Each processor, output layer and whether it adds a bias. Models name them in many ways, so we watch a call."""
-
-    def note(processor: Any, lm_head: Any, hidden_states: Tensor, embedding_bias: Any = None, **_: Any) -> None:
-        raise _Called(processor, lm_head, embedding_bias is not None)
-
-    calls = []
-    states = torch.zeros(1, speculator.hidden_size, dtype=speculator.dtype, device=speculator.device)
-    with ExitStack() as stack, forward_context(speculator.vllm_config, 1):
-        for processor in (each for each in speculator.model.modules() if isinstance(each, LogitsProcessor)):
-            stack.enter_context(swapped(processor, "forward", partial(note, processor)))
-        for step in range(speculator.num_speculative_steps):
-            try:
-                speculator.compute_draft_logits(states, step)
-            except _Called as called:
-                calls.append(called.args)
-            except Exception as error:
-                raise _refusal(f"the draft's output layer was not found ({cause(error)})") from error
-            else:
-                raise _refusal("the draft computes its logits without vLLM's logits processor")
-    return list(dict.fromkeys(calls))
+def _read_plain(content: bytes) -> list[_Entry]:
+    try:
+        text = content.decode("utf-8-sig")
+    except UnicodeDecodeError:
+        raise ValueError("it is not text in UTF-8, and the name of an SGLang token map ends in .pt") from None
+    entries: list[_Entry] = []
+    for number, line in enumerate(map(str.strip, io.StringIO(text, newline=None)), 1):
+        if not line or line.startswith("#"):
+            continue
+        try:
+            if not (parts := _LINE.fullmatch(line)):
+                raise ValueError
+            entries.append((int(parts[1]), parts[2] and json.loads(parts[2])))
+        except ValueError:
+            raise ValueError(
+                f"line {number} is {line[:40]!r}, and not one token id, alone or with its text as a JSON string"
+            ) from None
+        _check_count(len(entries))
+    return entries
 
 
-def _obstacle(speculator: Any, target: Any, processor: Any, full: Any) -> str | None:
-    if not isinstance(full, VocabParallelEmbedding) or processor.logits_as_input:
-        return "the draft's output layer is not one of vLLM's own"
-    if not speculator.platform.is_matrix(full):
-        return "the draft's output layer is quantized or packed, and rows cannot be cut out of it"
-    if any(processor is each for each in target.modules()):
-        return "the draft shares its logits processor with the target"
-    is_reduced = processor.org_vocab_size < 0.99 * speculator.vllm_config.model_config.get_vocab_size()  # not padding
-    if is_reduced and getattr(speculator.model, "draft_id_to_target_id", None) is None:
-        return "the draft has a vocabulary of its own and no d2t"
-    return None
+def _read_token_map(content: bytes) -> list[_Entry]:
+    import torch
+
+    with suppress(zipfile.BadZipFile), zipfile.ZipFile(io.BytesIO(content)) as archive:  # torch's old format is no zip
+        _check_size(sum(member.file_size for member in archive.infolist()))
+    try:
+        ids = torch.load(io.BytesIO(content), map_location="cpu", weights_only=True)
+    except Exception:  # torch's own message advises a way of loading that runs the file's code
+        raise ValueError("torch cannot load it as plain data, as it does an SGLang token map") from None
+    if isinstance(ids, torch.Tensor) and ids.dim() == 1 and ids.layout == torch.strided and not ids.is_meta:
+        _check_count(len(ids))  # a view may have far more elements than the file stores
+        ids = ids.tolist()
+    if not isinstance(ids, list | tuple) or any(type(each) is not int for each in ids):
+        raise ValueError("an SGLang token map is one flat list of whole numbers, and this is not")
+    _check_count(len(ids))
+    return [(each, None) for each in ids]
+
+
+def _check_are_ids(entries: list[_Entry]) -> None:
+    """A mask over the vocabulary, a table of counts and a head's `d2t` are lists of small whole numbers too."""
+    if not entries:
+        raise ValueError("it lists no token")
+    bare = [token for token, text in entries if text is None]
+    distinct = set(bare)
+    if len(bare) > 2 and distinct <= {0, 1}:
+        raise ValueError("it is a mask of 0s and 1s. List the ids at which it has a 1")
+    if len(bare) > 2 * len(distinct):
+        raise ValueError(
+            f"only {len(distinct):,} of its {len(bare):,} numbers differ, as in a table of counts or offsets. "
+            "List each token's id once"
+        )
+
+
+def _check_fit(texts: dict[int, str | None], vocab_size: int, tokenizer: Any) -> None:
+    rebuild = "Build one for this model with `graph-proposer shortlist`"
+    if outside := [each for each in texts if not 0 <= each < vocab_size]:
+        raise ValueError(
+            f"{len(outside)} of its ids, such as {outside[0]}, are outside the vocabulary, "
+            f"which ends at {vocab_size - 1}. {rebuild}"
+        )
+    for token, text in texts.items() if tokenizer else ():
+        # Implementations of one tokenizer differ in the spaces around a token that stands alone.
+        if text is not None and (own := _text(tokenizer, token)).strip() != text.strip():
+            raise ValueError(
+                f"it was made for another tokenizer. It has token {token} as {text[:40]!r}, "
+                f"and the model has it as {own!r}. {rebuild}"
+            )

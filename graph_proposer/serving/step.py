@@ -7,9 +7,9 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from graph_proposer.attention.state import Progress
-from graph_proposer.batch import Batch
-from graph_proposer.serving.cache import DraftCache
+from graph_proposer.round.attention.state import Progress
+from graph_proposer.round.batch import Batch
+from graph_proposer.engine.cache import DraftCache
 
 
 class Step(NamedTuple):

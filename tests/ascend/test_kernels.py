@@ -3,13 +3,13 @@
 import pytest
 import torch
 
-from graph_proposer.attention.reader import Attended
-from graph_proposer.attention.tail import TailShape
-from graph_proposer.draft.fresh import RoundInputs
-from graph_proposer.draft.fused import FusedOperators
-from graph_proposer.draft.operators import Operators
-from graph_proposer.draft.rotary import HeadNorm, Qkv
-from graph_proposer.ranks import RankGroup
+from graph_proposer.round.attention.reader import Attended
+from graph_proposer.round.attention.tail import TailShape
+from graph_proposer.round.fresh import RoundInputs
+from graph_proposer.round.operators.fused import FusedOperators
+from graph_proposer.round.operators.portable import Operators
+from graph_proposer.round.rotary import HeadNorm, Qkv
+from graph_proposer.round.ranks import RankGroup
 from tests.ascend.support.no_device import DEVICE, HAS_NPU
 from tests.ascend.support.rigs import CORES
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch_npu
 
-from graph_proposer.attention.ascend import (
+from graph_proposer.round.attention.ascend import (
     AscendGatherReader,
     BsndReader,
     TndReader,
@@ -14,13 +14,13 @@ from graph_proposer.attention.ascend import (
     bsnd_obstacle,
     tnd_obstacle,
 )
-from graph_proposer.attention.gather import GatherReader
-from graph_proposer.attention.reader import Context
-from graph_proposer.batch import Batch
+from graph_proposer.round.attention.gather import GatherReader
+from graph_proposer.round.attention.reader import Context
+from graph_proposer.round.batch import Batch
 from graph_proposer.capture.acl import AclBackend
-from graph_proposer.draft.ascend import AscendInt8Operators, AscendOperators
-from graph_proposer.draft.fused import FusedInt8Operators
-from graph_proposer.draft.operators import Dense, Operators
+from graph_proposer.round.operators.ascend import AscendInt8Operators, AscendOperators
+from graph_proposer.round.operators.fused import FusedInt8Operators
+from graph_proposer.round.operators.portable import Dense, Operators
 from tests.ascend.support import kernels
 from tests.ascend.support.launches import Launches
 from tests.ascend.support.no_device import DEVICE

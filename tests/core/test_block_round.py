@@ -2,7 +2,7 @@
 
 import pytest
 
-from graph_proposer.attention.cuda import TritonReader
+from graph_proposer.round.attention.cuda import TritonReader
 from graph_proposer.capture import cuda
 from graph_proposer.capture.replay import ReplayBackend
 from tests.core.test_cuda import needs_gpu, stand_in  # noqa: F401

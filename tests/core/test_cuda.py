@@ -10,8 +10,8 @@ from weakref import WeakSet, WeakValueDictionary, finalize, ref
 import pytest
 import torch
 
-from graph_proposer.attention.cuda import TritonReader
-from graph_proposer.attention.reader import Context
+from graph_proposer.round.attention.cuda import TritonReader
+from graph_proposer.round.attention.reader import Context
 from graph_proposer.capture import cuda
 from graph_proposer.capture.host_sync import forbid_host_sync
 from graph_proposer.capture.replay import Recorder
@@ -181,7 +181,7 @@ def test_backends_share_a_stream_and_the_last_replay_frees_every_graph(stand_in)
 def test_vllm_captures_every_bucket_on_the_backends_stream(request, monkeypatch):
     from vllm.distributed import parallel_state
 
-    from graph_proposer.serving.platforms.cuda import CudaPlatform
+    from graph_proposer.engine.platforms.cuda import CudaPlatform
 
     stand_in = request.getfixturevalue("stand_in")  # only now, since vLLM's import needs the real torch.cuda
     for name in ("_TP", "_PP", "_DP"):

@@ -5,11 +5,11 @@ import pytest
 import torch
 from torch.utils._pytree import tree_leaves
 
-from graph_proposer.attention.state import Progress
+from graph_proposer.round.attention.state import Progress
 from graph_proposer.capture.backend import create_backend
 from graph_proposer.capture.host_sync import forbid_host_sync
 from graph_proposer.capture.replay import Recorder, ReplayBackend
-from graph_proposer.dummy_run import dummy_run
+from graph_proposer.round.dummy_run import dummy_run
 from tests.support.heads import random_head
 from tests.support.rig import Rig
 from tests.support.simulation import Simulation

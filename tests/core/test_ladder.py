@@ -3,7 +3,7 @@
 import pytest
 
 from graph_proposer.selfcheck.graphs import Captured
-from graph_proposer.selfcheck.ladder import Parts, choose_graphs, choose_parts
+from graph_proposer.selfcheck.fallback_order import Parts, choose_graphs, choose_parts
 
 KERNELS, READERS = ["fused", "plain torch"], ["paged", "older paged", "gathering"]
 

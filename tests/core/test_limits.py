@@ -3,13 +3,13 @@
 import pytest
 import torch
 
-from graph_proposer.attention.gather import GatherReader
+from graph_proposer.round.attention.gather import GatherReader
 from graph_proposer.capture.backend import create_backend
-from graph_proposer.draft.cpu_operators import MAX_INT8_INPUTS, CpuOperators
-from graph_proposer.draft.operators import Dense
+from graph_proposer.round.operators.cpu import MAX_INT8_INPUTS, CpuOperators
+from graph_proposer.round.operators.portable import Dense
 from graph_proposer.kernels.triton_attention import paged_attention
-from graph_proposer.rounds.stepwise import StepwiseRound
-from graph_proposer.serving.frontend.options import MAX_WINDOW
+from graph_proposer.round.stepwise import StepwiseRound
+from graph_proposer.serving.options import MAX_WINDOW
 from tests.support import matrix
 from tests.support.heads import random_head
 from tests.support.rig import Rig

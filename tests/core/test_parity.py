@@ -8,13 +8,13 @@ import pytest
 import torch
 from hypothesis import given
 
-from graph_proposer.attention.cpu import CpuReader
-from graph_proposer.attention.gather import GatherReader
+from graph_proposer.round.attention.cpu import CpuReader
+from graph_proposer.round.attention.gather import GatherReader
 from graph_proposer.capture.backend import create_backend
-from graph_proposer.devices import operators_for, reader_for
-from graph_proposer.draft.eagle3 import Eagle3
-from graph_proposer.draft.operators import Operators
-from graph_proposer.ranks import RankGroup
+from graph_proposer.round.devices import operators_for, reader_for
+from graph_proposer.families.eagle3.maths import Eagle3
+from graph_proposer.round.operators.portable import Operators
+from graph_proposer.round.ranks import RankGroup
 from tests.support import matrix
 from tests.support.heads import EVERY_VARIANT, random_head, weights_of
 from tests.support.rig import Rig

@@ -6,15 +6,15 @@ from functools import partial
 
 import torch
 
-from graph_proposer.attention.gather import GatherReader
-from graph_proposer.attention.tail import PlainTail
+from graph_proposer.round.attention.gather import GatherReader
+from graph_proposer.round.attention.tail import PlainTail
 from graph_proposer.capture.replay import ReplayBackend
-from graph_proposer.draft.eagle3 import Eagle3
-from graph_proposer.draft.head import Head
-from graph_proposer.draft.operators import Operators
+from graph_proposer.families.eagle3.maths import Eagle3
+from graph_proposer.round.head import Head
+from graph_proposer.round.operators.portable import Operators
 from graph_proposer.swap import swapped
 
-PLATFORM = "graph_proposer.serving.platforms.default"  # by name, since it imports vLLM
+PLATFORM = "graph_proposer.engine.platforms.default"  # by name, since it imports vLLM
 
 
 def in_capture(change, monkeypatch, bucket=None):

@@ -9,16 +9,16 @@ from dataclasses import replace
 import torch
 import torch.nn.functional as F
 
-from graph_proposer.attention.layer import LayerAttention
-from graph_proposer.draft import block_round
-from graph_proposer.draft.operators import Operators
+from graph_proposer.round.attention.layer import LayerAttention
+from graph_proposer.families.dflash import loop as block_round
+from graph_proposer.round.operators.portable import Operators
 from graph_proposer.swap import swapped
 from tests.engine import faults
 
 
 def in_weights(change, monkeypatch):
     """`change` takes the borrowed weights and vLLM's loaded draft, and returns the fields to replace."""
-    from graph_proposer.serving import start_up
+    from graph_proposer.serving import setup as start_up
 
     recognize = start_up.recognize
 

@@ -5,7 +5,7 @@ import re
 import pytest
 
 from graph_proposer.capture.host_sync import forbid_host_sync
-from graph_proposer.serving import advice
+from graph_proposer.serving.report import advice
 from tests.engine import families
 from tests.engine.harness import engine, run_workload
 from tests.engine.live import text

@@ -7,7 +7,7 @@ import random
 import pytest
 import torch
 
-from graph_proposer.attention.gather import GatherReader
+from graph_proposer.round.attention.gather import GatherReader
 from tests.engine import families, faults, models
 from tests.engine.harness import MAX_MODEL_LEN, K, Run, engine, run_workload
 from tests.engine.live import text

@@ -4,10 +4,10 @@ from dataclasses import replace
 
 import pytest
 
-from graph_proposer import devices
-from graph_proposer.draft.eagle3 import Eagle3
-from graph_proposer.draft.operators import Operators
-from graph_proposer.ranks import ALONE
+from graph_proposer.round import devices
+from graph_proposer.families.eagle3.maths import Eagle3
+from graph_proposer.round.operators.portable import Operators
+from graph_proposer.round.ranks import ALONE
 from tests.engine import families, models
 from tests.engine.conftest import HEADS
 from tests.engine.harness import K, engine, run_engine
@@ -38,7 +38,7 @@ FLAGS = [
 def reason_for(folders, flags, speculative):
     from vllm import EngineArgs
 
-    from graph_proposer.serving.handover import reason_in_settings
+    from graph_proposer.engine.handover import reason_in_settings
 
     speculative = {"method": "graph_eagle3", "model": folders["none"], "num_speculative_tokens": K} | speculative
     arguments = EngineArgs(folders["target"], skip_tokenizer_init=True, speculative_config=speculative, **flags)
@@ -129,8 +129,8 @@ class TestALoadedDraft:
         from vllm.model_executor.layers.attention import Attention
         from vllm.model_executor.layers.linear import RowParallelLinear
 
-        from graph_proposer.serving.handover import reason_in_draft
-        from graph_proposer.serving.models.description import describe
+        from graph_proposer.engine.handover import reason_in_draft
+        from graph_proposer.engine.draft.description import describe
 
         draft, config = state_of(runner.speculator).heads.draft, runner.vllm_config
         assert reason_in_draft(describe(draft), config) is None
@@ -159,8 +159,8 @@ class TestALoadedDraft:
     def test_a_sliding_window_that_would_move_more_bytes_than_stock(
         self, runner, monkeypatch, is_accelerator, options, goes_to_stock
     ):
-        from graph_proposer.serving.handover import reason_in_draft
-        from graph_proposer.serving.models.description import describe
+        from graph_proposer.engine.handover import reason_in_draft
+        from graph_proposer.engine.draft.description import describe
 
         monkeypatch.setitem(devices.DEVICES, "cpu", devices.Device(is_accelerator=is_accelerator))
         monkeypatch.setattr(runner.vllm_config.speculative_config, "speculator_options", options)
@@ -170,7 +170,7 @@ class TestALoadedDraft:
 
     def test_borrowed_layers(self, runner, monkeypatch):
         """Nothing is copied. And layers can be called whole: the path of quantized heads, which the host lacks."""
-        from graph_proposer.serving.models.lender import Lender
+        from graph_proposer.engine.draft.view import Lender
 
         speculator = runner.speculator
         round, draft = dispatcher_of(speculator).round, state_of(speculator).heads.draft

@@ -9,7 +9,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from graph_proposer.capture.host_sync import forbid_host_sync
-from graph_proposer.serving.frontend.options import Options
+from graph_proposer.serving.options import Options
 from tests.engine import models
 from tests.engine.conftest import HEADS
 from tests.engine.deepseek import deepseek_v3, plain_attention
@@ -189,7 +189,7 @@ def test_an_images_placeholders_are_never_proposed(target):  # noqa: F811
     ("is_token", "ends"), [(None, [1, 1, 1, 1, 1, 0]), ([True, True, True, False, True], [0, 0, 1, 1, 0, 0])]
 )
 def test_where_a_prompt_of_embeddings_bars_a_match(is_token, ends):
-    from graph_proposer.serving.drafters.lookup import barred_ends
+    from graph_proposer.serving.lookup.drafter import barred_ends
 
     fields = {"prefill_token_ids": [0] * 6, "prompt_embeds": torch.zeros(5, 4), "mm_features": []}
     assert barred_ends(SimpleNamespace(prompt_is_token_ids=is_token, **fields), k=2).tolist() == ends

@@ -7,7 +7,7 @@ import pytest
 import torch
 from prometheus_client import REGISTRY
 
-from graph_proposer.serving import metrics
+from graph_proposer.serving.report import metrics
 from tests.engine import models
 from tests.engine.harness import run_engine, run_workload, workload
 from tests.engine.live import greedy, live, metric, text
@@ -89,7 +89,7 @@ class TestServing:
 
 
 def test_graphs_that_vllm_never_asks_for(folders, monkeypatch):
-    monkeypatch.setattr("graph_proposer.serving.speculator.GraphSpeculator.capture", lambda self: None)
+    monkeypatch.setattr("graph_proposer.engine.speculator.GraphSpeculator.capture", lambda self: None)
     before = [metric(name) for name in ("backend", "self_check", "graphs")]
     with live(folders["target"], folders["some"]) as server:
         assert server.state() == ("eager", "not_captured", "passed", [])

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from graph_proposer.draft.cpu_operators import CpuOperators
+from graph_proposer.round.operators.cpu import CpuOperators
 from tests.engine import families, faults, models
 from tests.engine.harness import run_engine, run_workload
 from tests.engine.live import live, metric

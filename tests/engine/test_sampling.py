@@ -5,7 +5,7 @@ import copy
 import pytest
 import torch
 
-from graph_proposer.dispatcher import Dispatcher
+from graph_proposer.round.dispatcher import Dispatcher
 from tests.engine.families import FAMILIES
 from tests.engine.harness import engine
 from tests.engine.live import live, metric

@@ -8,7 +8,7 @@ from pkgutil import resolve_name
 import pytest
 import torch
 
-from graph_proposer.draft.head import Head
+from graph_proposer.round.head import Head
 from tests.engine import faults, models
 from tests.engine.conftest import HEADS
 from tests.engine.harness import run_engine

@@ -5,7 +5,7 @@ from unittest.mock import patch
 import pytest
 import torch
 
-from graph_proposer.draft.cpu_operators import CpuOperators
+from graph_proposer.round.operators.cpu import CpuOperators
 from graph_proposer.selfcheck.picks import shortfall
 from tests.engine import faults, models
 from tests.engine.conftest import HEADS
@@ -91,7 +91,7 @@ class TestAHeadThatSharesTheTargetsLayer:
                 at_exit.extend(each.layer.weight.data_ptr() for each in made)
                 return super().__exit__(*error)
 
-        from graph_proposer.serving.shortlist import ShortLayer
+        from graph_proposer.engine.draft.shortlist import ShortLayer
 
         made, at_exit, refresh = [], [], ShortLayer.refresh
         with (
@@ -143,8 +143,8 @@ class TestAHeadThatSharesTheTargetsLayer:
     def test_a_layer_that_cannot_be_cut_is_refused(self, server, monkeypatch, part, name, value, message):
         from vllm.config import set_current_vllm_config
 
-        from graph_proposer.ranks import ALONE
-        from graph_proposer.serving.shortlist import Shortlist
+        from graph_proposer.round.ranks import ALONE
+        from graph_proposer.engine.draft.shortlist import Shortlist
 
         speculator = server.speculator
         monkeypatch.setattr(speculator.model.get_submodule(part), name, value)

@@ -8,9 +8,9 @@ import sys
 import pytest
 
 from graph_proposer.kernels.cpu import cpu_kernels
-from graph_proposer.serving import plugin
-from graph_proposer.serving.frontend import versions
-from graph_proposer.serving.frontend.options import Options
+from graph_proposer.engine import plugin
+from graph_proposer.engine import versions
+from graph_proposer.serving.options import Options
 from tests.engine import models
 from tests.engine.conftest import HEADS
 from tests.engine.harness import run_engine
@@ -102,7 +102,7 @@ def test_with_no_compiler_and_a_cold_cache_it_steps_down_and_says_why(folders, m
 
 def test_an_unsupported_vllm_stops_only_runs_that_ask_for_us(folders, monkeypatch):
     monkeypatch.setattr(versions, "version", lambda package: "0.36.1")
-    monkeypatch.delitem(sys.modules, "graph_proposer.serving.frontend.config", raising=False)
+    monkeypatch.delitem(sys.modules, "graph_proposer.engine.config.classes", raising=False)
     with pytest.raises(ValueError, match=r"needs vllm==0\.35\.\*, and vllm 0\.36\.1 is installed\. Install"):
         configure(folders)
     assert configure(folders, method="eagle3").speculative_config.custom_method is None
@@ -133,7 +133,7 @@ import os, sys
 sys.modules["vllm"] = None
 before = dict(os.environ)
 from graph_proposer import host
-from graph_proposer.serving import plugin
+from graph_proposer.engine import plugin
 assert host.activate() is None and plugin.register() is None
 assert os.environ == before and "torch" not in sys.modules
 """

@@ -54,7 +54,7 @@ class TestDeepSeek:
         assert rounds() == {"eager": 1, "full": len(run.report["proposals"]) - 1}
 
     def test_the_log_counts_the_rounds(self, server, log, monkeypatch):
-        monkeypatch.setattr("graph_proposer.serving.metrics.envs.VLLM_LOG_STATS_INTERVAL", 0)
+        monkeypatch.setattr("graph_proposer.serving.report.metrics.envs.VLLM_LOG_STATS_INTERVAL", 0)
         server.serve([(text(20), greedy(20))])
         assert "graph-proposer on stock: stock's rounds {'full': 1}" in log.text
 
@@ -97,7 +97,7 @@ class TestDeepSeek:
 
     def test_a_manager_that_vllm_drops_is_freed(self, server):
         """As after the memory profile, whose graphs must not outlive it."""
-        from graph_proposer.serving.stock_graphs import StockGraphs
+        from graph_proposer.engine.stock_graphs import StockGraphs
 
         speculator = SimpleNamespace(manager=copy(getattr(server.speculator, FIRST_STEP)))
         graphs, manager = StockGraphs(speculator), weakref.ref(speculator.manager)

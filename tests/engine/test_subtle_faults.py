@@ -5,7 +5,7 @@ from functools import partial
 
 import pytest
 
-from graph_proposer.draft.cpu_operators import CpuOperators
+from graph_proposer.round.operators.cpu import CpuOperators
 from tests.engine import margins, subtle
 from tests.engine.live import greedy, metric, text
 from tests.engine.test_self_check import with_options

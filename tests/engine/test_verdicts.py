@@ -131,7 +131,8 @@ def test_a_new_family_needs_only_its_row(folders, tmp_path, monkeypatch):
     from vllm.model_executor.models.llama_eagle3 import Eagle3LlamaForCausalLM
     from vllm.model_executor.models.registry import ModelRegistry, _RegisteredModel
 
-    from graph_proposer.serving.models import FAMILIES, eagle3
+    from graph_proposer.families import eagle3
+    from graph_proposer.engine.loading import FAMILIES
 
     name = "Eagle3Qwen2ForCausalLM"  # which vLLM lacks, unless a plugin adds it
     new = _RegisteredModel.from_model_cls(type(name, (Eagle3LlamaForCausalLM,), {}))
@@ -180,7 +181,7 @@ def test_flags_that_change_what_is_loaded(folders, tmp_path):
 
 
 def test_nan_that_only_the_longer_search_of_check_finds(folders, tmp_path, monkeypatch):
-    monkeypatch.setattr("graph_proposer.serving.frontend.checkpoint._SCAN_BYTES", 0)
+    monkeypatch.setattr("graph_proposer.engine.config.checkpoint._SCAN_BYTES", 0)
     weight = HEAD.tensors["midlayer.self_attn.q_proj.weight"].double()
     weight[-1, -1] = torch.nan
     head = models.save(changed(HEAD, {"midlayer.self_attn.q_proj.weight": weight}), tmp_path)

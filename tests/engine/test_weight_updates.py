@@ -17,7 +17,7 @@ from safetensors.torch import save_file
 
 from graph_proposer.capture import inductor
 from graph_proposer.capture.host_sync import forbid_host_sync
-from graph_proposer.draft.cpu_operators import CpuOperators
+from graph_proposer.round.operators.cpu import CpuOperators
 from tests.engine import families, faults, models
 from tests.engine.harness import run_engine, run_workload
 from tests.engine.live import greedy, live, metric, text

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from graph_proposer.counts import COUNTERS, GAUGES
+from graph_proposer.round.counts import COUNTERS, GAUGES
 
 MANUAL = Path(__file__).parents[2] / "docs" / "monitoring.md"
 A, B = 'model_name="a",engine="0"', 'model_name="b",engine="0"'

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from graph_proposer.cli import main
-from graph_proposer.shortlist import read_shortlist
+from graph_proposer.serving.shortlist import read_shortlist
 from tests.product.tiny_tokenizer import WORDS, save_tokenizer, write
 
 ALWAYS = 5  # the special, added and byte tokens

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from graph_proposer.cli import main
-from graph_proposer.shortlist import read_shortlist
+from graph_proposer.serving.shortlist import read_shortlist
 from tests.product.tiny_tokenizer import ID, WORDS, save_tokenizer, write
 
 

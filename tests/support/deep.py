@@ -3,11 +3,11 @@
 import torch
 import torch.nn.functional as F
 
-from graph_proposer.attention.gather import GatherReader
-from graph_proposer.draft.draft_model import DraftModel
-from graph_proposer.draft.operators import Dense, Operators
-from graph_proposer.draft.sharding import VocabShard
-from graph_proposer.draft.weights import BlockWeights, HeadWeights
+from graph_proposer.round.attention.gather import GatherReader
+from graph_proposer.families.draft_model.maths import DraftModel
+from graph_proposer.round.operators.portable import Dense, Operators
+from graph_proposer.round.sharding import VocabShard
+from graph_proposer.round.weights import BlockWeights, HeadWeights
 from tests.support.heads import TINY, Checkpoint, random_head, weights_of
 from tests.support.reference import Reference
 from tests.support.rig import Rig

@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 import torch
 
-from graph_proposer.draft.eagle3 import Eagle3Weights
-from graph_proposer.draft.operators import Dense
-from graph_proposer.draft.sharding import VocabShard
-from graph_proposer.draft.weights import BlockWeights
+from graph_proposer.families.eagle3.maths import Eagle3Weights
+from graph_proposer.round.operators.portable import Dense
+from graph_proposer.round.sharding import VocabShard
+from graph_proposer.round.weights import BlockWeights
 
 TINY = {
     "architectures": ["LlamaForCausalLMEagle3"],

@@ -2,8 +2,8 @@
 
 import torch
 
-from graph_proposer.attention.gather import GatherReader
-from graph_proposer.attention.reader import Context
+from graph_proposer.round.attention.gather import GatherReader
+from graph_proposer.round.attention.reader import Context
 
 # `order` is how [blocks, block_size, kv_heads] lie in memory: vLLM's HNC, NHC and head-major layouts.
 READER_CASES = [

@@ -2,12 +2,12 @@
 
 import torch
 
-from graph_proposer.attention.gather import GatherReader
-from graph_proposer.dispatcher import Dispatcher
-from graph_proposer.draft.eagle3 import Eagle3
-from graph_proposer.draft.operators import Operators
-from graph_proposer.dummy_run import dummy_run
-from graph_proposer.rounds.stepwise import StepwiseRound
+from graph_proposer.round.attention.gather import GatherReader
+from graph_proposer.round.dispatcher import Dispatcher
+from graph_proposer.families.eagle3.maths import Eagle3
+from graph_proposer.round.operators.portable import Operators
+from graph_proposer.round.dummy_run import dummy_run
+from graph_proposer.round.stepwise import StepwiseRound
 from tests.support.heads import weights_of
 
 MAX_NUM_REQS = 10

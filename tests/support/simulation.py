@@ -7,8 +7,8 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from graph_proposer.attention.state import Progress
-from graph_proposer.batch import Batch
+from graph_proposer.round.attention.state import Progress
+from graph_proposer.round.batch import Batch
 from tests.support.heads import weights_of
 from tests.support.reference import Reference
 

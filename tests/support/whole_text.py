@@ -6,8 +6,8 @@ from types import SimpleNamespace
 
 import torch
 
-from graph_proposer.serving.models.lender import forward_context
-from graph_proposer.serving.stock_module import StockModule
+from graph_proposer.engine.draft.view import forward_context
+from graph_proposer.engine.draft.reference import StockModule
 from graph_proposer.swap import swapped
 
 

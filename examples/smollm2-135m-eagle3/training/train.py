@@ -18,11 +18,11 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoModelForCausalLM
 
-from graph_proposer.draft.eagle3 import Eagle3, Eagle3Weights
-from graph_proposer.draft.operators import Dense, Layer, Operators
-from graph_proposer.draft.projection import every_row
-from graph_proposer.draft.sharding import VocabShard
-from graph_proposer.draft.weights import BlockWeights
+from graph_proposer.families.eagle3.maths import Eagle3, Eagle3Weights
+from graph_proposer.round.operators.portable import Dense, Layer, Operators
+from graph_proposer.round.projection import every_row
+from graph_proposer.round.sharding import VocabShard
+from graph_proposer.round.weights import BlockWeights
 
 DRAFT_VOCAB, MLP_WIDTH, ANSWERS_PER_BATCH, HELD_OUT = 4096, 1536, 6, 96
 LEARNING_RATE, WEIGHT_DECAY = 1.5e-3, 0.1

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from graph_proposer.rounds.stepwise import StepwiseRound
+from graph_proposer.round.stepwise import StepwiseRound
 
 
 class _Timed:

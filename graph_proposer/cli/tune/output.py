@@ -8,7 +8,7 @@ from pathlib import Path
 
 from graph_proposer.cli.output_files import write_chart
 from graph_proposer.cli.tune.result import PAYS, Batch, Result
-from graph_proposer.serving.advice import LIKELY_CAUSES
+from graph_proposer.serving.report.advice import LIKELY_CAUSES
 
 BAR = 40  # characters of the longest bar
 POOR = 0.3  # acceptance at the first position. Sound heads have about twice that

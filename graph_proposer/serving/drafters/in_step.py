@@ -11,10 +11,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from graph_proposer.attention.state import Progress
-from graph_proposer.batch import Batch
-from graph_proposer.plan import Fallback
-from graph_proposer.serving.drafters.graph import GraphDrafter
+from graph_proposer.round.attention.state import Progress
+from graph_proposer.round.batch import Batch
+from graph_proposer.round.plan import Fallback
+from graph_proposer.serving.drafters.alone import GraphDrafter
 from graph_proposer.serving.step import Step
 
 

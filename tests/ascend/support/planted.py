@@ -5,7 +5,7 @@ from unittest import mock
 
 import torch
 
-from graph_proposer.attention.fused_tail import FusedTail
+from graph_proposer.round.attention.fused_tail import FusedTail
 from tests.ascend.support import kernels
 
 

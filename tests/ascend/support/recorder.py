@@ -16,8 +16,8 @@ from vllm_ascend.models.llama_eagle3_vwn import Eagle3VwnLlamaForCausalLM
 from vllm_ascend.ops.vocab_parallel_embedding import VocabParallelMode
 
 from graph_proposer.capture.host_sync import forbid_host_sync
-from graph_proposer.serving.models import recognize
-from graph_proposer.serving.platforms import ascend
+from graph_proposer.engine.loading import recognize
+from graph_proposer.engine.platforms import ascend
 from tests.ascend.support import connector, launches, triton_on_cpu
 from tests.support.inside import attentions_of, dispatcher_of, hand_over_of, head_of, set_up_again, state_of
 from tests.support.whole_text import WholeText

@@ -5,9 +5,9 @@ from functools import partial
 import pytest
 import torch
 
-from graph_proposer.attention.ascend import BsndReader, TndReader
-from graph_proposer.draft.ascend import AscendOperators
-from graph_proposer.draft.fused import FusedOperators
+from graph_proposer.round.attention.ascend import BsndReader, TndReader
+from graph_proposer.round.operators.ascend import AscendOperators
+from graph_proposer.round.operators.fused import FusedOperators
 from tests.ascend.support.no_device import DEVICE, HAS_NPU
 from tests.support.heads import random_head
 from tests.support.rig import Rig
@@ -41,7 +41,7 @@ def unfused():
 def fa3_readers():
     """Makes the readers of one draft."""
     pytest.importorskip("flash_attn_npu_3", reason="FA3 is optional")
-    from graph_proposer.attention.fa3 import Fa3Reader, Planner
+    from graph_proposer.round.attention.fa3 import Fa3Reader, Planner
 
     return partial(Fa3Reader, planner=Planner())
 

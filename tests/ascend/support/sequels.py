@@ -84,7 +84,7 @@ def reinforcement_learning(llm):
 
 def _load_without(worker):
     """What comes of a load in which torchair is out of order, and of a strict one with no Triton."""
-    from graph_proposer.serving.platforms import ascend
+    from graph_proposer.engine.platforms import ascend
 
     speculator, found = worker.model_runner.speculator, {}
     platform, start_up = speculator.platform, speculator.start_up

@@ -20,7 +20,7 @@ from vllm_ascend.ops.triton import triton_utils
 from vllm_ascend.patch.worker import patch_qwen3_5
 from vllm_ascend.worker import worker
 
-from graph_proposer.serving.platforms import ascend
+from graph_proposer.engine.platforms import ascend
 from tests.ascend.support import launches, stand_in
 from tests.ascend.support.compilers import runnable
 

@@ -1,1 +1,0 @@
-"""The maths of a round, in plain torch."""

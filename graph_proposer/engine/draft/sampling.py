@@ -1,0 +1,129 @@
+"""Probabilistic drafts. They are the one path on which a fault of ours could bias the text.
+
+The verifier accepts a draft by the logits that were stored with it. So those must be the draft's own, in its request's
+row, and the draft must be drawn from them with that request's noise.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import count
+from typing import Any
+
+import torch
+from torch import Tensor
+from vllm.v1.worker.gpu.spec_decode import speculator as stock  # a platform may replace its gumbel_sample
+
+from graph_proposer.round.batch import Batch
+from graph_proposer.round.loop import RoundOutputs
+from graph_proposer.selfcheck.picks import LOGITS_ROWS, Picks, shortfall
+from graph_proposer.selfcheck.rounding import Error, relative_error
+from graph_proposer.engine.draft.module import LoadedDraft
+from graph_proposer.engine.draft.view import forward_context
+from graph_proposer.serving.platform import Platform
+from graph_proposer.serving.step import Step
+
+PROBE_REQUESTS = 2  # that sample in a probe. Their rows of stored logits are saved meanwhile, and a row is large
+
+
+class Sampling(Picks):
+    """Stock's own sampler, so that its noise and what it stores are what vLLM expects."""
+
+    def __init__(self, speculator: Any, platform: Platform, draft: LoadedDraft) -> None:
+        self._speculator, self._stored, self._draft = speculator, speculator.draft_logits, draft
+        self._call = platform.whole(self._sample, (), speculator.draft_tokens)
+        # Each its own tensor: kernels expect an aligned pointer.
+        self._steps = [
+            step.clone() for step in torch.arange(speculator.num_speculative_steps, device=speculator.device)
+        ]
+        self._probe_slots, self._probes = min(PROBE_REQUESTS, len(self._stored.values)), count()
+        self._before_probe: Tensor | None = None
+
+    def take_requests(self, step: Step) -> None:
+        inputs = step.input_batch
+        self._speculator._copy_request_inputs(inputs.num_reqs, inputs.idx_mapping, step.temperature, step.seeds)
+
+    def sample(self, states: Tensor, positions: Tensor, step: int) -> Tensor:
+        return self._call(states, positions.contiguous(), self._steps[step])
+
+    def _sample(self, states: Tensor, positions: Tensor, step: Tensor) -> Tensor:
+        owner = self._speculator
+        requests = owner.idx_mapping[: len(states)], owner.temperature, owner.seeds  # padded rows map to -1
+        with forward_context(owner.vllm_config, len(states)):
+            tokens: Tensor = owner.sample_draft(states[:, 0], positions[:, 0], *requests, step, self._stored)
+        return tokens[:, None]
+
+    # The check.
+
+    @contextmanager
+    def made_up_requests(self) -> Iterator[None]:
+        """The other inputs need no saving: each real step copies them anew."""
+        slots, mapping = self._probe_slots, self._stored.row_mapping
+        borrowed = [each[:slots] for each in (self._stored.values, mapping) if each is not None]
+        saved = [each.clone() for each in borrowed]
+        if mapping is not None:
+            mapping[:slots] = torch.arange(slots)
+        self._speculator.idx_mapping.fill_(-1)
+        try:
+            yield
+        finally:
+            self._before_probe = None
+            for each, original in zip(borrowed, saved, strict=True):
+                each.copy_(original)
+
+    def next_probe(self, num_reqs: int) -> None:
+        """Slots, temperatures and seeds differ each time, so that a graph which has frozen one of them fails."""
+        owner, turn, sampled = self._speculator, next(self._probes), min(num_reqs, self._probe_slots)
+        owner.idx_mapping.fill_(-1)  # the other rows are of no request: they are greedy and store nothing
+        owner.idx_mapping[:sampled] = (torch.arange(sampled) + turn) % self._probe_slots
+        owner.temperature[: self._probe_slots] = 1.0 + turn % 3
+        owner.seeds[: self._probe_slots] = torch.arange(self._probe_slots) + turn * self._probe_slots
+        self._before_probe = self._samples_of_rows()
+
+    def errors(self, batch: Batch, found: RoundOutputs, tolerance: float) -> Iterator[Error]:
+        owner, mapping = self._speculator, self._stored.row_mapping
+        slots = owner.idx_mapping[: len(batch.seq_lens)]
+        rows = slots if mapping is None else torch.where(slots >= 0, mapping[slots], -1)  # -1: not on this rank
+        if self._before_probe is not None:
+            changed = (self._samples_of_rows() != self._before_probe).flatten(1).any(1)
+            changed[rows[rows >= 0]] = False
+            yield Error("another request's stored logits", float(changed.sum()), 0)
+        for part in torch.arange(len(slots), device=slots.device).split(LOGITS_ROWS):
+            greedy, mine = slots[part] < 0, rows[part] >= 0
+            for step in range(found.states.shape[1]):
+                logits = self._draft.logits(owner.vllm_config, found.states[part, step])
+                drafts = found.drafts[part, step]
+                if greedy.any():
+                    yield Error("drafts", shortfall(logits[greedy], drafts[greedy].cpu()), tolerance)
+                if mine.any():
+                    stored = self._stored.values[rows[part][mine], step, : logits.shape[1]]
+                    yield Error("stored logits", _logits_error(stored, logits[mine]), tolerance)
+                    positions = (batch.seq_lens - batch.num_rejected)[part][mine].long() + step
+                    drawn = self._draw(stored, slots[part][mine], positions, step)
+                    yield Error("sampled drafts", float((drawn != drafts[mine]).sum()), 0)
+
+    def _draw(self, logits: Tensor, slots: Tensor, positions: Tensor, step: int) -> Tensor:
+        """The step enters the noise only when logits are stored. These are stored where they came from."""
+        owner = self._speculator
+        tokens: Tensor = stock.gumbel_sample(
+            *(logits, slots, owner.temperature, owner.seeds, positions),
+            apply_temperature=True,
+            is_drafting=True,
+            logits_cache=self._stored.values,
+            logits_cache_col=self._steps[step],
+            use_fp64=owner.use_fp64_gumbel,
+            logits_cache_row_mapping=self._stored.row_mapping,
+        )
+        return tokens
+
+    def _samples_of_rows(self) -> Tensor:
+        """[rows, k, about 64]: enough to see that a row was written."""
+        values: Tensor = self._stored.values
+        return values[:, :, :: -(-values.shape[2] // 64)].nan_to_num()
+
+
+def _logits_error(stored: Tensor, expected: Tensor) -> float:
+    """Tokens outside a reduced vocabulary are at -inf."""
+    outside = expected.isneginf()
+    if (stored.isneginf() != outside).any():
+        return torch.inf
+    return relative_error(*(each.masked_fill(outside, 0).cpu() for each in (stored, expected)))

@@ -1,0 +1,133 @@
+"""Which of Ascend's readers can take a layer's cache."""
+
+from functools import cached_property, partial
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+from vllm.logger import init_logger
+from vllm_ascend.attention.attention_v1 import AscendAttentionMetadataBuilder
+from vllm_ascend.utils import is_deepseek_v41
+
+from graph_proposer.round.attention.ascend import (
+    AscendGatherReader,
+    BsndReader,
+    Pages,
+    TndReader,
+    as_pages,
+    bsnd_obstacle,
+    tnd_obstacle,
+)
+from graph_proposer.round.attention.reader import Context, Reader
+from graph_proposer.capture.acl_workspace import Workspace
+
+if TYPE_CHECKING:
+    from graph_proposer.round.attention.fa3 import Planner
+
+logger = init_logger("vllm.graph_proposer")
+
+_PLAIN_BACKENDS = "attention_v1", "fa_v1", "fa3_v1", "flash_attention_v3"  # their modules in vllm-ascend
+BLOCK_SIZE = 128  # of every cache, as vllm-ascend's kernels view it
+
+# Targets whose runner stops telling the host of rejections once a DSpark draft's attention takes the device's lengths.
+_ON_DEVICE_LENGTHS = "MiniMaxM3SparseForCausalLM", "MiniMaxM3SparseForConditionalGeneration", "GlmMoeDsaForCausalLM"
+
+
+def runs_on_fa3(attention: Any) -> bool:
+    """By name, since importing that backend needs the optional FA3 package."""
+    return type(getattr(attention, "impl", None)).__module__ == "vllm_ascend.attention.flash_attention_v3"
+
+
+def _keeps_a_plain_cache(attention: Any) -> bool:
+    """Whether keys and values are each [blocks, block_size, kv_heads, dim]. Another order may have the same shape."""
+    if attention.attn_backend.__module__.removeprefix("vllm_ascend.attention.") not in _PLAIN_BACKENDS:
+        return False
+    return not (attention.impl.use_hnd_kv_cache if runs_on_fa3(attention) else attention.impl.use_bnsd_kv_cache)
+
+
+def _spare_the_target_a_wait(speculator: Any) -> None:
+    """Call it only where the host's lengths are exact.
+
+    Beside a block draft, vllm-ascend builds all attention metadata from the device's lengths, and waits for them. Only
+    stock's draft needs that. Once built, this class looks at its speculative config for nothing else.
+    """
+    if not speculator.speculative_config.speculator_config.parallel_drafting:
+        return
+    for group in (group for groups in speculator.target_attn_groups for group in groups):
+        for builder in group.metadata_builders:
+            if type(builder) is AscendAttentionMetadataBuilder:
+                builder.speculative_config = None
+
+
+class Readers:
+    def __init__(self, speculator: Any, *, has_window: bool) -> None:
+        self._speculator, self._has_window = speculator, has_window
+
+    def of(self, attention: Any, *, is_compiled: bool) -> list[Reader]:
+        """Best first. Gathering costs the block table's full width, far more than stock does, so it needs a window."""
+        cache = attention.kv_cache
+        if not _keeps_a_plain_cache(attention) or isinstance(cache, Tensor) or len(cache) != 2:
+            return []
+        keys, values = cache
+        if keys.shape[2:] != (attention.num_kv_heads, attention.head_size) or not (pages := as_pages(keys, values)):
+            return []
+
+        readers, obstacle = list[Reader](), tnd_obstacle(pages, attention.num_heads)
+        if runs_on_fa3(attention):  # beside which the runner leaves the host's lengths as upper bounds
+            if not obstacle:
+                from graph_proposer.round.attention.fa3 import Fa3Reader
+
+                readers.append(Fa3Reader(keys, values, self._planner))
+        elif self._host_misses_rejections(attention):
+            obstacle = "host lengths that are only upper bounds"
+        else:
+            _spare_the_target_a_wait(self._speculator)
+            if not obstacle and not is_compiled:  # Ascend's compilers would copy the strided cache
+                readers.append(TndReader(keys, values))
+            if not (obstacle := bsnd_obstacle(pages, attention.num_heads, self._speculator.max_model_len)):
+                readers.append(BsndReader(keys, values))
+
+        if not readers:
+            logger.info("graph-proposer cannot read the draft's cache in place: attention cannot take %s.", obstacle)
+        # A sliding window gathers its blocks under any reader.
+        if self._has_window or (attention.sliding_window and not readers):
+            readers.append(AscendGatherReader(keys, values))
+        return readers
+
+    def reserve(self, workspace: Workspace, attention: Any) -> None:
+        """Makes room for the best reader's largest call. There is no cache yet, so it is made on one empty block."""
+        if runs_on_fa3(attention) or attention.sliding_window:  # neither calls fused attention
+            return
+        speculator = self._speculator
+        zeros = partial(torch.zeros, dtype=speculator.dtype, device=speculator.device)
+        block = zeros(1, BLOCK_SIZE, attention.num_kv_heads, attention.head_size)
+        pages = Pages(block, block, step=1)
+        reader: Reader
+        if not tnd_obstacle(pages, attention.num_heads):
+            reader = TndReader(block, block)
+        elif not bsnd_obstacle(pages, attention.num_heads, speculator.max_model_len):
+            reader = BsndReader(block, block)
+        else:
+            return
+        num_reqs, max_blocks = speculator.max_num_reqs, -(-speculator.max_model_len // BLOCK_SIZE)
+        table, lengths = zeros(num_reqs, max_blocks, dtype=torch.int32), zeros(num_reqs, dtype=torch.int32)
+        context = Context(table, lengths, host_lengths=[0] * num_reqs)
+        query = zeros(num_reqs, speculator.num_speculative_steps + 1, attention.num_heads, attention.head_size)
+        workspace.reserve(lambda: reader.open(context)(query), context.host_lengths)
+
+    @cached_property
+    def _planner(self) -> "Planner":
+        from graph_proposer.round.attention.fa3 import Planner
+
+        return Planner()
+
+    def _host_misses_rejections(self, attention: Any) -> bool:
+        """Mirrors the runner's _can_skip_spec_cpu_length_sync. Its other cases are drafts that go to stock."""
+        speculator, target = self._speculator, self._speculator.vllm_config.model_config
+        model_can_skip = getattr(speculator.model_state, "can_skip_spec_cpu_length_sync", bool)
+        takes_device_lengths = attention.attn_backend.__module__ == "vllm_ascend.attention.fa_v1"
+        return bool(
+            model_can_skip()
+            or is_deepseek_v41(target.hf_config)
+            or (speculator.method == "dspark" and takes_device_lengths and target.architecture in _ON_DEVICE_LENGTHS)
+        )

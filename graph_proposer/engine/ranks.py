@@ -1,0 +1,83 @@
+"""vLLM's process groups as RankGroups."""
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import _disable_current_modes
+from vllm.distributed import get_dp_group, get_tp_group
+
+from graph_proposer.round.ranks import ALONE, FailedElsewhere, RankGroup
+from graph_proposer.swap import swapped
+
+# Below the operators that a graph records, so no vote is ever replayed.
+_COLLECTIVES = "_all_reduce_out_place", "_all_gather_out_place", "_reduce_scatter_out_place"
+
+
+def tensor_parallel_ranks() -> RankGroup:
+    group = get_tp_group()
+    if group.world_size == 1:
+        return ALONE
+    vote = partial(_on_any_rank, group)
+    return RankGroup(
+        group.rank_in_group, group.world_size, group.all_reduce, vote, partial(_in_lockstep, vote, _collectives)
+    )
+
+
+def with_data_parallel_ranks(ranks: RankGroup, speculator: Any) -> RankGroup:
+    """Its votes take in the other data-parallel ranks too. Its sums stay those of `ranks`."""
+
+    def vote(condition: bool) -> bool:
+        return _on_any_rank(get_dp_group(), ranks.any(condition))
+
+    def collectives() -> list[tuple[object, str]]:
+        # Each platform exchanges tokens in its own way, but always inside a layer of experts.
+        layers = (module for module in speculator.model.modules() if hasattr(module, "experts"))
+        return [*_collectives(), *((layer, "forward") for layer in layers)]
+
+    return replace(ranks, any=vote, in_lockstep=partial(_in_lockstep, vote, collectives))
+
+
+def _collectives() -> list[tuple[object, str]]:
+    group = get_tp_group()
+    return [(group, name) for name in _COLLECTIVES] if group.world_size > 1 else []
+
+
+def _on_any_rank(group: Any, condition: bool) -> bool:
+    votes = torch.tensor([int(condition)], device="cpu")  # over the host's group: the device may have no stream left
+    torch.distributed.all_reduce(votes, group=group.cpu_group)
+    return bool(votes)
+
+
+@contextmanager
+def _in_lockstep(
+    vote: Callable[[bool], bool], collectives: Callable[[], Iterable[tuple[object, str]]]
+) -> Iterator[None]:
+    """Lets a check fail on one rank without leaving the others inside a collective.
+
+    The rank that fails goes on to its next vote. So the others vote before each collective, and hear of it there.
+    vLLM's own layers call these collectives too, which is why they are swapped where they are defined.
+    """
+    heard = False
+
+    def after_a_vote(collective: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        nonlocal heard
+        if not torch.compiler.is_compiling():
+            with _disable_current_modes(), torch._C.DisableTorchFunction():
+                heard = heard or vote(False)
+            if heard:
+                raise FailedElsewhere
+        return collective(*args, **kwargs)
+
+    try:
+        with ExitStack() as stack:
+            for owner, name in collectives():
+                stack.enter_context(swapped(owner, name, partial(after_a_vote, getattr(owner, name))))
+            yield
+    except Exception:
+        if heard:  # on the way out, a compiler or a broken capture may have raised something else
+            raise FailedElsewhere from None
+        raise

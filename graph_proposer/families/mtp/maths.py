@@ -1,0 +1,39 @@
+"""Multi-token prediction: one more layer of the target's own kind, shipped in its checkpoint.
+
+x = block(fc([norm(embed(t)), norm(h)]))     h is the target's state at p, and t the token at p + 1
+argmax(lm_head(norm(x)))                     norm(x) is the next step's h
+"""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from graph_proposer.round.head import Head
+from graph_proposer.round.operators.portable import Dense, Layer, Operators
+from graph_proposer.round.sharding import column_parallel
+from graph_proposer.round.weights import HeadWeights
+from graph_proposer.round.ranks import ALONE, RankGroup
+
+
+@dataclass(frozen=True, kw_only=True)
+class MtpWeights(HeadWeights):
+    fc: Dense | Layer
+    embedding_norm: Tensor
+    hidden_norm: Tensor
+    hidden_first: bool = False  # the order of fc's input
+    blank_first_token: bool = False  # position 0 gets zeros for its embedding
+
+
+class Mtp(Head[MtpWeights]):
+    def __init__(self, weights: MtpWeights, operators: Operators, ranks: RankGroup = ALONE) -> None:
+        super().__init__(weights, operators, ranks)
+        self._fc = column_parallel(weights.fc, operators)
+
+    def enter(self, tokens: Tensor, hidden: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
+        weights, embedded = self.weights, self._embed(tokens)
+        if weights.blank_first_token:
+            embedded = torch.where(positions[..., None] > 0, embedded, 0)
+        parts = (embedded, weights.embedding_norm), (hidden, weights.hidden_norm)
+        left, right = parts[::-1] if weights.hidden_first else parts
+        return self.blocks[0].before_attention(self._fc(self.operators.joined_norms(left, right, weights.eps)))

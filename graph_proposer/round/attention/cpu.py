@@ -1,0 +1,23 @@
+"""The CPU's reader: C++ kernels that walk each request's blocks in place."""
+
+from torch import Tensor
+
+from graph_proposer.round.attention.gather import GatherReader
+from graph_proposer.round.attention.reader import Attended, Context, Read
+from graph_proposer.round.attention.tail import group_heads, ungroup_heads
+from graph_proposer.kernels.cpu import cpu_kernels
+
+
+class CpuReader(GatherReader):
+    def write(self, key: Tensor, value: Tensor, slots: Tensor) -> None:
+        cpu_kernels().write_cache(self.keys, self.values, key, value, slots)
+
+    def open(self, context: Context) -> Read:
+        kernel = cpu_kernels().paged_attention
+
+        def read(query: Tensor) -> Attended:
+            grouped = group_heads(query.float(), self.keys.shape[2])
+            out, lse = kernel(grouped, self.keys, self.values, context.block_table, context.lengths)
+            return Attended(ungroup_heads(out, query.shape[1]), ungroup_heads(lse, query.shape[1])[..., 0])
+
+        return read

@@ -1,0 +1,21 @@
+"""The GPU's reader: a Triton kernel that walks each request's blocks in place."""
+
+from torch import Tensor
+
+from graph_proposer.round.attention.gather import GatherReader
+from graph_proposer.round.attention.reader import Attended, Context, Read
+from graph_proposer.round.attention.tail import group_heads, ungroup_heads
+from graph_proposer.kernels.triton_attention import paged_attention
+
+
+class TritonReader(GatherReader):
+    """Writes as the portable reader does."""
+
+    def open(self, context: Context) -> Read:
+        def read(query: Tensor) -> Attended:
+            grouped = group_heads(query, self.keys.shape[2])
+            outs, lses = paged_attention(grouped, self.keys, self.values, context.block_table, context.lengths)
+            out, lse = (outs * lses.softmax(2)).sum(2), lses.logsumexp(2)  # over the splits
+            return Attended(ungroup_heads(out, query.shape[1]), ungroup_heads(lse, query.shape[1])[..., 0])
+
+        return read

@@ -1,0 +1,53 @@
+"""The tail on Ascend: appending to it, attending to it and merging it with the context are one launch."""
+
+from typing import NamedTuple
+
+from torch import Tensor
+from triton import next_power_of_2
+
+from graph_proposer.round.attention.reader import Attended
+from graph_proposer.round.attention.tail import TailShape
+from graph_proposer.kernels.npu import tail
+
+TILE_ROWS = 8
+TILE_PRODUCTS = 8192  # float32 products of heads, rows and dimensions at a time: a sixth of a core's buffer
+
+
+class FusedTail(NamedTuple):
+    """Call `attend` after each `extended`: that launch is what stores the newest rows for the next."""
+
+    shape: TailShape
+    cores: int
+    # Each is keys and values [num_reqs, rows, kv_heads, dim].
+    fresh: tuple[Tensor, ...]
+    earlier: tuple[Tensor, ...]  # with `shape.room` rows, the first `num_earlier` of them written
+    newest: tuple[Tensor, ...]
+    num_earlier: int = 0
+    num_newest: int = 0
+
+    @staticmethod
+    def of_fresh(keys: Tensor, values: Tensor, shape: TailShape, cores: int) -> "FusedTail":
+        fresh = keys.contiguous(), values.contiguous()
+        earlier = tuple(x.new_empty(len(x), max(1, shape.room), *x.shape[2:]) for x in fresh)
+        return FusedTail(shape, cores, fresh, earlier, newest=fresh)
+
+    def extended(self, keys: Tensor, values: Tensor) -> "FusedTail":
+        if (num_earlier := self.num_earlier + self.num_newest) + keys.shape[1] > self.shape.room:
+            raise ValueError(f"The tail has room for {self.shape.room} drafted positions.")
+        newest = keys.contiguous(), values.contiguous()
+        return self._replace(newest=newest, num_earlier=num_earlier, num_newest=keys.shape[1])
+
+    def attend(self, query: Tensor, context: Attended, causal_drafts: bool = False) -> Tensor:
+        (num_reqs, query_len, heads, dim), (_, fresh_len, kv_heads, _) = query.shape, self.fresh[0].shape
+        out, lse, num_items = query.new_empty(query.shape), context.lse.flatten(0, 1), num_reqs * query_len * kv_heads
+        group, tile_dim = heads // kv_heads, next_power_of_2(dim)
+        tail.attend[(min(self.cores, num_items),)](
+            query.contiguous(), out, context.out.contiguous(), lse, self.shape.context_lens,
+            *self.fresh, self.shape.num_visible, *self.earlier, *self.newest,
+            num_items, query_len, fresh_len, self.num_earlier, self.num_newest, self.shape.room,
+            *lse.stride(), dim**-0.5,
+            KV_HEADS=kv_heads, GROUP=group, DIM=dim, CAUSAL=query_len > 1 and not self.num_newest,
+            TILE_HEADS=min(next_power_of_2(group), TILE_PRODUCTS // (TILE_ROWS * tile_dim)),
+            TILE_ROWS=TILE_ROWS, TILE_DIM=tile_dim, CAUSAL_NEWEST=causal_drafts,
+        )  # fmt: skip
+        return out

@@ -1,0 +1,83 @@
+"""The portable reader: gather each request's blocks, and mask them by the lengths on the device.
+
+It runs anywhere and needs nothing from the host, at the price of copying the table's full width.
+"""
+
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from graph_proposer.round.attention.reader import HIDDEN, Attended, Context, Read, Reader
+from graph_proposer.round.attention.tail import group_heads, ungroup_heads
+
+GATHER_BUDGET_BYTES = 256 << 20
+
+
+def gather_peak_bytes(num_reqs: int, positions: int, kv_width: int) -> int:
+    """The budget is spent on whole requests, at least one. Masking and scoring take as much again."""
+    request = 2 * positions * kv_width * torch.float32.itemsize
+    return 2 * max(request, min(num_reqs * request, GATHER_BUDGET_BYTES))
+
+
+class GatherReader(Reader):
+    def __init__(self, keys: Tensor, values: Tensor, budget_bytes: int = GATHER_BUDGET_BYTES) -> None:
+        self.keys, self.values = keys, values
+        self.block_size = keys.shape[1]
+        self._budget_blocks = budget_bytes // (2 * keys[0].numel() * torch.float32.itemsize)
+
+    def open(self, context: Context) -> Read:
+        table, lengths, first_visible = context.block_table, context.lengths, context.first_visible
+        if table.numel() * context.num_layers <= self._budget_blocks:
+            return partial(_attend, *self._gather(table, lengths, first_visible), first_visible)
+
+        def read_in_parts(query: Tensor) -> Attended:
+            size, results = max(1, self._budget_blocks // table.shape[1]), []
+            for rows in (slice(start, start + size) for start in range(0, len(table), size)):
+                first = None if first_visible is None else first_visible[rows]
+                results.append(_attend(*self._gather(table[rows], lengths[rows], first), first, query[rows]))
+            return Attended(torch.cat([part.out for part in results]), torch.cat([part.lse for part in results]))
+
+        return read_in_parts
+
+    def portable(self) -> Reader:
+        return self if type(self).open is GatherReader.open else GatherReader(self.keys, self.values)
+
+    def write(self, key: Tensor, value: Tensor, slots: Tensor) -> None:
+        slots = slots.clamp(min=0)  # into the null block: leaving rows out would take a host sync
+        index = slots // self.block_size, slots % self.block_size
+        self.keys[index], self.values[index] = key, value
+
+    def _gather(self, table: Tensor, lengths: Tensor, first_visible: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
+        positions = torch.arange(table.shape[1] * self.block_size, device=table.device)
+        visible = positions < lengths[:, None]  # [num_reqs, positions]
+        table = torch.where(visible[:, :: self.block_size], table, 0)  # a stale entry may name unmapped memory
+        if first_visible is not None:  # vLLM frees the blocks behind a sliding window, and they may hold NaN too
+            visible = visible & (positions >= first_visible[:, :1])
+        # Selected, not multiplied: an unwritten slot may hold NaN. Both are [num_reqs, kv_heads, positions, dim].
+        keys, values = (
+            torch.where(visible[:, None, :, None], cache[table].flatten(1, 2).transpose(1, 2), 0).float()
+            for cache in (self.keys, self.values)
+        )
+        return keys, values, visible
+
+
+def read_in_pieces(reader: Reader, context: Context, query: Tensor, positions: int) -> Attended:
+    """A portable reader's result, with only about `positions` of each context gathered at a time."""
+    blocks, parts = -(-positions // reader.block_size), list[Attended]()
+    for index, table in enumerate(context.block_table.split(blocks, 1)):
+        lengths = context.lengths - index * blocks * reader.block_size
+        parts.append(reader.open(context._replace(block_table=table, lengths=lengths))(query))
+    outs, lses = torch.stack([part.out for part in parts]), torch.stack([part.lse for part in parts])
+    return Attended((outs * lses.softmax(0)[..., None]).sum(0), lses.logsumexp(0))
+
+
+def _attend(keys: Tensor, values: Tensor, visible: Tensor, first_visible: Tensor | None, query: Tensor) -> Attended:
+    _, query_len, heads, dim = query.shape
+    scores = group_heads(query.float(), keys.shape[1]) @ keys.mT * dim**-0.5
+    scores = torch.where(visible[:, None, None], scores, HIDDEN)
+    if first_visible is not None:
+        first = group_heads(first_visible[:, :, None, None].expand(-1, -1, heads, 1), keys.shape[1])
+        scores = torch.where(torch.arange(keys.shape[2], device=keys.device) >= first, scores, HIDDEN)
+    out, lse = scores.softmax(-1) @ values, scores.logsumexp(-1, keepdim=True)
+    return Attended(ungroup_heads(out, query_len), ungroup_heads(lse, query_len)[..., 0])

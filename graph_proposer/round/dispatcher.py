@@ -1,0 +1,114 @@
+"""Batch -> attention state -> bucket -> filled buffers -> one replay, or eager work with a reason. It needs no vLLM."""
+
+from collections.abc import Callable
+from functools import partial
+
+import torch
+from torch import Tensor
+from torch._C._profiler import _RecordFunctionFast as profiler_range  # record_function would dispatch operators
+
+from graph_proposer.round.attention.state import Progress, classify
+from graph_proposer.round.batch import Batch
+from graph_proposer.capture.backend import Backend, HostLengths, Replay
+from graph_proposer.capture.buckets import select_bucket
+from graph_proposer.round.counts import Counts
+from graph_proposer.round.loop import RoundOutputs
+from graph_proposer.round.overflow import OverflowWatch
+from graph_proposer.round.plan import Fallback, Plan, prefill_reason
+from graph_proposer.round.base import Prefill, Round
+
+# Sees each replay: its bucket, its batch, its outputs and a way to run it again eagerly. Returns the outputs to use.
+Audit = Callable[[int, Batch, RoundOutputs, Callable[[], RoundOutputs]], RoundOutputs]
+
+
+class Dispatcher:
+    """Drafts eagerly until `dummy_run` has captured graphs."""
+
+    def __init__(self, round: Round, counts: Counts | None = None, overflow: OverflowWatch | None = None) -> None:
+        self.round, self.counts, self._overflow = round, counts or Counts(), overflow
+        self.audit: Audit | None = None
+        self._graphs: dict[int, Replay] = {}
+        self._steps: dict[int, int] = {}  # of each graph
+        self._serving: list[list[int]] = [[] for _ in range(round.k + 1)]  # by number of drafts, the buckets with them
+
+    @property
+    def buckets(self) -> list[int]:
+        return self._serving[0]
+
+    def buckets_for(self, num_drafts: int) -> list[int]:
+        """Returns the buckets whose graphs make at least that many drafts."""
+        return self._serving[num_drafts]
+
+    @torch.inference_mode()
+    def propose(self, batch: Batch, plan: Plan | None = None, prefill: Prefill | None = None) -> Tensor:
+        """Bring the draft's cache up to date and return [num_reqs, k] tokens, or -1s if no drafts are wanted.
+
+        Only the first `plan.steps` columns count. The next call may overwrite the result.
+        """
+        plan, num_reqs = plan or self.plan(batch.progress), len(batch.progress.query_lens)
+        self._count(plan, num_reqs)
+        if plan.ingest:
+            with profiler_range("graph_proposer: ingest"):
+                self.round.ingest(batch, prefill)
+            if not plan.steps:
+                return batch.next_tokens.new_full((num_reqs, self.round.k), -1)
+            batch = batch.last_tokens(self.round.k + 1)  # now shaped like any decode batch, so the round still replays
+
+        with profiler_range("graph_proposer: fill"):
+            host_lengths = self.round.fill(batch, plan.rows)
+        if plan.bucket is None:
+            outputs = self.run_eagerly(host_lengths, plan.steps)
+        else:
+            outputs = self.replay(host_lengths)
+            if self.audit:
+                again = partial(self.run_eagerly, host_lengths, self._steps[plan.bucket])
+                outputs = self.audit(plan.bucket, batch, outputs, again)
+
+        if not plan.ingest:
+            # Outside the graph, because a compiler may copy a cache that it sees written.
+            with profiler_range("graph_proposer: write"):
+                self.round.write(outputs)
+        elif self._overflow:
+            self._overflow.look_at(outputs.states[:num_reqs])
+        return outputs.drafts[:num_reqs]
+
+    def plan(self, progress: Progress, num_drafts: int | None = None, min_rows: int = 0) -> Plan:
+        """`min_rows` makes ranks whose batches differ run rounds of one size."""
+        state, steps = classify(progress), self.round.k if num_drafts is None else num_drafts
+        prefill = prefill_reason(state, progress)
+        if not steps:
+            return Plan(state, ingest=True, steps=0, rows=0, bucket=None, fallback=prefill or Fallback.NO_DRAFTS)
+        rows = max(len(progress.query_lens), min_rows)
+        bucket = select_bucket(self._serving[steps], rows)
+        no_graph = Fallback.OVERSIZE_BATCH if self.buckets else Fallback.NO_GRAPHS
+        return Plan(state, prefill is not None, steps, bucket or rows, bucket, no_graph if bucket is None else prefill)
+
+    def replay(self, host_lengths: HostLengths) -> RoundOutputs:
+        """The round on what its buffers hold, by the graph of that size. It writes no cache."""
+        with profiler_range("graph_proposer: replay"):
+            return RoundOutputs(*self._graphs[len(host_lengths)](host_lengths))
+
+    def run_eagerly(self, host_lengths: HostLengths, steps: int | None = None) -> RoundOutputs:
+        with profiler_range("graph_proposer: eager"):
+            return self.round.run_eagerly(host_lengths, steps)
+
+    def capture(self, backend: Backend, bucket: int, steps: int) -> None:
+        self._graphs[bucket], self._steps[bucket] = self.round.capture(backend, bucket, steps), steps
+        self._index_graphs()
+
+    def drop(self, bucket: int) -> None:
+        """Its batches then pad to the next bucket, or run eagerly."""
+        self._graphs.pop(bucket, None)
+        self._index_graphs()
+
+    def _index_graphs(self) -> None:
+        buckets, wanted = sorted(self._graphs), range(self.round.k + 1)
+        self._serving = [[size for size in buckets if self._steps[size] >= steps] for steps in wanted]
+
+    def _count(self, plan: Plan, num_reqs: int) -> None:
+        if plan.fallback is not None:
+            self.counts.fallback(plan.fallback)
+        if plan.bucket is not None:
+            self.counts.replay(plan.bucket)
+            if plan.bucket > num_reqs:
+                self.counts.padding(plan.bucket, plan.bucket - num_reqs)

@@ -1,0 +1,57 @@
+"""Captures one graph a bucket, at start-up."""
+
+import logging
+from collections.abc import Iterable, Sequence
+
+import torch
+from tqdm import tqdm
+
+from graph_proposer.capture.backend import Backend, OutOfResources
+from graph_proposer.capture.buckets import fit_buckets
+from graph_proposer.round.dispatcher import Dispatcher
+from graph_proposer.selfcheck.graphs import Captured, GraphCheck
+
+logger = logging.getLogger("vllm.graph_proposer")  # under vLLM's logger, so that a server prints it
+
+
+@torch.inference_mode()
+def dummy_run(
+    dispatcher: Dispatcher,
+    backend: Backend,
+    buckets: Iterable[int],
+    *,
+    schedule: Sequence[int] | None = None,
+    check: GraphCheck | None = None,
+    show_progress: bool = True,
+) -> list[Captured]:
+    """Nothing compiles or captures after this, and the cache is left as it was.
+
+    `schedule` gives the number of drafts that each batch size wants, if that is not always k. If the device runs out
+    of room, the graphs captured so far stay, and the other buckets are dropped. With a `check`, a bucket that fails is
+    dropped too, and the result says why.
+    """
+    sizes, rows = fit_buckets(buckets, dispatcher.round.max_num_reqs), list[Captured]()
+    steps = {
+        size: max(schedule[below + 1 : size + 1]) if schedule else dispatcher.round.k
+        for below, size in zip([0, *sizes], sizes, strict=False)
+    }
+    # Largest first, so that the smaller graphs fit in the memory pool that it leaves, and any batch has one.
+    largest_first = [size for size in reversed(sizes) if steps[size]]
+    for bucket in tqdm(largest_first, desc="Capturing draft graphs", unit="bucket", disable=not show_progress):
+        dispatcher.counts.capture()
+        try:
+            if check is None:
+                dispatcher.capture(backend, bucket, steps[bucket])
+                rows.append(Captured(bucket))
+            else:
+                rows.append(check.capture(backend, bucket, steps[bucket]))
+        except OutOfResources as error:
+            dropped = largest_first[len(rows) :]
+            logger.warning(
+                "graph-proposer dropped buckets %s and keeps %s: %s. A batch pads to the next bucket that is left, "
+                "or drafts eagerly. Set speculator_options.buckets to choose fewer.",
+                *(sorted(dropped), dispatcher.buckets, error),
+            )
+            rows += [Captured(size, f"capture failed: {error}", out_of_memory=True) for size in dropped]
+            break
+    return rows[::-1]

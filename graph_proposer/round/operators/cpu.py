@@ -1,0 +1,127 @@
+"""Linear layers on the CPU kernels, over weights that are packed once. Inductor fuses the small operators."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from graph_proposer.round.attention.tail import PlainTail, Tail, TailShape
+from graph_proposer.round.operators.portable import Dense, MaxLayer, Operators
+from graph_proposer.kernels.cpu import cpu_kernels
+
+MANY_ROWS = 128  # from here on arithmetic costs more than reading the weights
+SCREENED_ROWS = 16  # past this, two int8 products take longer than reading bfloat16 and multiplying it natively
+FEW_PRODUCTS = 1 << 16  # up to here a call to BLAS costs more than its arithmetic
+MAX_INT8_INPUTS = (2**31 - 1) // 127**2  # so that no sum overflows int32
+
+
+def quantize_rows(x: Tensor) -> tuple[Tensor, Tensor]:
+    """[rows, width] -> int8, and a scale [rows, 1]. No row depends on another."""
+    x = x.float()
+    scale = x.abs().amax(-1, keepdim=True).clamp(min=1e-30) / 127
+    return (x / scale).round().to(torch.int8), scale
+
+
+class PackedLinear:
+    """Call `repack` before its first use, and whenever the weights have changed."""
+
+    def __init__(self, dense: Dense, int8: bool) -> None:
+        self._dense, self._columns = dense, len(dense.weight)
+        if int8 and dense.weight.shape[1] > MAX_INT8_INPUTS:
+            raise ValueError(
+                f"A layer of the draft has {dense.weight.shape[1]} inputs, and the limit under int8 is "
+                f"{MAX_INT8_INPUTS}. Drop speculator_options.quantization."
+            )
+        # A compiled graph is tied to these tensors' types, so the values must not decide them. float32 panels have
+        # room for any weights. Heads are published in 16 bits, so bfloat16 often loses nothing. Then only the first
+        # half is used, which halves what a step reads, and the flag says so.
+        stored = torch.int8 if int8 else torch.bfloat16 if dense.weight.dtype == torch.bfloat16 else torch.float32
+        panel, bfloat16_a_word = cpu_kernels().layout()
+        self._a_word: int = {torch.int8: 4, torch.bfloat16: bfloat16_a_word}.get(stored, 1)  # inputs
+        depth = -(-dense.weight.shape[1] // self._a_word)
+        shape = -(-self._columns // panel), depth, panel * self._a_word
+        self.panels = torch.empty(shape, dtype=stored, device="cpu")  # as kernels/linear.h describes them
+        self.is_narrow = torch.zeros(1, dtype=torch.bool, device="cpu")
+        self.scales = torch.empty(self._columns, dtype=torch.float32, device="cpu") if int8 else None
+        # Where the CPU multiplies bfloat16 natively, oneDNN does a prompt's arithmetic faster than float32 sums can.
+        has_bfloat16 = torch.cpu.get_capabilities().get("avx512_bf16", False)
+        self._prompts_to_torch = has_bfloat16 and dense.weight.dtype == torch.bfloat16 and not int8
+
+    def repack(self) -> None:
+        self.is_narrow.fill_(cpu_kernels().pack(self._dense.weight, self.panels, self.scales))
+
+    def __call__(self, x: Tensor) -> Tensor:
+        if self._prompts_to_torch and x.shape[:-1].numel() >= MANY_ROWS:
+            return F.linear(x, *self._dense)
+        rows, scale = self._rows(x)
+        product: Tensor = cpu_kernels().packed_linear(rows, self.panels, self.is_narrow, self.scales, self._columns)
+        if scale is not None:
+            product = product * scale
+        if self._dense.bias is not None:
+            product = product + self._dense.bias
+        return product.to(x.dtype).view(*x.shape[:-1], self._columns)
+
+    def max(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        if self._dense.bias is not None:
+            return self(x).max(-1)
+        rows, scale = self._rows(x)
+        score, index = cpu_kernels().packed_linear_max(rows, self.panels, self.is_narrow, self.scales, self._columns)
+        return (score if scale is None else score * scale[:, 0]).view(x.shape[:-1]), index.view(x.shape[:-1])
+
+    def _rows(self, x: Tensor) -> tuple[Tensor, Tensor | None]:
+        rows = x.flatten(0, -2)
+        rows, scale = (rows, None) if self.scales is None else quantize_rows(rows)
+        if missing := -rows.shape[1] % self._a_word:
+            rows = F.pad(rows, (0, missing))
+        return rows.to(self.panels.dtype if self._a_word > 1 else torch.float32), scale
+
+
+class ScreenedMax:
+    """A layer's exact maximum, for the bytes of int8. kernels/screen.h says how."""
+
+    def __init__(self, weight: Tensor) -> None:
+        self._weight, self.copy = weight, PackedLinear(Dense(weight), int8=True)
+
+    @staticmethod
+    def suits(dense: Dense) -> bool:
+        """Without VNNI, the two int8 products would take longer than one in float32."""
+        has_vnni = any(torch.cpu.get_capabilities().get(name) for name in ("avx512_vnni", "avx_vnni"))
+        return has_vnni and dense.bias is None and dense.weight.shape[1] <= MAX_INT8_INPUTS
+
+    def __call__(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        rows = x.flatten(0, -2).float()
+        score, index = cpu_kernels().screened_max(rows, self._weight, self.copy.panels, self.copy.scales)
+        return score.view(x.shape[:-1]), index.view(x.shape[:-1])
+
+
+class CpuOperators(Operators):
+    def __init__(self, *, int8: bool = False) -> None:
+        super().__init__()
+        self.is_quantized = int8
+
+    def linear(self, dense: Dense) -> PackedLinear:
+        layer = PackedLinear(dense, self.is_quantized)
+        self.derived.follow(layer.repack)
+        return layer
+
+    def linear_max(self, dense: Dense) -> MaxLayer:
+        return self.linear(dense).max
+
+    def block_max(self, dense: Dense) -> MaxLayer:
+        if self.is_quantized or not ScreenedMax.suits(dense):
+            return self.linear_max(dense)
+        screened = ScreenedMax(dense.weight)
+        self.derived.follow(screened.copy.repack)
+        if dense.weight.dtype != torch.bfloat16 or cpu_kernels().layout()[1] == 1:
+            return screened
+        native = self.linear_max(dense)
+        return lambda x: screened(x) if x.shape[:-1].numel() <= SCREENED_ROWS else native(x)
+
+    def tail(self, keys: Tensor, values: Tensor, shape: TailShape) -> Tail:
+        return PlainTail.of_fresh(keys, values, shape, _matmul)
+
+
+def _matmul(left: Tensor, right: Tensor) -> Tensor:
+    """Inductor writes a sum of products as one more of its loops, where a matmul is a call to BLAS."""
+    if left.numel() * right.shape[-1] > FEW_PRODUCTS:
+        return left @ right
+    return (left.unsqueeze(-1) * right.unsqueeze(-3)).sum(-2)

@@ -1,0 +1,118 @@
+"""Ascend's operators, with Triton kernels where torch_npu has none. An ACL graph fuses nothing by itself."""
+
+import torch
+from torch import Tensor
+from triton import next_power_of_2
+
+from graph_proposer.round.attention.fused_tail import FusedTail
+from graph_proposer.round.attention.tail import Tail, TailShape
+from graph_proposer.round.operators.ascend import AscendInt8Operators, AscendOperators, AscendRotary
+from graph_proposer.round.fresh import Fresh, RoundInputs
+from graph_proposer.round.operators.portable import Normed
+from graph_proposer.round.rotary import Angles, HeadNorm, Qkv, Rotary
+from graph_proposer.kernels.npu import norms, rotary, unpack, vocabulary
+from graph_proposer.round.ranks import RankGroup
+
+TILE = 2048  # elements that a kernel works on at a time
+
+
+class FusedRotary(AscendRotary):
+    """One launch looks the angles up, norms, rotates and makes all three results contiguous."""
+
+    def __init__(self, table: Tensor, cores: int) -> None:
+        super().__init__(table, interleaved=False)
+        self._cores = cores
+
+    def angles(self, positions: Tensor) -> Angles:
+        return Angles(positions)
+
+    def norm_and_rotate(self, raw: Qkv, query_at: Angles, keys_at: Angles, q_norm: HeadNorm, k_norm: HeadNorm) -> Qkv:
+        out = Qkv(*(x.new_empty(x.shape) for x in raw))
+        self._launch(raw, out, query_at, keys_at, q_norm, k_norm, num_queries=raw.query.shape[:2].numel())
+        return out
+
+    def without_queries(self, keys: Tensor, values: Tensor, at: Angles, norm: HeadNorm) -> tuple[Tensor, Tensor]:
+        # The keys stand in for the queries, of which none is read or written.
+        out = keys.new_empty(keys.shape), values.new_empty(values.shape)
+        self._launch(Qkv(keys, keys, values), Qkv(out[0], *out), at, at, norm, norm, num_queries=0)
+        return out
+
+    def _launch(
+        self,
+        raw: Qkv,
+        out: Qkv,
+        query_at: Angles,
+        keys_at: Angles,
+        q_norm: HeadNorm,
+        k_norm: HeadNorm,
+        num_queries: int,
+    ) -> None:
+        query, keys, values = (x.flatten(0, 1) for x in raw)  # still strided views of the projection's output
+        (_, heads, dim), (num_keys, kv_heads, _), table = query.shape, keys.shape, self.table.contiguous()
+        weights = (table if norm.weight is None else norm.weight for norm in (q_norm, k_norm))  # unread if absent
+        rotary.rotate[(min(self._cores, num_queries + num_keys),)](
+            query, keys, values, *out, query_at.positions.contiguous(), keys_at.positions.contiguous(), table, *weights,
+            num_queries, num_keys, query.stride(0), keys.stride(0), values.stride(0), len(table) - 1, q_norm.eps,
+            HEADS=heads, KV_HEADS=kv_heads, QUERY_HEAD_STRIDE=query.stride(1), DIM=dim, HALF=table.shape[1] // 2,
+            Q_NORM=q_norm.weight is not None, K_NORM=k_norm.weight is not None,
+            TILE_HEADS=min(next_power_of_2(heads), TILE // next_power_of_2(dim)), TILE_VALUES=TILE,
+            TILE_HALF=next_power_of_2(table.shape[1] // 2), TILE_REST=next_power_of_2(max(1, dim - table.shape[1])),
+        )  # fmt: skip
+
+
+class FusedOperators(AscendOperators):
+    """`cores` is the number of the device's vector cores."""
+
+    joins_qkv = True
+
+    def __init__(self, cores: int) -> None:
+        super().__init__()
+        self._cores = cores
+
+    def joined_norms(self, left: Normed, right: Normed, eps: float) -> Tensor:
+        (*leading, left_width), right_width = left[0].shape, right[0].shape[-1]
+        out, rows = left[0].new_empty(*leading, left_width + right_width), left[0].shape[:-1].numel()
+        norms.joined_norms[self._grid(2 * rows)](
+            *(x.contiguous() for x in (*left, *right)), out, rows, eps, LEFT=left_width, RIGHT=right_width, TILE=TILE
+        )
+        return out
+
+    def rotary(self, table: Tensor, interleaved: bool) -> Rotary:
+        return super().rotary(table, interleaved) if interleaved else FusedRotary(table, self._cores)
+
+    def tail(self, keys: Tensor, values: Tensor, shape: TailShape) -> Tail:
+        return FusedTail.of_fresh(keys, values, shape, self._cores)
+
+    def unpack(self, inputs: RoundInputs, shift: int) -> Fresh:
+        num_reqs, width = inputs.token_ids.shape
+        new, length = inputs.spans.new_empty, width + 1 - shift
+        tokens, positions = inputs.next_tokens.new_empty(num_reqs, length), new(num_reqs, length)
+        rows, slots, ahead = new(num_reqs * width), new(num_reqs, width), new(width - 1, num_reqs, 1)
+        num_visible, last, context_lens = new(num_reqs), new(num_reqs), new(num_reqs)
+        unpack.unpack[self._grid(num_reqs)](
+            inputs.spans, inputs.dropped, inputs.next_tokens, inputs.token_ids, inputs.slots,
+            tokens, rows, positions, slots, num_visible, last, ahead, context_lens, num_reqs, K=width - 1, SHIFT=shift,
+        )  # fmt: skip
+        states = inputs.states.flatten(0, 1).index_select(0, rows).view_as(inputs.states) if shift else inputs.states
+        return Fresh(tokens, states, positions, slots, num_visible, last, ahead, context_lens)
+
+    def embed_shard(self, tokens: Tensor, table: Tensor, start: int, size: int) -> Tensor:
+        out = table.new_empty(*tokens.shape, table.shape[1])
+        vocabulary.embed_shard[self._grid(tokens.numel())](
+            tokens.contiguous(), table, out, tokens.numel(), start, size, HIDDEN=table.shape[1], TILE=4 * TILE
+        )
+        return out
+
+    def best_of_ranks(self, ranks: RankGroup, score: Tensor, index: Tensor, start: int, last: int) -> Tensor:
+        rows, best = len(score), torch.empty_like(index)
+        offers = score.new_empty(rows, ranks.size, 2, dtype=torch.float32)
+        vocabulary.offer[self._grid(rows)](score, index, offers, rows, start, ranks.rank, RANKS=ranks.size)
+        vocabulary.best_offer[self._grid(rows)](ranks.sum(offers), best, rows, last, RANKS=ranks.size)
+        return best
+
+    def _grid(self, items: int) -> tuple[int]:
+        return (min(self._cores, items),)
+
+
+class FusedInt8Operators(FusedOperators, AscendInt8Operators):
+    joins_qkv = False  # it would be a second copy

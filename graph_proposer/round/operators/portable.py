@@ -1,0 +1,91 @@
+"""The operators that a device may have its own kernels for. These are the portable ones."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from graph_proposer.round.attention.tail import PlainTail, Tail, TailShape
+from graph_proposer.round.derived import Derived
+from graph_proposer.round.fresh import Fresh, RoundInputs, unpack
+from graph_proposer.round.rotary import Rotary
+from graph_proposer.round.ranks import RankGroup
+
+Layer = Callable[[Tensor], Tensor]
+# The largest of a layer's outputs, and its index.
+MaxLayer = Callable[[Tensor], tuple[Tensor, Tensor]]
+Normed = tuple[Tensor, Tensor]  # an input, and the weight of its norm
+
+
+class Dense(NamedTuple):
+    """A linear layer's tensors, in a plain format that may be sliced."""
+
+    weight: Tensor  # [out, in]
+    bias: Tensor | None = None
+
+    def rows(self, start: int, stop: int | None = None) -> "Dense":
+        return Dense(self.weight[start:stop], None if self.bias is None else self.bias[start:stop])
+
+
+class Operators:
+    """One instance serves one draft."""
+
+    is_quantized = False  # whether `linear` rounds the weights
+    joins_qkv = False  # whether to save a launch by one matmul for queries, keys and values, where all are wanted
+
+    def __init__(self) -> None:
+        self.derived = Derived()  # any copy of a weight is made through this, so that it follows a reload
+
+    def linear(self, dense: Dense) -> Layer:
+        """Called once a layer, at load: the place to repack weights."""
+        return partial(F.linear, weight=dense.weight, bias=dense.bias)
+
+    def linear_max(self, dense: Dense) -> MaxLayer:
+        """For the output layer, whose logits a kernel need not store."""
+        linear = self.linear(dense)
+        return lambda x: linear(x).max(-1)
+
+    def block_max(self, dense: Dense) -> MaxLayer:
+        """The same, for a block draft: its output layer has the whole vocabulary, and scores k rows a request."""
+        return self.linear_max(dense)
+
+    def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        wide = x.float()
+        return (wide * torch.rsqrt((wide * wide).mean(-1, keepdim=True) + eps)).to(x.dtype) * weight
+
+    def add_rms_norm(self, x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+        """The normed sum, and the sum."""
+        total = x + residual
+        return self.rms_norm(total, weight, eps), total
+
+    def joined_norms(self, left: Normed, right: Normed, eps: float) -> Tensor:
+        """Each input under its own norm, side by side."""
+        return torch.cat([self.rms_norm(*left, eps), self.rms_norm(*right, eps)], -1)
+
+    def swiglu(self, gate_up: Tensor) -> Tensor:
+        gate, up = gate_up.chunk(2, -1)
+        return F.silu(gate) * up
+
+    def rotary(self, table: Tensor, interleaved: bool) -> Rotary:
+        return Rotary(table, interleaved)
+
+    def tail(self, keys: Tensor, values: Tensor, shape: TailShape) -> Tail:
+        """One layer's tail, from its fresh keys and values."""
+        return PlainTail.of_fresh(keys, values, shape)
+
+    def unpack(self, inputs: RoundInputs, shift: int) -> Fresh:
+        return unpack(inputs, shift)
+
+    def embed_shard(self, tokens: Tensor, table: Tensor, start: int, size: int) -> Tensor:
+        """`table` holds `size` tokens from `start` on. Any other token gets zeros."""
+        local = tokens - start
+        mine = (local >= 0) & (local < size)
+        return torch.where(mine[..., None], F.embedding(torch.where(mine, local, 0), table), 0)
+
+    def best_of_ranks(self, ranks: RankGroup, score: Tensor, index: Tensor, start: int, last: int) -> Tensor:
+        """Each rank offers the id `start + index` [num_reqs, 1]. All get the best one, which is at most `last`."""
+        # While a graph warms up, vLLM's CUDA all-reduce returns uninitialized memory, so an id could be anything.
+        return ranks.best(score, index + start).clamp(0, last)
