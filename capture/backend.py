@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from pkgutil import resolve_name
-from typing import ClassVar, NamedTuple, Protocol, TypeVar
+from typing import NamedTuple, Protocol, TypeVar
 
 from torch import Tensor
 
@@ -22,25 +22,23 @@ class OutOfResources(RuntimeError):
 
 
 class Backend(Protocol):
-    # A backend that compiles sets this, because each graph adds many seconds to start-up.
-    max_default_buckets: ClassVar[int | None] = None
-
     def capture(self, function: Function[BuffersT], buffers: BuffersT, host_lengths: HostLengths) -> Replay: ...
 
 
 class Entry(NamedTuple):
     class_name: str  # imported on demand: a backend may need a package that only its device has
     device_type: str | None  # None for any
+    max_default_buckets: int | None = None  # for a backend that compiles, since each graph adds many seconds
 
 
 # The first that is made for a device is its default.
 BACKENDS = {
     "eager": Entry("graph_proposer.capture.eager:EagerBackend", None),
-    "inductor": Entry("graph_proposer.capture.inductor:InductorBackend", "cpu"),
+    "inductor": Entry("graph_proposer.capture.inductor:InductorBackend", "cpu", max_default_buckets=4),
     "replay": Entry("graph_proposer.capture.replay:ReplayBackend", "cpu"),
-    "cuda": Entry("graph_proposer.capture.cuda:CudaBackend", "cuda"),
+    "cuda": Entry("graph_proposer.capture.cuda:CudaBackend", "cuda", max_default_buckets=8),
     "acl": Entry("graph_proposer.capture.acl:AclBackend", "npu"),
-    "torchair": Entry("graph_proposer.capture.torchair_backend:TorchairBackend", "npu"),
+    "torchair": Entry("graph_proposer.capture.torchair_backend:TorchairBackend", "npu", max_default_buckets=4),
 }
 
 

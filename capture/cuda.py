@@ -81,8 +81,6 @@ _SIBLINGS: WeakValueDictionary[int, _Siblings] = WeakValueDictionary()  # by dev
 
 
 class CudaBackend(Backend):
-    max_default_buckets = 8
-
     def __init__(self, route_pool: PoolRouter = nullcontext) -> None:
         """`route_pool` lets a server put the graphs in memory that it releases when it sleeps."""
         self._route_pool = route_pool

@@ -55,8 +55,6 @@ def _load_if_repeated(module: fx.GraphModule, inputs: list[Tensor], repeats: int
 
 
 class InductorBackend(Backend):
-    max_default_buckets = 4
-
     def capture(self, function: Function[BuffersT], buffers: BuffersT, host_lengths: HostLengths) -> Replay:
         module, inputs = trace(function, buffers, host_lengths)
         run = compile_regions(module, inputs, _load_if_repeated) or _load(module, inputs)

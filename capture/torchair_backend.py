@@ -16,8 +16,6 @@ from graph_proposer.capture.torchair_trace import Trace, trace
 class TorchairBackend(Backend):
     """Create it before anything compiles with npugraph_ex: torchair cannot set itself up after that."""
 
-    max_default_buckets = 4
-
     def __init__(self, mode: str = "ge", cache_dir: Path | None = None) -> None:
         if mode not in ("ge", "npugraph_ex"):
             raise ValueError(f"torchair has no mode {mode!r}. Use ge or npugraph_ex.")

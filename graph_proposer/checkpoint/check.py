@@ -9,10 +9,11 @@ from graph_proposer.checkpoint.config import Config
 from graph_proposer.checkpoint.family import block_family, evident_families, is_swapped, likely_family, may_be_mtp
 from graph_proposer.checkpoint.limits import PastLimit
 from graph_proposer.checkpoint.pair import Pair
-from graph_proposer.checkpoint.report import Report, cause
+from graph_proposer.checkpoint.report import Report
 from graph_proposer.checkpoint.source import Source
 from graph_proposer.checkpoint.values import check_finite
 from graph_proposer.checkpoint.weights import Absent, Damaged, OutOfReach, Weights, open_weights
+from graph_proposer.errors import cause
 from graph_proposer.methods import METHODS, PREFIX
 
 _SCAN_BYTES = 4 * 2**30

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from graph_proposer.checkpoint.limits import MAX_NUMBER, PastLimit, check_counts
-from graph_proposer.checkpoint.report import cause
+from graph_proposer.errors import cause
 
 # vLLM takes these from the top of a speculators config, with these defaults, over whatever the layer's config says.
 SPECULATORS_KEYS = {

@@ -1,7 +1,6 @@
 """What a check found."""
 
 import json
-import textwrap
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
@@ -103,8 +102,3 @@ def some(names: Iterable[str]) -> str:
 def size(nbytes: int) -> str:
     unit, name = (2**30, "GiB") if nbytes >= 2**30 else (2**20, "MiB") if nbytes >= 2**20 else (2**10, "KiB")
     return f"{nbytes / unit:.1f} {name}"
-
-
-def cause(error: Exception) -> str:
-    """A library's message, on one line."""
-    return textwrap.shorten(str(error), 300) or type(error).__name__

@@ -9,17 +9,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from graph_proposer.round.attention.state import Progress
-from graph_proposer.round.batch import Batch
 from graph_proposer.capture.backend import create_backend, resolve_backend
 from graph_proposer.cli.report import Case, Report
 from graph_proposer.cli.shapes import SHAPES, Shape, random_weights
 from graph_proposer.cli.timing import Floor, Stopwatch, Timing
+from graph_proposer.families.eagle3.maths import Eagle3
+from graph_proposer.kernels import lookup
+from graph_proposer.round.attention.state import Progress
+from graph_proposer.round.batch import Batch
 from graph_proposer.round.devices import device_of, operators_for, reader_for
 from graph_proposer.round.dispatcher import Dispatcher
-from graph_proposer.families.eagle3.maths import Eagle3
 from graph_proposer.round.dummy_run import dummy_run
-from graph_proposer.kernels import lookup
 from graph_proposer.round.stepwise import StepwiseRound
 
 BLOCK_SIZE = 16

@@ -8,8 +8,9 @@ from dataclasses import replace
 from importlib.util import find_spec
 from typing import Any
 
-from graph_proposer.checkpoint.report import Report, cause
+from graph_proposer.checkpoint.report import Report
 from graph_proposer.cli.vllm_flags import ServeLine, add_pair_arguments, choose_platform, keeping_stdout_clean
+from graph_proposer.errors import cause
 from graph_proposer.methods import PREFIX
 
 USUAL_K = 3
@@ -93,8 +94,8 @@ def trained_k(report: Report) -> int | None:
 
 def ask_vllm(line: ServeLine, report: Report) -> Any:
     """Turns the report on the files into the engine's. Returns the server's VllmConfig, if it would start."""
-    from graph_proposer.engine.forecast import forecast
     from graph_proposer.engine.config.checkpoint import start_up_reports
+    from graph_proposer.engine.forecast import forecast
 
     if report.family is None or report.is_past_a_limit:
         return None

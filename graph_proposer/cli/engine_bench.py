@@ -20,7 +20,8 @@ from graph_proposer.cli.shapes import SHAPES, save_models
 from graph_proposer.cli.timing import Floor, Stopwatch, Timing
 from graph_proposer.cli.update_bench import time_update
 from graph_proposer.cli.vllm_flags import naming_failure
-from graph_proposer.serving.lifecycle import HandedOver
+from graph_proposer.serving.setup import Setup
+from graph_proposer.serving.states import HandedOver
 from graph_proposer.swap import swapped
 
 
@@ -123,11 +124,9 @@ def _race(
 
 def _start_engines(args: argparse.Namespace, stack: ExitStack) -> list[_Engine]:
     """A shortlist changes the draft that stock shares with us, so it gets an engine of its own."""
-    from graph_proposer.serving.drafters.alone import GraphDrafter  # once the platform has been chosen
-
     models, engines = (args.model, args.head), []
     # A server captures only the graphs that it will use. Here stock runs too, and must have its own.
-    stack.enter_context(swapped(GraphDrafter, "stock_needs_graphs", True))
+    stack.enter_context(swapped(Setup, "stock_needs_graphs", lambda setup, state: True))
     if args.model is None:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         models = save_models(SHAPES[args.shape], getattr(torch, args.stored), folder, args.max_model_len[0])
@@ -136,9 +135,9 @@ def _start_engines(args: argparse.Namespace, stack: ExitStack) -> list[_Engine]:
             llm = _start_engine(args, *models, shortlist)
         stack.callback(llm.llm_engine.engine_core.shutdown)
         (speculator,) = llm.collective_rpc(lambda worker: worker.model_runner.speculator)
-        if isinstance(state := speculator.lifecycle.state, HandedOver):
+        if isinstance(state := speculator.proposer.lifecycle.state, HandedOver):
             raise ValueError(f"There is nothing to compare: the round does not serve {state.reason}.")
-        plain = {f"stock {args.method}": speculator.stock.propose, f"graph_{args.method}": speculator.propose}
+        plain = {f"stock {args.method}": speculator.stock.own_propose, f"graph_{args.method}": speculator.propose}
         engines.append(_Engine(llm, speculator, {"with the shortlist": speculator.propose} if shortlist else plain))
     return engines
 
@@ -147,10 +146,10 @@ def bench_engine(args: argparse.Namespace, report: Report) -> None:
     with ExitStack() as stack:
         engines = _start_engines(args, stack)
         speculator = engines[0].speculator
-        state = speculator.lifecycle.state
+        state = speculator.proposer.lifecycle.state
         backend, round = state.backend, state.drafter.dispatcher.round
         report.setup |= {"backend": backend, "threads": torch.get_num_threads()}
-        report.start_up_s[backend] = speculator.status.start_up_seconds
+        report.start_up_s[backend] = speculator.proposer.status.start_up_seconds
         stopwatch = Stopwatch(speculator.device, backend, clock_without_interpreter(stack))
         race = partial(_race, engines, stopwatch, args.rounds)
 

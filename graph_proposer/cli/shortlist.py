@@ -83,7 +83,7 @@ def _check_paths(texts: list[Path], output: Path) -> None:
 def _load_tokenizer(args: argparse.Namespace) -> Any:
     from transformers import AutoTokenizer
 
-    from graph_proposer.checkpoint.report import cause
+    from graph_proposer.errors import cause
 
     try:
         tokenizer = AutoTokenizer.from_pretrained(

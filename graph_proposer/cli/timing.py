@@ -7,12 +7,12 @@ from typing import NamedTuple, TypeVar
 
 import torch
 
-from graph_proposer.round.operators.cpu import ScreenedMax
 from graph_proposer.families.dflash.maths import DFlashWeights
 from graph_proposer.families.eagle3.maths import Eagle3Weights
+from graph_proposer.kernels.cpu import cpu_kernels
+from graph_proposer.round.operators.cpu import ScreenedMax
 from graph_proposer.round.operators.portable import Dense
 from graph_proposer.round.weights import HeadWeights
-from graph_proposer.kernels.cpu import cpu_kernels
 
 Key = TypeVar("Key", bound=Hashable)
 PROBE_BYTES = 256 << 20  # larger than a last-level cache

@@ -12,9 +12,12 @@ from graph_proposer.cli.timing import Stopwatch
 
 @torch.inference_mode()
 def time_update(speculator: Any, stopwatch: Stopwatch, rounds: int) -> Case:
-    heads = speculator.lifecycle.state.heads
+    heads = speculator.proposer.lifecycle.state.heads
     file = Path(speculator.draft_model_config.model, "model.safetensors")
     # They start on the device, as a transport leaves them, so that no disk or bus slows the load and flatters us.
     weights = [(name, tensor.to(speculator.device)) for name, tensor in load(file.read_bytes()).items()]
-    contenders = {"load_weights": lambda: heads.draft.model.load_weights(weights), "our refresh": heads.follow_weights}
+    contenders = {
+        "load_weights": lambda: heads.module.model.load_weights(weights),
+        "our refresh": lambda: heads.have_moved() or heads.refresh(),
+    }
     return Case("update of the draft", stopwatch.take_turns(contenders, rounds)[0], None)

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from graph_proposer.checkpoint.report import cause
+from graph_proposer.errors import cause
 from graph_proposer.methods import METHODS, PREFIX
 
 _SHORTHANDS = {"spec_method": "method", "spec_model": "model", "spec_tokens": "num_speculative_tokens"}

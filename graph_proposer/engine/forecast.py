@@ -7,18 +7,17 @@ from transformers.models.auto.modeling_auto import MODEL_MAPPING_NAMES
 from vllm.model_executor.model_loader.utils import get_model_architecture
 from vllm.model_executor.models.interfaces import supports_eagle3
 from vllm.model_executor.models.utils import get_draft_quant_config
-from vllm.platforms import current_platform
 from vllm.utils.torch_utils import kv_cache_dtype_str_to_dtype
 
-from graph_proposer.capture.backend import resolve_backend
 from graph_proposer.checkpoint.report import Report
-from graph_proposer.methods import PREFIX
-from graph_proposer.serving.buckets import setting_without_graphs
-from graph_proposer.serving.options import Options
-from graph_proposer.engine.handover import reason_in_draft, reason_in_settings
-from graph_proposer.engine.loading import FAMILIES
 from graph_proposer.engine.draft.description import Description
+from graph_proposer.engine.draft.module import architecture_named
 from graph_proposer.engine.draft.shortlist import listed_ids
+from graph_proposer.engine.handover import reason_in_draft
+from graph_proposer.engine.settings import read_settings
+from graph_proposer.methods import PREFIX
+from graph_proposer.reasons import HandOver
+from graph_proposer.serving.options import Options
 
 _EXPERT_COUNTS = "n_routed_experts", "num_experts"  # in the families whose head has the target's experts
 
@@ -45,18 +44,19 @@ def forecast(vllm_config: Any, report: Report) -> None:
         message = "speculator_options.shortlist cannot be used: none of its tokens is in the head's own vocabulary."
         return report.fault("empty_shortlist", message, "Leave the option out, or build the list from other texts.")
     workers_config = _as_a_worker_has_it(vllm_config)
-    reason = reason_in_settings(workers_config) or _reason_in_files(workers_config)
-    if reason and options.strict:
-        message = f"graph-proposer does not serve {reason}, and speculator_options.strict is set."
+    settings = read_settings(workers_config)
+    hand_over = settings.hand_over or _reason_in_files(workers_config)
+    label = hand_over and settings.label_of(hand_over)
+    if label and options.strict:
+        message = f"graph-proposer does not serve {label}, and speculator_options.strict is set."
         return report.fault("strict", message, 'Set "strict" to false, and vLLM\'s stock speculator drafts.')
-    backend = resolve_backend(options.backend, current_platform.device_type)
-    if reason:
-        summary = f"by vLLM's stock speculator, because graph-proposer does not serve {reason}"
-    elif setting := setting_without_graphs(vllm_config, backend):
-        summary = f"by graph-proposer's round, but with no graphs because of {setting}"
+    if label:
+        summary = f"by vLLM's stock speculator, because graph-proposer does not serve {label}"
+    elif settings.no_graphs:
+        summary = f"by graph-proposer's round, but with no graphs because of {settings.no_graphs.label}"
     else:
-        summary = f"in graph-proposer's graph, on {backend}"
-    report.fact("served", f"{summary} (k = {k})", by="stock" if reason else "graph", reason=reason, k=k)
+        summary = f"in graph-proposer's graph, on {settings.backend}"
+    report.fact("served", f"{summary} (k = {k})", by="stock" if label else "graph", reason=label, k=k)
 
 
 def _as_a_worker_has_it(vllm_config: Any) -> Any:
@@ -68,13 +68,13 @@ def _as_a_worker_has_it(vllm_config: Any) -> Any:
     return config
 
 
-def _reason_in_files(vllm_config: Any) -> str | None:
+def _reason_in_files(vllm_config: Any) -> HandOver | None:
     draft = vllm_config.speculative_config.draft_model_config
     name = get_model_architecture(draft)[0].__name__
     if is_wrapped := name == "TransformersForCausalLM":
         name = MODEL_MAPPING_NAMES.get(draft.hf_text_config.model_type)
-    if name not in FAMILIES:
-        return "this draft architecture"
+    if architecture_named(name) is None:
+        return HandOver.ARCHITECTURE
     return reason_in_draft(_describe(vllm_config, is_wrapped=is_wrapped), vllm_config)
 
 

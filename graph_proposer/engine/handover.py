@@ -1,77 +1,84 @@
-"""What the round does not serve. A run that matches a row gets the stock speculator, whole.
+"""What the round does not serve. A run that matches a row is drafted by vLLM's stock speculator.
 
 The round bypasses vLLM's attention layer and its draft sampler, and other features hang on both. A platform may add
-rows of its own.
+rows of its own. In each table the first row that matches gives the reason.
 """
 
-from collections.abc import Callable
 from typing import Any
 
 from vllm import envs
 from vllm.platforms import current_platform
 
-from graph_proposer.round.devices import DEVICES, device_of
-from graph_proposer.serving.options import Options
 from graph_proposer.engine.config.stock_class import other_stock_class
 from graph_proposer.engine.draft.description import Description
+from graph_proposer.reasons import HandOver
+from graph_proposer.round.devices import DEVICES, device_of
+from graph_proposer.serving.options import Options
 
 # Gathering moves 18 bytes for each 16-bit key or value: it copies, masks, widens and then reads. Stock reads 2.
 GATHER_COST = 9
 
-# Each row takes a VllmConfig. They are decided before any weights load.
-IN_SETTINGS: dict[str, Callable[[Any], object]] = {
-    "vLLM's own CPU build": lambda c: current_platform.is_cpu(),  # it discards weights once it has packed them
-    # The round would have no graphs there, and would gather the whole block table.
-    "this kind of device": lambda c: current_platform.device_type not in DEVICES and _options(c).backend == "auto",
-    "watermarking": lambda c: c.watermark_config is not None,
-    "adaptive verification": lambda c: c.speculative_config.enable_adaptive_verification,
-    "context parallelism": lambda c: (
-        c.speculative_config.target_parallel_config.decode_context_parallel_size > 1
-        or c.parallel_config.prefill_context_parallel_size > 1
-    ),
-    "pipeline parallelism": lambda c: c.parallel_config.pipeline_parallel_size > 1,
-    # The target then has slots and attention metadata only for each micro-batch, and `propose` is given none.
-    "micro-batching": lambda c: c.parallel_config.use_ubatching,
-    # Its all-reduce switches to the memory pool of vLLM's graphs, and ours have their own.
-    "NCCL symmetric memory": lambda c: envs.VLLM_USE_NCCL_SYMM_MEM,
-    # The ranks take the round's size from the target's step. A consumer may not agree on that, and the others may lose
-    # or gain a rank between two votes.
-    "an MoE or stand-alone draft on data-parallel ranks that are elastic, fault-tolerant or KV consumers": lambda c: (
-        drafts_in_step(c) and _may_not_agree(c)
-    ),
-    "LoRA": lambda c: c.lora_config is not None,
-    "latent attention (MLA)": lambda c: c.speculative_config.draft_model_config.use_mla,
-    # The cache would say so too, but `check` has none to ask.
-    "draft layers in several KV cache groups": lambda c: (
-        c.speculative_config.speculator_config.projects_context_kv
-        and len(set(getattr(c.speculative_config.draft_model_config.hf_config, "layer_types", None) or ())) > 1
-        and not c.scheduler_config.disable_hybrid_kv_cache_manager
-    ),
-    # Such an engine only stores a block draft's context for another, and frees the rest of its weights.
-    "prefill_context_kv_only": lambda c: c.speculative_config.prefill_context_kv_only,
-    "dspark_draft_topk": lambda c: getattr(
-        c.speculative_config.draft_model_config.hf_config, "dspark_draft_topk", None
-    ),
-}
 
-# Each row takes the loaded draft's description, and the VllmConfig.
-IN_DRAFT: dict[str, Callable[[Description, Any], object]] = {
-    "experts that are sequence-parallel or rebalanced": lambda d, c: d.has_experts and moves_experts(c),
-    "a draft that is split otherwise than the target": lambda d, c: (
-        d.shards != {c.parallel_config.tensor_parallel_size}
-    ),
-    "this kind of attention": lambda d, c: not d.has_ordinary_attention,
-    # The tail has up to 2k + 1 positions, and is not masked by the window.
-    "a sliding window below 2k + 2": lambda d, c: any(
-        window < 2 * c.speculative_config.num_speculative_tokens + 2 for window in d.sliding_windows
-    ),
-    "this kind of rotary embedding": lambda d, c: not d.has_rotary_table,
-    "an activation other than SiLU": lambda d, c: not d.has_swiglu,
-    "layer scales": lambda d, c: d.has_layer_scales,
-    "a logit scale that is not positive": lambda d, c: d.logit_scale <= 0,
-    "a quantized KV cache": lambda d, c: d.cache_dtypes != {c.model_config.dtype},
-    "a sliding window on an accelerator": lambda d, c: any(_loses_by_gathering(size, c) for size in d.sliding_windows),
-}
+def first_match(rows: dict[HandOver, object]) -> HandOver | None:
+    return next((reason for reason, matches in rows.items() if matches), None)
+
+
+def reason_in_settings(vllm_config: Any) -> HandOver | None:
+    """These are decided before any weights load."""
+    spec, parallel = vllm_config.speculative_config, vllm_config.parallel_config
+    draft_config = spec.draft_model_config.hf_config
+    has_layers_of_several_kinds = len(set(getattr(draft_config, "layer_types", None) or ())) > 1
+    return first_match(
+        {
+            HandOver.OTHER_SPECULATOR: other_stock_class(spec),
+            HandOver.CPU_BACKEND: current_platform.is_cpu(),
+            # The round would have no graphs there, and would gather the whole block table.
+            HandOver.UNKNOWN_DEVICE: (
+                current_platform.device_type not in DEVICES and _options(vllm_config).backend == "auto"
+            ),
+            HandOver.WATERMARKING: vllm_config.watermark_config is not None,
+            HandOver.ADAPTIVE_VERIFICATION: spec.enable_adaptive_verification,
+            HandOver.CONTEXT_PARALLELISM: (
+                spec.target_parallel_config.decode_context_parallel_size > 1
+                or parallel.prefill_context_parallel_size > 1
+            ),
+            HandOver.PIPELINE_PARALLELISM: parallel.pipeline_parallel_size > 1,
+            # The target then has slots and attention metadata only for each micro-batch, and `propose` is given none.
+            HandOver.MICRO_BATCHING: parallel.use_ubatching,
+            # Its all-reduce switches to the memory pool of vLLM's graphs, and ours have their own.
+            HandOver.SYMMETRIC_MEMORY: envs.VLLM_USE_NCCL_SYMM_MEM,
+            HandOver.RANKS_MAY_DISAGREE: drafts_in_step(vllm_config) and _may_not_agree(vllm_config),
+            HandOver.LORA: vllm_config.lora_config is not None,
+            HandOver.LATENT_ATTENTION: spec.draft_model_config.use_mla,
+            # The cache would say so too, but `check` has none to ask.
+            HandOver.CACHE_GROUPS: (
+                spec.speculator_config.projects_context_kv
+                and has_layers_of_several_kinds
+                and not vllm_config.scheduler_config.disable_hybrid_kv_cache_manager
+            ),
+            HandOver.CONTEXT_ONLY: spec.prefill_context_kv_only,
+            HandOver.DRAFT_TOPK: getattr(draft_config, "dspark_draft_topk", None),
+        }
+    )
+
+
+def reason_in_draft(draft: Description, vllm_config: Any) -> HandOver | None:
+    parallel, k = vllm_config.parallel_config, vllm_config.speculative_config.num_speculative_tokens
+    return first_match(
+        {
+            HandOver.MOVING_EXPERTS: draft.has_experts and (parallel.use_sequence_parallel_moe or parallel.enable_eplb),
+            HandOver.OTHER_SHARDING: draft.shards != {parallel.tensor_parallel_size},
+            HandOver.ATTENTION: not draft.has_ordinary_attention,
+            # The tail has up to 2k + 1 positions, and is not masked by the window.
+            HandOver.SHORT_SLIDING_WINDOW: any(size < 2 * k + 2 for size in draft.sliding_windows),
+            HandOver.ROTARY_EMBEDDING: not draft.has_rotary_table,
+            HandOver.ACTIVATION: not draft.has_swiglu,
+            HandOver.LAYER_SCALES: draft.has_layer_scales,
+            HandOver.LOGIT_SCALE: draft.logit_scale <= 0,
+            HandOver.QUANTIZED_CACHE: draft.cache_dtypes != {vllm_config.model_config.dtype},
+            HandOver.SLIDING_WINDOW: any(_loses_by_gathering(size, vllm_config) for size in draft.sliding_windows),
+        }
+    )
 
 
 def drafts_in_step(vllm_config: Any) -> bool:
@@ -84,32 +91,23 @@ def drafts_in_step(vllm_config: Any) -> bool:
     return bool(vllm_config.parallel_config.data_parallel_size > 1 and is_coupled)
 
 
-def moves_experts(vllm_config: Any) -> bool:
-    return bool(vllm_config.parallel_config.use_sequence_parallel_moe or vllm_config.parallel_config.enable_eplb)
-
-
 def _options(vllm_config: Any) -> Options:
     return Options.parse(vllm_config.speculative_config.speculator_options)
 
 
 def _loses_by_gathering(sliding_window: int, vllm_config: Any) -> bool:
     """A sliding layer gathers what stock's kernel reads in place. Only a far shorter `window` makes up for that."""
-    options, read_by_stock = _options(vllm_config), min(sliding_window, vllm_config.model_config.max_model_len)
+    options = _options(vllm_config)
     if options.backend != "auto" or not device_of(current_platform.device_type).is_accelerator:
         return False
+    read_by_stock: int = min(sliding_window, vllm_config.model_config.max_model_len)
     return GATHER_COST * (options.window or read_by_stock) > read_by_stock
 
 
 def _may_not_agree(vllm_config: Any) -> bool:
+    """The ranks take the round's size from the target's step.
+
+    A KV consumer may not have agreed on that, and the other kinds may lose or gain a rank between two votes.
+    """
     parallel, transfer = vllm_config.parallel_config, vllm_config.kv_transfer_config
     return bool(parallel.enable_elastic_ep or parallel.enable_fault_tolerance or (transfer and transfer.is_kv_consumer))
-
-
-def reason_in_settings(vllm_config: Any) -> str | None:
-    if other := other_stock_class(vllm_config.speculative_config):
-        return f"drafts that need {other.__name__.removesuffix('Config')}"
-    return next((reason for reason, matches in IN_SETTINGS.items() if matches(vllm_config)), None)
-
-
-def reason_in_draft(description: Description, vllm_config: Any) -> str | None:
-    return next((reason for reason, matches in IN_DRAFT.items() if matches(description, vllm_config)), None)

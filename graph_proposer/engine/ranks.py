@@ -10,11 +10,11 @@ import torch
 from torch.utils._python_dispatch import _disable_current_modes
 from vllm.distributed import get_dp_group, get_tp_group
 
+from graph_proposer.engine.patches import Patch
 from graph_proposer.round.ranks import ALONE, FailedElsewhere, RankGroup
-from graph_proposer.swap import swapped
 
 # Below the operators that a graph records, so no vote is ever replayed.
-_COLLECTIVES = "_all_reduce_out_place", "_all_gather_out_place", "_reduce_scatter_out_place"
+_COLLECTIVES = Patch.ALL_REDUCE, Patch.ALL_GATHER, Patch.REDUCE_SCATTER
 
 
 def tensor_parallel_ranks() -> RankGroup:
@@ -33,17 +33,17 @@ def with_data_parallel_ranks(ranks: RankGroup, speculator: Any) -> RankGroup:
     def vote(condition: bool) -> bool:
         return _on_any_rank(get_dp_group(), ranks.any(condition))
 
-    def collectives() -> list[tuple[object, str]]:
+    def collectives() -> list[tuple[object, Patch]]:
         # Each platform exchanges tokens in its own way, but always inside a layer of experts.
         layers = (module for module in speculator.model.modules() if hasattr(module, "experts"))
-        return [*_collectives(), *((layer, "forward") for layer in layers)]
+        return [*_collectives(), *((layer, Patch.EXPERTS) for layer in layers)]
 
     return replace(ranks, any=vote, in_lockstep=partial(_in_lockstep, vote, collectives))
 
 
-def _collectives() -> list[tuple[object, str]]:
+def _collectives() -> list[tuple[object, Patch]]:
     group = get_tp_group()
-    return [(group, name) for name in _COLLECTIVES] if group.world_size > 1 else []
+    return [(group, method) for method in _COLLECTIVES] if group.world_size > 1 else []
 
 
 def _on_any_rank(group: Any, condition: bool) -> bool:
@@ -54,7 +54,7 @@ def _on_any_rank(group: Any, condition: bool) -> bool:
 
 @contextmanager
 def _in_lockstep(
-    vote: Callable[[bool], bool], collectives: Callable[[], Iterable[tuple[object, str]]]
+    vote: Callable[[bool], bool], collectives: Callable[[], Iterable[tuple[object, Patch]]]
 ) -> Iterator[None]:
     """Lets a check fail on one rank without leaving the others inside a collective.
 
@@ -66,7 +66,7 @@ def _in_lockstep(
     def after_a_vote(collective: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         nonlocal heard
         if not torch.compiler.is_compiling():
-            with _disable_current_modes(), torch._C.DisableTorchFunction():
+            with _disable_current_modes(), torch._C.DisableTorchFunction():  # noqa: SLF001
                 heard = heard or vote(False)
             if heard:
                 raise FailedElsewhere
@@ -74,8 +74,8 @@ def _in_lockstep(
 
     try:
         with ExitStack() as stack:
-            for owner, name in collectives():
-                stack.enter_context(swapped(owner, name, partial(after_a_vote, getattr(owner, name))))
+            for owner, method in collectives():
+                stack.enter_context(method.wrapping(after_a_vote, owner))
             yield
     except Exception:
         if heard:  # on the way out, a compiler or a broken capture may have raised something else

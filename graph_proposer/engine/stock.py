@@ -1,68 +1,121 @@
-"""vLLM's own speculator, with its own graphs."""
+"""vLLM's own speculator, as the StockDraft that `serving/` asks for."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from contextlib import AbstractContextManager
+from typing import Any
 
-from torch import Tensor
+import numpy as np
+from numpy.typing import NDArray
+from torch import Tensor, nn
+from vllm.utils.gpu_sync_debug import gpu_sync_allowed
+from vllm.utils.torch_utils import async_tensor_h2d
 
-from graph_proposer.serving.drafters.base import Drafter
-from graph_proposer.serving.platform import Platform
-from graph_proposer.serving.report.status import Status
+from graph_proposer.engine.draft.description import describe
+from graph_proposer.engine.draft.module import VllmModule, architecture_of
+from graph_proposer.engine.draft.shortlist import Shortlist, listed_ids
+from graph_proposer.engine.handover import reason_in_draft
+from graph_proposer.engine.loading.target_guard import TargetGuard
+from graph_proposer.engine.loading.weight_watch import WeightWatch
+from graph_proposer.engine.platforms.default import VllmPlatform
+from graph_proposer.engine.step import arguments_of, read_requests
+from graph_proposer.engine.stock_graphs import VllmGraphs
+from graph_proposer.reasons import HandOver
 from graph_proposer.serving.step import Step
-from graph_proposer.engine.stock_graphs import StockGraphs
+from graph_proposer.serving.stock import StepRequests, StockDraft, StoredLogits, Texts
 
 
-class Stock(NamedTuple):
-    """The speculator as vLLM knows it: the owner of the draft's module and cache. The methods are stock's, not ours."""
+class VllmDraft(StockDraft):
+    graphs: VllmGraphs
 
-    speculator: Any
-    propose: Callable[..., Tensor]
-    capture: Callable[[], None]
+    def __init__(
+        self,
+        speculator: Any,
+        platform: VllmPlatform,
+        req_states: Any,
+        *,
+        propose: Callable[..., Tensor],
+        capture: Callable[[], None],
+    ) -> None:
+        """`propose` and `capture` are stock's own methods, which ours override on `speculator`."""
+        self._speculator = speculator
+        self._platform = platform
+        self.own_propose = propose
+        self.device = speculator.device
+        self.graphs = VllmGraphs(speculator, platform, capture)
+        model_config = speculator.vllm_config.model_config
+        self.texts = Texts(
+            tokens=req_states.all_token_ids.gpu,
+            lengths=req_states.total_len.gpu,
+            vocab_size=req_states.vocab_size,
+            has_placeholders=model_config.supports_multimodal_inputs or model_config.enable_prompt_embeds,
+        )
+        self.shortlist: Shortlist | None = None
+        # The file is read now, so that a bad one stops the engine before any weights load.
+        self._listed_ids = listed_ids(platform.settings.options.shortlist, speculator.vllm_config)
 
-    def run(self, step: Step) -> Tensor:
-        return self.propose(**step._asdict())
-
-    def ingest(self, step: Step) -> None:
-        """Only writes the draft's cache."""
-        self.run(step._replace(num_speculative_tokens=0))
-
-
-class StockDrafter(Drafter):
-    """Counts each round, with no launch and no wait."""
-
-    def __init__(self, stock: Stock, platform: Platform, status: Status) -> None:
-        self.stock, self._platform, self._status = stock, platform, status
-        self.graphs = StockGraphs(stock.speculator)
+    def follow(self, target: nn.Module) -> None:
+        """Call it once the draft has loaded. From then on, updates of either model are noticed."""
+        draft = self._speculator.model
+        TargetGuard(draft, target)
+        self._weights = WeightWatch(target, draft)
+        if self._listed_ids:
+            self.shortlist = Shortlist(self._speculator, self._platform, target, self._listed_ids)
 
     @property
-    def buckets(self) -> list[int]:
-        """The batch sizes at which stock has a graph that is faster than our eager round."""
-        return self.graphs.buckets if self._platform.stock_has_graphs else []
+    def max_model_len(self) -> int:
+        return int(self._speculator.max_model_len)
 
-    def planned_buckets(self) -> list[int]:
-        return self.graphs.planned_buckets() if self._platform.stock_has_graphs else []
+    @property
+    def takes_media(self) -> bool:
+        return bool(self._speculator.supports_mm_inputs)
 
-    def capture(self) -> None:
-        self.stock.capture()
-        self.graphs.note_capture()
+    def module(self) -> VllmModule | HandOver:
+        architecture = architecture_of(self._speculator.model)
+        if architecture is None:
+            return HandOver.ARCHITECTURE
+        module = VllmModule(self._speculator, self._platform, architecture, self.shortlist)
+        reason = reason_in_draft(describe(module.model, module.layers), self._speculator.vllm_config)
+        return reason or self._platform.reason_in_draft(module.layers, architecture.unsharded) or module
 
-    def forget_graphs(self) -> None:
-        self.graphs.buckets = []
-
-    def take_over(self) -> None:
-        """After vLLM's capture. One now would write over the inputs of the step that is under way."""
-        if self._platform.stock_has_graphs and not self.graphs.buckets:
-            self._status.stock_without_graphs()
+    def take_weight_change(self) -> bool:
+        has_changed = self._weights.take_change()
+        if has_changed and self.shortlist:  # whoever drafts, and before the round's copies of its rows
+            with self.syncing():
+                self.shortlist.refresh()
+        return has_changed
 
     def propose(self, step: Step) -> Tensor:
-        if step.dummy_run:
-            return self.stock.run(step)
-        speculator, inputs, wanted = self.stock.speculator, step.input_batch, step.num_speculative_tokens
         self.graphs.start_round()
-        drafts = self.stock.run(step)
-        mode = self.graphs.mode_of_round(speculator.num_speculative_steps if wanted is None else wanted)
-        self._status.counts.stock_round(mode)
-        states = getattr(speculator, "hidden_states", None)  # its first rows are what the last step took
-        if states is not None and inputs.has_prefill and wanted:
-            self._status.overflow.look_at(states[: inputs.num_reqs])
+        return self.own_propose(**arguments_of(step))
+
+    def ingest(self, step: Step) -> None:
+        self.own_propose(**{**arguments_of(step), "num_speculative_tokens": 0})
+
+    def idle(self, step: Step) -> Tensor:
+        if self._speculator.draft_logits is not None:
+            self._speculator.idx_mapping.fill_(-1)
+        drafts: Tensor = self._speculator.draft_tokens[: step.num_reqs]
         return drafts
+
+    def last_states(self, step: Step) -> Tensor | None:
+        states: Tensor | None = getattr(self._speculator, "hidden_states", None)
+        return None if states is None else states[: step.num_reqs]
+
+    def requests_of(self, step: Step) -> StepRequests:
+        return read_requests(step)
+
+    def stored_logits(self) -> StoredLogits | None:
+        speculator = self._speculator
+        if (stored := speculator.draft_logits) is None:
+            return None
+        # A draft that rewrites only some columns would leave the others in place, and a watermark lives in the drafts.
+        _, fill_value = speculator.draft_logits_spec(speculator.vllm_config)
+        may_be_replaced = fill_value == 0 and speculator.draft_watermarker is None
+        return StoredLogits(stored.values, stored.row_mapping, may_be_replaced)
+
+    def copy_to_device(self, values: NDArray[np.int8], out: Tensor) -> None:
+        async_tensor_h2d(values, out=out)
+
+    def syncing(self) -> AbstractContextManager[object]:
+        context: AbstractContextManager[object] = gpu_sync_allowed()
+        return context

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from vllm.model_executor.layers.linear import LinearBase, UnquantizedLinearMethod
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead, UnquantizedEmbeddingMethod
 
-from graph_proposer.round.derived import WeightWatch
+from graph_proposer.engine.loading.weight_watch import WeightWatch
 from graph_proposer.round.operators.cpu import CpuOperators
 from graph_proposer.round.operators.portable import Dense, Layer
 
@@ -19,7 +19,7 @@ class PackedTarget:
     """A draft may share layers with the target, so loading its weights counts as a change too."""
 
     def __init__(self, target: nn.Module, draft: nn.Module | None) -> None:
-        self._watch = WeightWatch(target, *[draft] if draft else [])
+        self._watch = WeightWatch(target, draft)
         self._packed: dict[nn.Module, Layer] = {}
         for layer in target.modules():
             method = getattr(layer, "quant_method", None)

@@ -2,18 +2,31 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
+from torch import Tensor
+
+from graph_proposer.capture.backend import Backend, HostLengths, Replay
 from graph_proposer.round.attention.reader import Reader
 from graph_proposer.round.batch import Batch
-from graph_proposer.capture.backend import Backend, HostLengths, Replay
 from graph_proposer.round.head import Head
-from graph_proposer.round.loop import RoundOutputs
-from graph_proposer.round.weights import HeadWeights
 from graph_proposer.round.inputs import InputBuffers
+from graph_proposer.round.weights import HeadWeights
 
 # Writes all of a step's keys and values. In a draft of several layers that takes attention over whole prompts, and the
 # cache's owner has the kernels for it.
 Prefill = Callable[[], object]
+
+
+class RoundOutputs(NamedTuple):
+    drafts: Tensor  # [num_reqs, k] int64, in the target's vocabulary; -1 past the last step
+    # What the caller then writes to the cache.
+    keys: Tensor  # [layers, num_reqs * (k + 1), kv_heads, dim], as is `values`
+    values: Tensor
+    slots: Tensor  # [num_reqs * (k + 1)]; -1 unless the position survived
+    # What a check compares, since a draft alone cannot tell a tie from a fault.
+    attended: Tensor  # [num_reqs, steps, heads, dim]: the last layer's attention
+    states: Tensor  # [num_reqs, steps, hidden]: what each draft was picked from
 
 
 class Round(ABC):
@@ -34,6 +47,11 @@ class Round(ABC):
     def needs_prefill(self) -> bool:
         """It cannot ingest by itself."""
         return False
+
+    def token_counts(self, num_reqs: int) -> list[int]:
+        """Returns the numbers of tokens that its MLPs run on. Only an earlier layer runs on every fresh position."""
+        is_deep = len(self.readers) > 1
+        return [num_reqs, num_reqs * (self.k + 2 - self.head.shift)] if is_deep else [num_reqs]
 
     @abstractmethod
     def ingest(self, batch: Batch, prefill: Prefill | None) -> None:

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Literal, NamedTuple, get_args
 
-from graph_proposer.round.plan import Fallback
+from graph_proposer.reasons import Fallback
 
 AuditResult = Literal["passed", "mismatch", "skipped"]
 StockMode = Literal["full", "piecewise", "eager"]
@@ -20,7 +20,7 @@ class Metric(NamedTuple):
 
 COUNTERS = {
     "replays": Metric(["bucket"], "Draft rounds that ran as one graph replay."),
-    "fallbacks": Metric(["reason"], "Proposals that did eager work.", [reason.value for reason in Fallback]),
+    "fallbacks": Metric(["reason"], "Proposals that did eager work.", [reason.label for reason in Fallback]),
     "padded_rows": Metric(["bucket"], "Rows of replayed graphs that held no request."),
     "audits": Metric(["result"], "Rounds that were also run eagerly and compared.", get_args(AuditResult)),
     "captures": Metric([], "Attempts to capture a draft graph."),
@@ -57,7 +57,7 @@ class Counts:
         self._add("replays", str(bucket))
 
     def fallback(self, reason: Fallback) -> None:
-        self._add("fallbacks", reason.value)
+        self._add("fallbacks", reason.label)
 
     def padding(self, bucket: int, rows: int) -> None:
         self._add("padded_rows", str(bucket), amount=rows)
@@ -80,12 +80,6 @@ class Counts:
         for name in (name for name, metric in COUNTERS.items() if metric.labels == ["bucket"]):
             for bucket in buckets:
                 self._add(name, str(bucket), amount=0)
-
-    def retired(self, remaining: Sequence[int]) -> None:
-        """An audit has dropped a graph."""
-        self.serving_with(remaining)
-        self.backend = self.backend if remaining else "eager"
-        self._raise_only("backend", [(self.backend, "audit")])
 
     def drafting_on(self, backend: str, reason: str, self_check: str) -> None:
         """Who drafts, why that is not who was asked, and the self-check's result. No backend: nobody does now."""

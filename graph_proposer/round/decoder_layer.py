@@ -6,9 +6,9 @@ from torch import Tensor
 
 from graph_proposer.round.operators.portable import Layer, Operators
 from graph_proposer.round.projection import Projection
+from graph_proposer.round.ranks import RankGroup
 from graph_proposer.round.sharding import column_parallel, row_parallel
 from graph_proposer.round.weights import BlockWeights, HeadWeights
-from graph_proposer.round.ranks import RankGroup
 
 
 class Block:

@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from graph_proposer.capture.backend import BACKENDS, resolve_backend
 from graph_proposer.round.attention.gather import GatherReader
 from graph_proposer.round.attention.reader import Reader
-from graph_proposer.capture.backend import BACKENDS, resolve_backend
 from graph_proposer.round.operators.cpu import CpuOperators
 from graph_proposer.round.operators.portable import Operators
 
@@ -16,7 +16,6 @@ from graph_proposer.round.operators.portable import Operators
 class Device(NamedTuple):
     """Classes are given by name, since each may need a package that only its device has."""
 
-    platform: str = "default:DefaultPlatform"  # in serving/platforms/
     # These two go with the device's default backend. Its other backends get plain torch.
     reader: str | None = "gather:GatherReader"  # in attention/. None if the cache is not laid out as vLLM's own is
     operators: Callable[[bool], Operators] = lambda int8: Operators()
@@ -32,8 +31,8 @@ DEVICES = {
         int8_backends=["inductor"],
         is_accelerator=False,
     ),
-    "cuda": Device("cuda:CudaPlatform", reader="cuda:TritonReader"),
-    "npu": Device("ascend:AscendPlatform", reader=None, int8_backends=["acl", "torchair", "eager"]),
+    "cuda": Device(reader="cuda:TritonReader"),
+    "npu": Device(reader=None, int8_backends=["acl", "torchair", "eager"]),
 }
 
 

@@ -7,15 +7,15 @@ import torch
 from torch import Tensor
 from torch._C._profiler import _RecordFunctionFast as profiler_range  # record_function would dispatch operators
 
-from graph_proposer.round.attention.state import Progress, classify
-from graph_proposer.round.batch import Batch
 from graph_proposer.capture.backend import Backend, HostLengths, Replay
 from graph_proposer.capture.buckets import select_bucket
+from graph_proposer.reasons import Fallback
+from graph_proposer.round.attention.state import Progress, classify
+from graph_proposer.round.base import Prefill, Round, RoundOutputs
+from graph_proposer.round.batch import Batch
 from graph_proposer.round.counts import Counts
-from graph_proposer.round.loop import RoundOutputs
 from graph_proposer.round.overflow import OverflowWatch
-from graph_proposer.round.plan import Fallback, Plan, prefill_reason
-from graph_proposer.round.base import Prefill, Round
+from graph_proposer.round.plan import Plan, prefill_reason
 
 # Sees each replay: its bucket, its batch, its outputs and a way to run it again eagerly. Returns the outputs to use.
 Audit = Callable[[int, Batch, RoundOutputs, Callable[[], RoundOutputs]], RoundOutputs]
@@ -25,7 +25,7 @@ class Dispatcher:
     """Drafts eagerly until `dummy_run` has captured graphs."""
 
     def __init__(self, round: Round, counts: Counts | None = None, overflow: OverflowWatch | None = None) -> None:
-        self.round, self.counts, self._overflow = round, counts or Counts(), overflow
+        self.round, self.counts, self.overflow = round, counts or Counts(), overflow
         self.audit: Audit | None = None
         self._graphs: dict[int, Replay] = {}
         self._steps: dict[int, int] = {}  # of each graph
@@ -68,8 +68,8 @@ class Dispatcher:
             # Outside the graph, because a compiler may copy a cache that it sees written.
             with profiler_range("graph_proposer: write"):
                 self.round.write(outputs)
-        elif self._overflow:
-            self._overflow.look_at(outputs.states[:num_reqs])
+        elif self.overflow:
+            self.overflow.look_at(outputs.states[:num_reqs])
         return outputs.drafts[:num_reqs]
 
     def plan(self, progress: Progress, num_drafts: int | None = None, min_rows: int = 0) -> Plan:

@@ -1,7 +1,8 @@
 """Captures one graph a bucket, at start-up."""
 
 import logging
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple
 
 import torch
 from tqdm import tqdm
@@ -9,9 +10,19 @@ from tqdm import tqdm
 from graph_proposer.capture.backend import Backend, OutOfResources
 from graph_proposer.capture.buckets import fit_buckets
 from graph_proposer.round.dispatcher import Dispatcher
-from graph_proposer.selfcheck.graphs import Captured, GraphCheck
 
 logger = logging.getLogger("vllm.graph_proposer")  # under vLLM's logger, so that a server prints it
+
+
+class Captured(NamedTuple):
+    """A row of the start-up table."""
+
+    bucket: int
+    fault: str | None = None  # why the graph was dropped
+    seconds: float = 0.0
+    memory_bytes: int = 0
+    speedup: float | None = None  # over eager. It decides nothing, since ranks would time differently
+    out_of_memory: bool = False
 
 
 @torch.inference_mode()
@@ -21,14 +32,14 @@ def dummy_run(
     buckets: Iterable[int],
     *,
     schedule: Sequence[int] | None = None,
-    check: GraphCheck | None = None,
+    capture: Callable[[Backend, int, int], Captured] | None = None,
     show_progress: bool = True,
 ) -> list[Captured]:
     """Nothing compiles or captures after this, and the cache is left as it was.
 
     `schedule` gives the number of drafts that each batch size wants, if that is not always k. If the device runs out
-    of room, the graphs captured so far stay, and the other buckets are dropped. With a `check`, a bucket that fails is
-    dropped too, and the result says why.
+    of room, the graphs captured so far stay, and the other buckets are dropped. `capture` takes the backend, a bucket
+    and its steps. It may check the graph and drop it, and its result then says why.
     """
     sizes, rows = fit_buckets(buckets, dispatcher.round.max_num_reqs), list[Captured]()
     steps = {
@@ -40,11 +51,11 @@ def dummy_run(
     for bucket in tqdm(largest_first, desc="Capturing draft graphs", unit="bucket", disable=not show_progress):
         dispatcher.counts.capture()
         try:
-            if check is None:
+            if capture is None:
                 dispatcher.capture(backend, bucket, steps[bucket])
                 rows.append(Captured(bucket))
             else:
-                rows.append(check.capture(backend, bucket, steps[bucket]))
+                rows.append(capture(backend, bucket, steps[bucket]))
         except OutOfResources as error:
             dropped = largest_first[len(rows) :]
             logger.warning(

@@ -9,9 +9,9 @@ from torch import Tensor
 
 from graph_proposer.round.decoder_layer import Block
 from graph_proposer.round.operators.portable import Dense, MaxLayer, Operators
+from graph_proposer.round.ranks import ALONE, RankGroup
 from graph_proposer.round.sharding import embedding, greedy_pick
 from graph_proposer.round.weights import HeadWeights
-from graph_proposer.round.ranks import ALONE, RankGroup
 
 WeightsT = TypeVar("WeightsT", bound=HeadWeights, covariant=True)
 # States [num_reqs, 1, hidden], the position [num_reqs, 1] of the token that led to them, the step -> [num_reqs, 1].

@@ -5,11 +5,11 @@ from functools import partial
 
 import torch
 
+from graph_proposer.capture.backend import HostLengths
+from graph_proposer.capture.buffers import StaticBuffers
 from graph_proposer.round.attention.reader import Reader
 from graph_proposer.round.attention.window import Window
 from graph_proposer.round.batch import Batch
-from graph_proposer.capture.backend import HostLengths
-from graph_proposer.capture.buffers import StaticBuffers
 from graph_proposer.round.fresh import RoundInputs
 from graph_proposer.round.weights import HeadWeights
 

@@ -1,21 +1,9 @@
 """What a propose will do. The host decides it from the requests' progress, with no wait for the device."""
 
-from enum import Enum
 from typing import NamedTuple
 
+from graph_proposer.reasons import Fallback
 from graph_proposer.round.attention.state import AttentionState, Progress
-
-
-class Fallback(Enum):
-    """Why a propose did eager work. The values are metric labels."""
-
-    NO_GRAPHS = "no_graphs"
-    OVERSIZE_BATCH = "oversize_batch"
-    PREFILL = "prefill"
-    CHUNKED_PREFILL = "chunked_prefill"
-    MIXED_BATCH = "mixed_batch"
-    NO_DRAFTS = "no_drafts"
-    MULTIMODAL = "multimodal"
 
 
 class Plan(NamedTuple):

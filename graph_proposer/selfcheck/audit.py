@@ -5,9 +5,9 @@ from collections import Counter
 from collections.abc import Callable
 from contextlib import nullcontext
 
+from graph_proposer.round.base import RoundOutputs
 from graph_proposer.round.batch import Batch
 from graph_proposer.round.dispatcher import Dispatcher
-from graph_proposer.round.loop import RoundOutputs
 from graph_proposer.round.ranks import Scope
 from graph_proposer.selfcheck.judge import MAX_DOUBTS, Judge
 
@@ -51,7 +51,6 @@ class Audit:
         if fault:
             dispatcher.drop(bucket)
             self._on_retiring(bucket)
-            dispatcher.counts.retired(dispatcher.buckets)
             logger.warning(
                 "graph-proposer retired the graph of bucket %d, which differs from eager: %s. Buckets %s remain.",
                 *(bucket, fault, dispatcher.buckets),

@@ -6,11 +6,12 @@ Every list of parts is in order of preference, and ends with the most portable.
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from graph_proposer.selfcheck.graphs import Captured
+from graph_proposer.reasons import Failure
+from graph_proposer.round.dummy_run import Captured
 
 
 class StepDown(NamedTuple):
-    reason: str  # a metric's label, so it quotes no error
+    reason: Failure
     to: str
     because: str
 
@@ -45,12 +46,15 @@ def choose_parts(
             continue
         steps = []
         if parts.reader:
-            steps.append(StepDown("reader", readers[parts.reader], f"{readers[0]} failed its check ({first_fault})"))
+            steps.append(
+                StepDown(Failure.READER, readers[parts.reader], f"{readers[0]} failed its check ({first_fault})")
+            )
         if parts.kernels:
             because = f"the device's kernels failed their check ({first_fault})"
-            steps.append(StepDown("kernels", kernels[parts.kernels], because))
+            steps.append(StepDown(Failure.KERNELS, kernels[parts.kernels], because))
         return parts, steps
-    return None, [StepDown("self_check", "stock", f"the round differs from vLLM's draft module ({first_fault})")]
+    because = f"the round differs from vLLM's draft module ({first_fault})"
+    return None, [StepDown(Failure.SELF_CHECK, "stock", because)]
 
 
 def choose_graphs(
@@ -71,7 +75,7 @@ def choose_graphs(
             where = f"{backend}, {readers[reader]}" if reader else backend
             steps.append(
                 StepDown(
-                    "out_of_memory" if failed[0].out_of_memory else "graph",
+                    Failure.OUT_OF_MEMORY if failed[0].out_of_memory else Failure.GRAPH,
                     "the other buckets or eager" if is_last else "the next backend or reader",
                     f"bucket {failed[0].bucket} on {where} was dropped ({failed[0].fault})",
                 )

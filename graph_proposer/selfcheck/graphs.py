@@ -1,6 +1,5 @@
 """Captures a bucket and holds its graph to eager, at lengths and accepted counts that the capture did not see."""
 
-import logging
 import time
 from collections.abc import Callable
 from contextlib import nullcontext
@@ -9,33 +8,22 @@ from typing import NamedTuple
 
 import torch
 
+from graph_proposer.capture.backend import Backend, OutOfResources
+from graph_proposer.errors import describe
 from graph_proposer.round.attention.gather import read_in_pieces
 from graph_proposer.round.attention.reader import Context
-from graph_proposer.capture.backend import Backend, OutOfResources
+from graph_proposer.round.base import RoundOutputs
 from graph_proposer.round.dispatcher import Dispatcher
-from graph_proposer.round.loop import RoundOutputs
+from graph_proposer.round.dummy_run import Captured
 from graph_proposer.round.ranks import FailedElsewhere, Scope
 from graph_proposer.selfcheck.judge import MAX_DOUBTS, Judge
 from graph_proposer.selfcheck.probe import Probes
-
-logger = logging.getLogger("vllm.graph_proposer")
 
 LONG_CONTEXT = 600  # past the 512 keys at which some kernels change their tiling
 SPLIT_CONTEXT = 17_000  # past two of the largest shares, 8,192 keys, that Ascend's attention gives one core
 
 
-class Captured(NamedTuple):
-    """A row of the start-up table."""
-
-    bucket: int
-    fault: str | None = None  # why the graph was dropped
-    seconds: float = 0.0
-    memory_bytes: int = 0
-    speedup: float | None = None  # over eager. It decides nothing, since ranks would time differently
-    out_of_memory: bool = False
-
-
-class Failure(NamedTuple):
+class _Setback(NamedTuple):
     """As one rank saw it."""
 
     fault: str
@@ -98,20 +86,20 @@ class GraphCheck:
             raise OutOfResources(failure.exhausted or "another rank has no room for the graph")
         return row._replace(fault=failure.fault, out_of_memory=is_out_of_memory and not is_error)
 
-    def _attempt(self, stage: str, work: Callable[[], str | None]) -> Failure | None:
+    def _attempt(self, stage: str, work: Callable[[], str | None]) -> _Setback | None:
         """`work` may return a fault that the ranks have voted on. Every rank gets a failure, or none does."""
         try:
             with self._ranks.in_lockstep():
                 fault = work() or self._ranks.agreed(None)
         except (FailedElsewhere, OutOfResources) as error:
-            return Failure(
+            return _Setback(
                 f"{stage} failed: {error}", exhausted=str(error) if isinstance(error, OutOfResources) else None
             )
         except Exception as error:
             self._ranks.any(True)  # meets whichever vote the other ranks have reached
             is_short = _is_out_of_memory(error)
-            return Failure(f"{stage} failed: {describe(error)}", is_error=not is_short, is_out_of_memory=is_short)
-        return Failure(fault) if fault else None
+            return _Setback(f"{stage} failed: {describe(error)}", is_error=not is_short, is_out_of_memory=is_short)
+        return _Setback(fault) if fault else None
 
     def _fault(self, bucket: int, steps: int) -> str | None:
         width, limit = self._round.k + 1, self._probes.max_context
@@ -151,12 +139,6 @@ class GraphCheck:
 
     def _fill(self, contexts: list[int], survivors: list[int], size: int) -> list[int]:
         return self._round.fill(self._probes.batch(contexts, survivors), size)
-
-
-def describe(error: Exception) -> str:
-    """One line. Call it while handling the error: the traceback goes to the debug log."""
-    logger.debug("graph-proposer caught an error.", exc_info=True)
-    return f"{type(error).__name__}: {next(iter(str(error).strip().splitlines()), '')[:200]}"
 
 
 def _is_out_of_memory(error: Exception) -> bool:

@@ -12,11 +12,11 @@ import torch
 from torch import Tensor
 
 from graph_proposer.round.attention.reader import Attended
+from graph_proposer.round.base import RoundOutputs
 from graph_proposer.round.batch import Batch
 from graph_proposer.round.head import Head
-from graph_proposer.round.loop import RoundOutputs
-from graph_proposer.round.weights import HeadWeights
 from graph_proposer.round.ranks import ALONE, RankGroup
+from graph_proposer.round.weights import HeadWeights
 from graph_proposer.selfcheck.picks import Picks
 from graph_proposer.selfcheck.rounding import (
     HEADROOM,

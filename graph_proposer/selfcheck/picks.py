@@ -7,9 +7,9 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
+from graph_proposer.round.base import RoundOutputs
 from graph_proposer.round.batch import Batch
 from graph_proposer.round.operators.portable import Layer
-from graph_proposer.round.loop import RoundOutputs
 from graph_proposer.selfcheck.rounding import Error
 
 LOGITS_ROWS = 16  # at a time: an audit runs when the cache has taken the device's memory

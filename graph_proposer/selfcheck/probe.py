@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from graph_proposer.round.attention.state import Progress
+from graph_proposer.round.base import Round
 from graph_proposer.round.batch import Batch
 from graph_proposer.round.head import Head
 from graph_proposer.round.weights import HeadWeights
-from graph_proposer.round.base import Round
 from graph_proposer.selfcheck.picks import Picks
 
 

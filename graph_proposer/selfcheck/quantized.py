@@ -11,8 +11,8 @@ from torch import Tensor
 from graph_proposer.round.derived import Derived
 from graph_proposer.round.head import Head
 from graph_proposer.round.operators.portable import Dense, Layer, Operators
-from graph_proposer.round.weights import HeadWeights
 from graph_proposer.round.ranks import RankGroup
+from graph_proposer.round.weights import HeadWeights
 from graph_proposer.selfcheck.rounding import Error, least_tolerance, relative_error
 
 MAX_WEIGHTS = 1 << 22  # of a layer, that are copied for its check. The cache has taken the device's memory by now

@@ -12,10 +12,10 @@ import torch
 from torch import Tensor
 
 from graph_proposer.round.attention.window import Window
+from graph_proposer.round.base import RoundOutputs
 from graph_proposer.round.batch import Batch
 from graph_proposer.round.head import Head
 from graph_proposer.round.operators.portable import Layer
-from graph_proposer.round.loop import RoundOutputs
 from graph_proposer.round.weights import HeadWeights
 from graph_proposer.selfcheck.judge import Judge, Verdict
 from graph_proposer.selfcheck.probe import Probes
@@ -48,6 +48,35 @@ class Run(NamedTuple):
     errors: list[Error]  # that need no stage of the reference
     stages: Stages
     cached: Stages  # on the host: the keys and values that it read from the cache
+
+
+class Reference(Protocol):
+    """Another implementation of the same draft."""
+
+    def combine(self, states: Tensor) -> Tensor:
+        """The target's states [rows, states_width], as the draft's hidden states."""
+
+    def attend(self, layer: int, query: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+        """All are [positions, heads, dim], and the queries are the last positions."""
+
+    def stages(self, tokens: Tensor, positions: Tensor, hidden: Tensor | None, ours: Stages, shake: Layer) -> Stages:
+        """All but attention, in the order that they run. It goes on from `ours` after attention and before an MLP."""
+
+    def logits(self, picked_from: Tensor) -> Tensor:
+        """Returns [rows, vocab] for what drafts are picked from [rows, width]."""
+
+    # The rest is only asked of a block draft.
+
+    value_scale: float
+
+    def block_tokens(self, anchors: Tensor) -> Tensor:
+        """Returns each block's input [blocks, block_length], which starts with its anchor [blocks, 1]."""
+
+    def context_keys_values(self, hidden: Tensor, positions: Tensor) -> list[tuple[Tensor, Tensor]]:
+        """Returns what each layer would write to its cache for these positions of the text."""
+
+    def with_previous_tokens(self, states: Tensor, previous: Tensor) -> Tensor:
+        """Returns what drafts are picked from. A draft whose picks depend on the token before adds its embedding."""
 
 
 class Comparison(Protocol):

@@ -4,25 +4,13 @@ A row is a position: a request's fresh ones that survived, then its drafted ones
 """
 
 from collections.abc import Sequence
-from typing import Protocol
 
 import torch
 from torch import Tensor
 
 from graph_proposer.round.operators.portable import Layer
-from graph_proposer.selfcheck.reference import Comparison, Run, Stages
+from graph_proposer.selfcheck.reference import Comparison, Reference, Run, Stages
 from graph_proposer.selfcheck.taps import Stage
-
-
-class Reference(Protocol):
-    def combine(self, states: Tensor) -> Tensor:
-        """The target's states [rows, states_width], as the draft's hidden states."""
-
-    def attend(self, layer: int, query: Tensor, keys: Tensor, values: Tensor) -> Tensor:
-        """Causal attention. All are [positions, heads, dim], and the queries are the last positions."""
-
-    def stages(self, tokens: Tensor, positions: Tensor, hidden: Tensor | None, ours: Stages, shake: Layer) -> Stages:
-        """All but attention, in the order that they run. It goes on from `ours` after attention and before an MLP."""
 
 
 class StepwiseComparison(Comparison):

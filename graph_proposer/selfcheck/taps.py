@@ -8,8 +8,8 @@ from typing import Any
 
 from torch import Tensor
 
+from graph_proposer.round.base import RoundOutputs
 from graph_proposer.round.head import Head
-from graph_proposer.round.loop import RoundOutputs
 from graph_proposer.round.weights import HeadWeights
 from graph_proposer.selfcheck.rounding import Shake
 from graph_proposer.swap import swapped

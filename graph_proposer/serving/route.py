@@ -8,6 +8,7 @@ from enum import Enum
 from typing import NamedTuple
 
 from graph_proposer.capture.buckets import select_bucket
+from graph_proposer.reasons import Fallback
 
 # Up to about this many rows, an accelerator spends a pass reading the weights, so padded rows cost nothing.
 MEMORY_BOUND_ROWS = 128
@@ -26,7 +27,7 @@ class Demand(NamedTuple):
 
     num_reqs: int
     num_drafts: int  # for each request. With none, the step only brings the draft's cache up to date
-    needs_stock: bool = False  # the step holds something that our round cannot take, such as an image
+    needs_stock: Fallback | None = None  # set if the step holds something that our round cannot take
 
 
 def route(demand: Demand, our_buckets: Sequence[int], stock_buckets: Sequence[int]) -> Drafter:

@@ -1,155 +1,248 @@
-"""The work behind each move of the life cycle: borrow the weights, bind to the cache, capture."""
+"""The work behind each move of the life cycle: borrow the weights, bind to the cache, and capture.
 
+Under `strict`, this is where a hand-over or a step down stops the engine.
+"""
+
+import weakref
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 
 import torch
 
-from graph_proposer.serving.report.advice import advise_on_buckets
-from graph_proposer.serving.buckets import drafts_by_batch_size, setting_without_graphs
-from graph_proposer.engine.cache import DraftCache
-from graph_proposer.serving.drafters.alone import GraphDrafter
+from graph_proposer.capture.backend import BACKENDS
+from graph_proposer.capture.buckets import fit_buckets, thin_buckets
+from graph_proposer.reasons import Failure, HandOver
+from graph_proposer.round.dispatcher import Dispatcher
+from graph_proposer.selfcheck.audit import Audit
+from graph_proposer.selfcheck.fallback_order import Parts, StepDown
+from graph_proposer.selfcheck.picks import GreedyPicks
+from graph_proposer.selfcheck.schedule import SelfCheck
+from graph_proposer.serving.buckets import default_buckets
+from graph_proposer.serving.drafters.alone import RoundDrafter
 from graph_proposer.serving.drafters.in_step import InStepDrafter
-from graph_proposer.engine.stock import Stock, StockDrafter
-from graph_proposer.serving.options import Options
-from graph_proposer.engine.handover import drafts_in_step, reason_in_draft, reason_in_settings
 from graph_proposer.serving.heads import Heads
-from graph_proposer.serving.lifecycle import Bound, Builder, Drafting, HandedOver, Loaded
-from graph_proposer.engine.loading import recognize
-from graph_proposer.engine.draft.description import describe
-from graph_proposer.engine.draft.module import LoadedDraft
-from graph_proposer.engine.platforms import platform_class
-from graph_proposer.engine.ranks import tensor_parallel_ranks, with_data_parallel_ranks
-from graph_proposer.serving.route import batches_left_to_stock
-from graph_proposer.engine.draft.sampling import Sampling
+from graph_proposer.serving.platform import Platform
+from graph_proposer.serving.report.advice import advise_on_buckets
 from graph_proposer.serving.report.status import Status
-from graph_proposer.selfcheck.schedule import Trials
+from graph_proposer.serving.route import batches_left_to_stock
+from graph_proposer.serving.settings import Settings
+from graph_proposer.serving.states import Bound, Drafting, HandedOver, Loaded, SelfCheckResult
+from graph_proposer.serving.stock import DraftCache, DraftModule, StockDraft
+
+FIRST_ROUNDS = 2  # of each bucket. They are audited after a weight update, and if the probes were not conclusive
 
 
-class StartUp(Builder):
-    def __init__(self, stock: Stock) -> None:
-        self._speculator, self._config = stock.speculator, stock.speculator.vllm_config
-        self.options = Options.parse(self._config.speculative_config.speculator_options)
-        self._ranks = tensor_parallel_ranks()
-        # Those that set up together and take the same steps down.
-        is_in_step = drafts_in_step(self._config)
-        self._peers = with_data_parallel_ranks(self._ranks, self._speculator) if is_in_step else self._ranks
-        self._drafter_class = InStepDrafter if is_in_step else GraphDrafter
-        self.platform = platform_class()(self._speculator, self.options, self._peers)
-        self._without_graphs = setting_without_graphs(self._config, self.platform.backend)
-        self.status = Status(self._speculator, self._ranks.rank, strict=self.options.strict)
-        self.stock_drafter = StockDrafter(stock, self.platform, self.status)
-
-        # Decided now, so that `strict` stops before any weights load. Announced later: vllm-ascend builds two of us.
-        self._in_settings = reason_in_settings(self._config) or self.platform.reason_in_settings()
-        if self._in_settings and self.options.strict:
-            self.status.hand_over(self._in_settings)
+class Setup:
+    def __init__(self, settings: Settings, stock: StockDraft, platform: Platform, status: Status) -> None:
+        self.settings = settings
+        self._stock = stock
+        self._platform = platform
+        self._status = status
+        if settings.hand_over:
+            self._refuse_if_strict(settings.hand_over)  # now, before any weights load
 
     def load(self) -> Loaded | HandedOver:
-        self.status.announce_settings()
-        if self._in_settings:
-            return self.status.hand_over(self._in_settings)
-        draft = recognize(self._speculator.model)
-        if draft is None:
-            return self.status.hand_over("this draft architecture")
-        if reason := reason_in_draft(describe(draft), self._config) or self.platform.reason_in_draft(draft):
-            return self.status.hand_over(reason)
-        with self.status.timing():
-            heads, calls_layers_whole = self._borrow(draft)
-            prepare = self.platform.prepare_backends
-            if not self._without_graphs and (step := prepare(calls_layers_whole=calls_layers_whole)):
-                self.status.step_down_for_good(step)
-                del heads  # with any packed copy, before the next backend's kernels make theirs
-                heads, _ = self._borrow(draft)
-        if self._without_graphs:
-            self.status.without_graphs(self._without_graphs)
+        module = self.settings.hand_over or self._stock.module()
+        if isinstance(module, HandOver):
+            return self._hand_over(module)
+        with self._status.timing():
+            heads, calls_layers_whole = self._borrow(module)
+            if self.settings.no_graphs:
+                self._status.log_no_graphs(self.settings.no_graphs)
+            elif step_down := self._platform.prepare_backends(calls_layers_whole=calls_layers_whole):
+                self.step_down_for_good(step_down)
+                del heads  # and any packed copy, before the next backend's kernels make theirs
+                heads, _ = self._borrow(module)
         return Loaded(heads)
 
-    def _borrow(self, draft: LoadedDraft) -> tuple[Heads, bool]:
-        """And whether the round calls any of vLLM's layers whole."""
-        sampling = None if self._speculator.draft_logits is None else Sampling(self._speculator, self.platform, draft)
-        heads, calls_layers_whole = Heads(draft, self.platform, self._ranks, sampling), False
-        # Now, so that vLLM counts any packed copy before it sizes the cache. If the kernels cannot be built, the
-        # self-check meets the same error, and there all ranks step down together.
-        with suppress(OSError, RuntimeError):
-            calls_layers_whole = heads.on(0).weights.calls_layers_whole
-        return heads, calls_layers_whole
-
     def profile(self, state: Loaded) -> None:
-        torch.empty(self.platform.peak_bytes(state.heads.draft), dtype=torch.uint8, device=self._speculator.device)
+        """Shows vLLM's memory profile what the round will need."""
+        torch.empty(state.heads.module.peak_bytes(), dtype=torch.uint8, device=self._stock.device)
 
     @torch.inference_mode()
     def bind(self, state: Loaded, *, has_served: bool) -> Bound | HandedOver:
-        heads = state.heads
-        cache = DraftCache(self._speculator, heads.draft.attentions, self.platform.readers)
-        if self._peers.any(cache.obstacle is not None):  # the ranks' caches may differ in size
-            return self.status.hand_over(cache.obstacle or "another rank's KV cache")
-        # A connector may be writing any block of a live request.
-        in_transfer = self._peers.any(has_served) and self._config.kv_transfer_config is not None
-        may_borrow_blocks = self.platform.maps_cache_before_capture and not in_transfer
-        trials = Trials(
-            self._speculator,
-            self.options,
-            self.platform,
-            self._peers,
-            self.status,
-            heads,
-            cache,
-            self.stock_drafter.planned_buckets,
-        )
-        with self.status.timing():
-            dispatcher = trials.check_eagerly(may_borrow_blocks=may_borrow_blocks)
-        if dispatcher is None:
-            return self.status.failed_self_check(trials.steps[-1].reason)
-        self.status.drafting("eager", [], trials.steps, self._without_graphs or "not_captured")
-        return Bound(
-            heads, self._drafter_class(dispatcher, cache, self.stock_drafter, self.platform, heads.sampling), trials
-        )
+        heads, platform = state.heads, self._platform
+        cache = heads.module.open_cache()
+        fails_on_any_rank = platform.peers.any(isinstance(cache, HandOver))  # the ranks' caches may differ in size
+        if isinstance(cache, HandOver):
+            return self._hand_over(cache)
+        if fails_on_any_rank:
+            return self._hand_over(HandOver.OTHER_RANKS_CACHE)
+
+        self_check = self._self_check(heads, cache, has_served=platform.peers.any(has_served))
+        with self._status.timing():
+            parts, step_downs = self_check.check_round()
+        if parts and parts.kernels and platform.needs_its_kernels and self.settings.options.backend == "auto":
+            because = f"{step_downs[-1].because}, and without them the round is slower than stock's"
+            parts, step_downs = None, [StepDown(Failure.KERNELS, "stock", because)]
+        self._step_down(step_downs)
+        if parts is None:
+            return self._leave_to_stock(step_downs[-1].reason.label, "failed")
+
+        self._status.log_round_passed()
+        platform.note_who_drafts(is_our_round=True)
+        drafter_class = InStepDrafter if self.settings.drafts_in_step else RoundDrafter
+        drafter = drafter_class(self_check.create_dispatcher(parts), cache, self._stock, heads.sampler)
+        return Bound(heads, drafter, self_check, parts, step_downs, retired=set())
 
     def stock_needs_graphs(self, state: Bound | Drafting) -> bool:
-        if self._without_graphs:
+        """Whether any step may go to stock, with the graphs that we have or, before the capture, plan to have."""
+        settings, platform, drafter = self.settings, self._platform, state.drafter
+        if settings.no_graphs:
             return False
-        drafter, schedule = state.drafter, drafts_by_batch_size(self._config)
-        ours = drafter.dispatcher.buckets if isinstance(state, Drafting) else state.trials.planned_buckets()
+        # An audit of real rounds may retire any graph of ours, and vLLM cannot capture once it serves.
+        is_audited = bool(settings.options.audit) or not platform.maps_cache_before_capture
         # Stock writes the cache of a draft of several layers, in a step that wants no drafts as in one with a prompt.
-        ingests_decodes = drafter.dispatcher.round.needs_prefill and 0 in schedule[1:]
-        return bool(
-            self.platform.stock_stands_by
-            or drafter.leaves_some_steps_to_stock
-            or ingests_decodes
-            or batches_left_to_stock(schedule, ours, self.stock_drafter.planned_buckets())
-        )
+        ingests_decodes = drafter.dispatcher.round.needs_prefill and 0 in settings.schedule[1:]
+        if drafter.leaves_some_steps_to_stock or (platform.stock_has_graphs and (is_audited or ingests_decodes)):
+            return True
+        ours = drafter.dispatcher.buckets if isinstance(state, Drafting) else self._planned_buckets(state)
+        return bool(batches_left_to_stock(settings.schedule, ours, self._stock.graphs.planned_buckets()))
 
     @torch.inference_mode()
     def capture(self, state: Bound) -> Drafting | HandedOver:
-        heads, drafter, backend = state.heads, state.drafter, "eager"
-        if not self._without_graphs:
-            with self.status.timing():
-                if state.was_released:
-                    heads.refresh()  # a copy must match what its source holds now, or the graphs fail their check
-                backend, dispatcher = state.trials.capture()
-            if self.platform.stock_has_graphs and not dispatcher.buckets and state.trials.steps:
-                return self.status.without_any_graph(state.trials.steps[-1].reason)
-            drafter = replace(drafter, dispatcher=dispatcher)
-            self.status.captured(backend, dispatcher.buckets, state.trials.steps)
-            if state.trials.retired:
-                self.status.counts.retired(dispatcher.buckets)
-            advise_on_buckets(
-                self._config, dispatcher.buckets and [*dispatcher.buckets, *self.stock_drafter.planned_buckets()]
-            )
-        return Drafting(heads, drafter, state.trials, backend)
+        if self.settings.no_graphs:
+            return Drafting(state, state.drafter, "eager", state.step_downs)
+        with self._status.timing():
+            if state.was_released:
+                state.heads.refresh()  # a copy must match what its source holds now, or the graphs fail their check
+            buckets = self._planned_buckets(state)
+            graphs = state.self_check.capture(state.parts, self._platform.backends(), buckets, self.settings.schedule)
+        self._step_down(graphs.step_downs)
+        self._status.log_table(graphs.table)
+        if self._platform.stock_has_graphs and graphs.step_downs and not graphs.dispatcher.buckets:
+            reason = graphs.step_downs[-1].reason
+            self._step_down([StepDown(reason, "stock", "none of its graphs has passed")])
+            return self._leave_to_stock(reason.label, "failed")
+
+        drafter = replace(state.drafter, dispatcher=graphs.dispatcher)
+        drafting = Drafting(state, drafter, graphs.backend, [*state.step_downs, *graphs.step_downs])
+        self._start_audit(drafting, first_rounds=0 if graphs.is_conclusive else FIRST_ROUNDS)
+        self._status.log_captured(graphs.backend, graphs.dispatcher.buckets)
+        advise_on_buckets(self.settings, graphs.dispatcher.buckets, self._stock.graphs.planned_buckets())
+        return drafting
 
     @torch.inference_mode()
     def release(self, state: Drafting) -> Bound:
-        """The check is not run again, because the next capture may come while the target's weights are discarded."""
+        """Drops the graphs. The round is not checked again, since the target's weights may be discarded by then."""
         for bucket in state.drafter.dispatcher.buckets:
             state.drafter.dispatcher.drop(bucket)
-        return Bound(state.heads, state.drafter, state.trials, was_released=True)
+        return replace(state.bound, was_released=True)
 
-    def retire(self, state: Drafting) -> Drafting | HandedOver:
-        return self.status.retired_every_graph() if self.platform.stock_has_graphs else state
-
-    def audit_anew(self, state: Drafting) -> None:
+    def follow_weights(self, state: Loaded | Bound | Drafting) -> bool:
+        """Lets the graphs see new values. Returns False if they cannot, because a weight has moved."""
+        if state.heads.have_moved():
+            self._status.log_moved_weights()
+            return False
+        state.heads.refresh()
         # Data-parallel ranks may hear of an update in different steps, and an audit needs all of them in the same one.
-        if self._peers is self._ranks:
-            state.trials.audit(state.drafter.dispatcher, first_rounds=True)
+        if isinstance(state, Drafting) and not self.settings.drafts_in_step:
+            self._start_audit(state, first_rounds=FIRST_ROUNDS)
+        return True
+
+    def without_graphs_left(self, state: Drafting) -> Drafting | HandedOver:
+        """Audits have retired the last graph. An audit never stops a server, so `strict` has no say."""
+        if not self._platform.stock_has_graphs:
+            return state
+        self._status.log_no_graph_left()
+        return self._leave_to_stock(Failure.AUDIT.label, "stepped_down" if state.step_downs else "passed")
+
+    def note_late_hand_over(self) -> None:
+        """Stock cannot capture now, since that would write over the inputs of the step that is under way."""
+        if self._platform.stock_has_graphs and not self._stock.graphs.buckets:
+            self._status.log_stock_has_no_graphs()
+
+    def step_down_for_good(self, step_down: StepDown) -> None:
+        """For one that is taken as the weights load, and that no later check or capture undoes."""
+        self._step_down([step_down])
+        self._status.lasting_step_down = step_down
+
+    def _borrow(self, module: DraftModule) -> tuple[Heads, bool]:
+        """Returns the heads, and whether their round calls any of vLLM's layers whole."""
+        heads = Heads(module, self._platform)
+        # The first head is built now, so that vLLM counts any packed copy before it sizes the cache. If the kernels
+        # cannot be built, the self-check meets the same error, and there all ranks step down together.
+        with suppress(OSError, RuntimeError):
+            return heads, heads.on(0).weights.calls_layers_whole
+        return heads, False
+
+    def _self_check(self, heads: Heads, cache: DraftCache, *, has_served: bool) -> SelfCheck:
+        platform, reference = self._platform, heads.module.reference()
+        may_be_in_transfer = has_served and self.settings.has_kv_connector  # any block of a live request
+        first_layers = [readers[0] for readers in cache.readers]
+        return SelfCheck(
+            kernels=list(heads.kernels),
+            readers=["gathering" if each.portable() is each else type(each).__name__ for each in first_layers],
+            create_dispatcher=partial(self._create_dispatcher, heads, cache),
+            comparison=heads.module.architecture.comparison(reference),
+            picks=heads.sampler or GreedyPicks(reference.logits),
+            has_quantized_layers=heads.module.is_quantized,
+            ranks=platform.peers,
+            max_model_len=self._stock.max_model_len,
+            window=self.settings.options.window,
+            may_borrow_blocks=platform.maps_cache_before_capture and not may_be_in_transfer,
+            create_backend=platform.create_backend,
+            capturing=platform.capturing,
+            used_memory=platform.used_memory,
+        )
+
+    def _create_dispatcher(self, heads: Heads, cache: DraftCache, parts: Parts) -> Dispatcher:
+        round = heads.module.architecture.round(
+            heads.on(parts.kernels),
+            cache.readers[parts.reader],
+            k=self.settings.k,
+            max_num_reqs=self.settings.max_num_reqs,
+            max_blocks=cache.max_blocks,
+            window=self.settings.options.window,
+        )
+        return Dispatcher(round, self._status.counts, self._status.overflow)
+
+    def _planned_buckets(self, state: Bound) -> list[int]:
+        settings, graphs = self.settings, self._stock.graphs
+        wanted = settings.options.buckets
+        if wanted is None:
+            wanted = default_buckets(settings, graphs.target_buckets(), graphs.planned_buckets())
+            limit = BACKENDS[self._platform.backends()[0]].max_default_buckets
+            if limit and len(wanted) > limit:
+                self._status.log_thinned(len(wanted), limit)
+                wanted = thin_buckets(wanted, limit)
+        sizes = fit_buckets(wanted, settings.max_num_reqs)
+        impossible = {
+            size: reason
+            for size in sizes
+            for num_tokens in state.drafter.dispatcher.round.token_counts(size)
+            if (reason := self._platform.why_no_graph_holds(num_tokens))
+        }
+        if impossible:
+            self._status.log_left_out(list(impossible), impossible[max(impossible)])
+        return [size for size in sizes if size not in impossible and size not in state.retired]
+
+    def _start_audit(self, state: Drafting, *, first_rounds: int) -> None:
+        dispatcher, every = state.drafter.dispatcher, self.settings.options.audit
+        if every or first_rounds:
+            judge = state.bound.self_check.judge_of(dispatcher)
+            # Weakly, or the two would keep each other alive, and with them old graphs and a cache that vLLM has freed.
+            owner = weakref.proxy(dispatcher)
+            dispatcher.audit = Audit(owner, judge, every, first_rounds, self._stock.syncing, state.bound.retired.add)
+
+    def _hand_over(self, reason: HandOver) -> HandedOver:
+        self._refuse_if_strict(reason)
+        self._status.log_hand_over(reason)
+        return self._leave_to_stock(self.settings.label_of(reason), "not_run")
+
+    def _leave_to_stock(self, label: str, self_check: SelfCheckResult) -> HandedOver:
+        self._platform.note_who_drafts(is_our_round=False)
+        return HandedOver(label, self_check)
+
+    def _refuse_if_strict(self, reason: HandOver) -> None:
+        if self.settings.options.strict:
+            label = self.settings.label_of(reason)
+            raise ValueError(f"graph-proposer does not serve {label}, and speculator_options.strict is set.")
+
+    def _step_down(self, step_downs: Sequence[StepDown]) -> None:
+        for each in step_downs:
+            if self.settings.options.strict:
+                raise ValueError(f"graph-proposer stops, because speculator_options.strict is set and {each.because}.")
+            self._status.log_step_down(each)

@@ -6,17 +6,17 @@ from collections import Counter
 import pytest
 import torch
 
-from graph_proposer.round.attention.ascend import BsndReader
 from graph_proposer.capture.torchair_backend import TorchairBackend
-from graph_proposer.round.dispatcher import Dispatcher
-from graph_proposer.round.operators.ascend import AscendOperators
 from graph_proposer.families.dflash.maths import DFlash, DFlashWeights
+from graph_proposer.families.dflash.round import BlockRound
 from graph_proposer.families.dspark.maths import DSpark, DSparkWeights
+from graph_proposer.round.attention.ascend import BsndReader
+from graph_proposer.round.dispatcher import Dispatcher
+from graph_proposer.round.dummy_run import dummy_run
+from graph_proposer.round.operators.ascend import AscendOperators
 from graph_proposer.round.operators.portable import Dense
 from graph_proposer.round.sharding import VocabShard
 from graph_proposer.round.weights import BlockWeights
-from graph_proposer.round.dummy_run import dummy_run
-from graph_proposer.families.dflash.round import BlockRound
 from tests.ascend.support import models
 from tests.ascend.support.compilers import runnable
 from tests.ascend.support.engine import VOCAB, K, run_engines, workload

@@ -12,11 +12,11 @@ import pytest
 import torch
 import torch_npu
 
+from graph_proposer.capture.acl import AclBackend
 from graph_proposer.round.attention.ascend import AscendGatherReader, BsndReader, TndReader
 from graph_proposer.round.attention.reader import Context
-from graph_proposer.capture.acl import AclBackend
-from graph_proposer.round.operators.fused import FusedOperators
 from graph_proposer.round.dummy_run import dummy_run
+from graph_proposer.round.operators.fused import FusedOperators
 from tests.ascend.support.engine import K, run_engines
 from tests.ascend.support.memory import bytes_taken_by
 from tests.ascend.support.no_device import DEVICE, HAS_NPU

@@ -8,8 +8,8 @@ from graph_proposer.round.attention.tail import TailShape
 from graph_proposer.round.fresh import RoundInputs
 from graph_proposer.round.operators.fused import FusedOperators
 from graph_proposer.round.operators.portable import Operators
-from graph_proposer.round.rotary import HeadNorm, Qkv
 from graph_proposer.round.ranks import RankGroup
+from graph_proposer.round.rotary import HeadNorm, Qkv
 from tests.ascend.support.no_device import DEVICE, HAS_NPU
 from tests.ascend.support.rigs import CORES
 

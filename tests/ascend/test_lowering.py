@@ -9,11 +9,11 @@ from pathlib import Path
 import pytest
 import torch
 
+from graph_proposer.kernels import triton_lookup
+from graph_proposer.kernels.lookup import Rows, Search
 from graph_proposer.round.attention import fused_tail
 from graph_proposer.round.attention.ascend import TndReader
 from graph_proposer.round.operators.fused import FusedOperators
-from graph_proposer.kernels import triton_lookup
-from graph_proposer.kernels.lookup import Rows, Search
 from tests.ascend.support.rigs import needs_stand_in
 from tests.ascend.support.setups import SETUPS, family_dispatcher, full_size_dispatcher
 

@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch_npu
 
+from graph_proposer.capture.acl import AclBackend
 from graph_proposer.round.attention.ascend import (
     AscendGatherReader,
     BsndReader,
@@ -17,7 +18,6 @@ from graph_proposer.round.attention.ascend import (
 from graph_proposer.round.attention.gather import GatherReader
 from graph_proposer.round.attention.reader import Context
 from graph_proposer.round.batch import Batch
-from graph_proposer.capture.acl import AclBackend
 from graph_proposer.round.operators.ascend import AscendInt8Operators, AscendOperators
 from graph_proposer.round.operators.fused import FusedInt8Operators
 from graph_proposer.round.operators.portable import Dense, Operators

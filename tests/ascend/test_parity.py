@@ -6,8 +6,8 @@ import pytest
 import torch
 from hypothesis import given, settings
 
-from graph_proposer.round.attention.ascend import AscendGatherReader
 from graph_proposer.capture.acl import AclBackend
+from graph_proposer.round.attention.ascend import AscendGatherReader
 from tests.ascend.support.rigs import BLOCK_SIZE, ascend_rig, fa3_readers, separate, small_head, unfused
 from tests.support import matrix
 from tests.support.heads import EVERY_VARIANT

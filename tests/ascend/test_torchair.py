@@ -8,10 +8,10 @@ import torch
 from torch._dynamo.utils import counters
 from torchair.core._backend import TorchNpuGraph
 
-from graph_proposer.round.attention.ascend import AscendGatherReader
 from graph_proposer.capture.torchair_backend import TorchairBackend
-from graph_proposer.round.operators.ascend import AscendInt8Operators
+from graph_proposer.round.attention.ascend import AscendGatherReader
 from graph_proposer.round.dummy_run import dummy_run
+from graph_proposer.round.operators.ascend import AscendInt8Operators
 from tests.ascend.support.compilers import runnable
 from tests.ascend.support.no_device import HAS_NPU
 from tests.ascend.support.rigs import ascend_rig, small_head, unfused

@@ -2,9 +2,9 @@
 
 import pytest
 
-from graph_proposer.round.attention.cuda import TritonReader
 from graph_proposer.capture import cuda
 from graph_proposer.capture.replay import ReplayBackend
+from graph_proposer.round.attention.cuda import TritonReader
 from tests.core.test_cuda import needs_gpu, stand_in  # noqa: F401
 from tests.support import matrix
 from tests.support.block_rig import block_simulation

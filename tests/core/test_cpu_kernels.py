@@ -6,14 +6,14 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from graph_proposer.capture.backend import create_backend
+from graph_proposer.kernels.cpu import cpu_kernels
 from graph_proposer.round.attention.cpu import CpuReader
 from graph_proposer.round.attention.gather import GatherReader
 from graph_proposer.round.attention.reader import Attended
 from graph_proposer.round.attention.tail import TailShape
-from graph_proposer.capture.backend import create_backend
 from graph_proposer.round.operators.cpu import FEW_PRODUCTS, MAX_INT8_INPUTS, CpuOperators, quantize_rows
 from graph_proposer.round.operators.portable import Dense, Operators
-from graph_proposer.kernels.cpu import cpu_kernels
 from tests.support.readers import READER_CASES, assert_reads_as_gathering_does
 
 pytestmark = pytest.mark.slow  # the first use compiles them

@@ -6,11 +6,11 @@ import pytest
 import torch
 from hypothesis import given
 
-from graph_proposer.round.attention.gather import GatherReader
 from graph_proposer.capture import inductor
 from graph_proposer.capture.backend import create_backend
 from graph_proposer.capture.regions import compile_regions, uncompiled
 from graph_proposer.capture.trace import trace
+from graph_proposer.round.attention.gather import GatherReader
 from graph_proposer.round.devices import operators_for, reader_for
 from tests.support import matrix
 from tests.support.block_rig import block_simulation

@@ -1,26 +1,29 @@
-"""The life cycle's transitions, with a builder that only writes down what it is asked."""
+"""The life cycle's transitions, with a set-up that only writes down what it is asked."""
 
+from contextlib import nullcontext
 from functools import partial
 from types import SimpleNamespace
 
 import pytest
 
-from graph_proposer.serving.lifecycle import Bound, Drafting, HandedOver, Lifecycle, Loaded, Unloaded
+from graph_proposer.serving.lifecycle import Lifecycle
+from graph_proposer.serving.states import Bound, Drafting, HandedOver, Loaded, Unloaded
 
-REAL = SimpleNamespace(dummy_run=False, skip_attn_for_dummy_run=False, is_profile=False)
-DUMMY = SimpleNamespace(dummy_run=True, skip_attn_for_dummy_run=False, is_profile=False)
-PROFILE = SimpleNamespace(dummy_run=True, skip_attn_for_dummy_run=True, is_profile=True)
+REAL = SimpleNamespace(is_dummy=False, has_cache=True, is_profile=False)
+DUMMY = SimpleNamespace(is_dummy=True, has_cache=True, is_profile=False)
+PROFILE = SimpleNamespace(is_dummy=True, has_cache=False, is_profile=True)
 
 
 class World:
     def __init__(self, hands_over_at=None):
         self.hands_over_at, self.calls, self.events = hands_over_at, [], set()
-        asked = {"capture": "stock's capture", "take_over": "stock takes over"}
-        self.stock = SimpleNamespace(**{method: partial(self.calls.append, call) for method, call in asked.items()})
-        self.stock.forget_graphs = lambda: None
-        self.trials, self.buckets = SimpleNamespace(retired=set()), [1, 4]
-        self.lifecycle = Lifecycle(self, self.stock)
-        self.lifecycle.load(lambda: self.has("loaded weights"))
+        self.retired, self.buckets = set(), [1, 4]
+        graphs = SimpleNamespace(capture=partial(self.calls.append, "stock's capture"), forget=lambda: None)
+        stock = SimpleNamespace(
+            graphs=graphs, take_weight_change=lambda: self.has("loaded weights"), syncing=nullcontext
+        )
+        self.lifecycle = Lifecycle(self, stock)
+        self.lifecycle.load()
 
     def has(self, event):
         happened = event in self.events
@@ -29,11 +32,13 @@ class World:
 
     def move(self, call, state):
         self.calls.append(call)
-        return HandedOver(call) if call == self.hands_over_at else state
+        return HandedOver(call, "not_run") if call == self.hands_over_at else state
 
     def load(self):
-        heads = SimpleNamespace(follow_weights=lambda: self.move("refresh", not self.has("moved weights")))
-        return self.move("load", Loaded(heads))
+        return self.move("load", Loaded(heads=None))
+
+    def follow_weights(self, state):
+        return self.move("refresh", not self.has("moved weights"))
 
     def profile(self, state):
         self.calls.append("profile")
@@ -42,26 +47,26 @@ class World:
         self.had_served = has_served
         cache = SimpleNamespace(has_moved=lambda: self.has("moved cache"))
         drafter = SimpleNamespace(cache=cache, dispatcher=self)
-        return self.move("bind", Bound(state.heads, drafter, None))
+        return self.move("bind", Bound(state.heads, drafter, None, None, [], self.retired))
 
     def stock_needs_graphs(self, state):
         return self.has("stock stands by") or (isinstance(state, Drafting) and self.has("a bucket is dropped"))
 
     def capture(self, state):
-        return self.move("capture", Drafting(state.heads, state.drafter, self.trials, "graphs"))
+        return self.move("capture", Drafting(state, state.drafter, "graphs", []))
 
     def release(self, state):
-        return self.move("release", Bound(state.heads, state.drafter, None))
+        return self.move("release", state.bound)
 
-    def retire(self, state):
+    def without_graphs_left(self, state):
         return self.move("retire", state)
 
-    def audit_anew(self, state):
-        self.calls.append("audit")
+    def note_late_hand_over(self):
+        self.calls.append("stock takes over")
 
     def calls_for(self, step):
         self.calls.clear()
-        self.drafter = self.lifecycle.prepare(step)
+        self.ours = self.lifecycle.prepare(step)
         return self.calls
 
 
@@ -75,11 +80,11 @@ def world():
 def test_a_start_up():
     world = World()
     assert world.calls == ["load"]
-    assert world.calls_for(PROFILE) == ["profile"] and world.drafter is world.stock
+    assert world.calls_for(PROFILE) == ["profile"] and world.ours is None
     assert world.calls_for(DUMMY) == ["bind"] and not world.had_served
     world.lifecycle.capture()
     assert world.calls == ["bind", "capture"]
-    assert world.calls_for(REAL) == [] and world.drafter is world.lifecycle.state.drafter
+    assert world.calls_for(REAL) == [] and world.ours is world.lifecycle.state
 
 
 def test_with_no_call_to_capture_the_round_stays_eager():
@@ -91,7 +96,7 @@ def test_with_no_call_to_capture_the_round_stays_eager():
 @pytest.mark.parametrize(
     ("events", "calls"),
     [
-        ({"loaded weights"}, ["refresh", "audit"]),
+        ({"loaded weights"}, ["refresh"]),
         ({"loaded weights", "moved weights"}, ["refresh", "load", "bind", "capture"]),
         ({"moved cache"}, ["bind", "capture"]),
     ],
@@ -139,14 +144,16 @@ def test_a_hand_over_is_for_good(move):
     world.events |= {"loaded weights", "moved weights"}
     world.lifecycle.forget_cache()
     assert world.calls_for(REAL) == []
-    assert world.drafter is world.stock and world.lifecycle.state == HandedOver(move)
+    assert world.ours is None and world.lifecycle.state == HandedOver(move, "not_run")
 
 
 def test_stock_takes_over_once_the_last_graph_is_retired_and_captures_when_vllm_next_asks(world):
-    world.hands_over_at, world.trials.retired, world.buckets = "retire", {1}, [4]
+    world.hands_over_at, world.buckets = "retire", [4]
+    world.retired.add(1)
     assert world.calls_for(REAL) == []
-    world.trials.retired, world.buckets = {1, 4}, []
-    assert world.calls_for(REAL) == ["retire", "stock takes over"] and world.drafter is world.stock
+    world.retired.add(4)
+    world.buckets = []
+    assert world.calls_for(REAL) == ["retire", "stock takes over"] and world.ours is None
     assert world.calls_for(REAL) == []
     world.lifecycle.capture()
     assert world.calls == ["stock's capture"]

@@ -8,11 +8,11 @@ import pytest
 import torch
 from hypothesis import given
 
+from graph_proposer.capture.backend import create_backend
+from graph_proposer.families.eagle3.maths import Eagle3
 from graph_proposer.round.attention.cpu import CpuReader
 from graph_proposer.round.attention.gather import GatherReader
-from graph_proposer.capture.backend import create_backend
 from graph_proposer.round.devices import operators_for, reader_for
-from graph_proposer.families.eagle3.maths import Eagle3
 from graph_proposer.round.operators.portable import Operators
 from graph_proposer.round.ranks import RankGroup
 from tests.support import matrix

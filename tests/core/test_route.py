@@ -5,6 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from graph_proposer.capture.buckets import select_bucket, thin_buckets
+from graph_proposer.reasons import Fallback
 from graph_proposer.serving.route import Demand, Drafter, batches_left_to_stock, route, with_gaps_filled
 
 GRAPH, STOCK, EAGER = Drafter.OUR_GRAPH, Drafter.STOCK, Drafter.OUR_EAGER_ROUND
@@ -15,7 +16,7 @@ VLLMS_GRID = [1, 2, 4, *range(8, 256, 8), *range(256, 1025, 16)]
     ("demand", "ours", "stocks", "drafter"),
     [
         (Demand(3, 3), [1, 4], [1, 2, 3, 4], GRAPH),
-        (Demand(3, 3, needs_stock=True), [1, 4], [], STOCK),
+        (Demand(3, 3, needs_stock=Fallback.MULTIMODAL), [1, 4], [], STOCK),
         (Demand(5, 3), [1, 4], [8], STOCK),
         (Demand(5, 3), [], [8], STOCK),
         (Demand(5, 3), [1, 4], [], EAGER),

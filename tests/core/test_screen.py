@@ -5,11 +5,11 @@ from functools import partial
 import pytest
 import torch
 
-from graph_proposer.round.attention.cpu import CpuReader
 from graph_proposer.capture.replay import ReplayBackend
+from graph_proposer.kernels.cpu import cpu_kernels
+from graph_proposer.round.attention.cpu import CpuReader
 from graph_proposer.round.operators.cpu import MAX_INT8_INPUTS, SCREENED_ROWS, CpuOperators, ScreenedMax
 from graph_proposer.round.operators.portable import Dense
-from graph_proposer.kernels.cpu import cpu_kernels
 from tests.core.test_block_round import play_every_scenario
 from tests.core.test_cpu_kernels import two_threads  # noqa: F401
 from tests.support.block_rig import block_simulation

@@ -6,15 +6,16 @@ from functools import partial
 
 import torch
 
-from graph_proposer.round.attention.gather import GatherReader
-from graph_proposer.round.attention.tail import PlainTail
 from graph_proposer.capture.replay import ReplayBackend
 from graph_proposer.families.eagle3.maths import Eagle3
+from graph_proposer.round.attention.gather import GatherReader
+from graph_proposer.round.attention.tail import PlainTail
 from graph_proposer.round.head import Head
 from graph_proposer.round.operators.portable import Operators
 from graph_proposer.swap import swapped
 
 PLATFORM = "graph_proposer.engine.platforms.default"  # by name, since it imports vLLM
+OPERATORS_FOR = "graph_proposer.serving.platform.operators_for"
 
 
 def in_capture(change, monkeypatch, bucket=None):
@@ -113,7 +114,7 @@ class KernelsWithoutRotation(Operators):
 
 
 def faulty_kernels(monkeypatch):
-    monkeypatch.setattr(f"{PLATFORM}.operators_for", lambda *args: KernelsWithoutRotation())
+    monkeypatch.setattr(OPERATORS_FOR, lambda *args: KernelsWithoutRotation())
 
 
 def freeze_stocks_length(worker, manager, on_rank=None):

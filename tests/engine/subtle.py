@@ -9,8 +9,8 @@ from dataclasses import replace
 import torch
 import torch.nn.functional as F
 
-from graph_proposer.round.attention.layer import LayerAttention
 from graph_proposer.families.dflash import loop as block_round
+from graph_proposer.round.attention.layer import LayerAttention
 from graph_proposer.round.operators.portable import Operators
 from graph_proposer.swap import swapped
 from tests.engine import faults
@@ -18,20 +18,22 @@ from tests.engine import faults
 
 def in_weights(change, monkeypatch):
     """`change` takes the borrowed weights and vLLM's loaded draft, and returns the fields to replace."""
-    from graph_proposer.serving import setup as start_up
+    from graph_proposer.engine.stock import VllmDraft
 
-    recognize = start_up.recognize
+    find_module = VllmDraft.module
 
-    def faulty(*args):
-        draft = recognize(*args)
+    def faulty(stock):
+        module = find_module(stock)
+        sound = module.architecture
 
-        def borrow(*args):
-            weights = draft.family.borrow(*args)
-            return replace(weights, **change(weights, draft))
+        def borrow(view):
+            weights = sound.borrow(view)
+            return replace(weights, **change(weights, module))
 
-        return draft._replace(family=draft.family._replace(borrow=borrow))
+        module.architecture = replace(sound, borrow=borrow)
+        return module
 
-    monkeypatch.setattr(start_up, "recognize", faulty)
+    monkeypatch.setattr(VllmDraft, "module", faulty)
 
 
 def in_last_block(change, monkeypatch):

@@ -25,13 +25,13 @@ STOCK = {"enable_lora": True}
     ids=["ours", "stock", "sound"],
 )
 def test_advice(folders, log, monkeypatch, head, settings, is_low, is_oversize):
-    look_at = advice.AcceptanceWatch.look_at
+    observe = advice.AcceptanceWatch.observe
 
     def look_without_waiting(*arguments):
         with forbid_host_sync():
-            look_at(*arguments)
+            observe(*arguments)
 
-    monkeypatch.setattr(advice.AcceptanceWatch, "look_at", look_without_waiting)
+    monkeypatch.setattr(advice.AcceptanceWatch, "observe", look_without_waiting)
     monkeypatch.setattr(advice, "EVERY", 2)
     monkeypatch.setattr(advice, "SAMPLES", 5)
     with engine(folders["target"], folders[head], **settings) as llm:
@@ -45,9 +45,11 @@ def test_advice(folders, log, monkeypatch, head, settings, is_low, is_oversize):
 def test_no_k_by_batch_size_is_advised_where_vllm_drops_it(tmp_path, log, ranks):
     from vllm import EngineArgs
 
+    from graph_proposer.engine.settings import read_settings
+
     target, _ = families.glm4_moe().save(tmp_path)
     speculative = {"method": "graph_mtp", "num_speculative_tokens": 1}
     arguments = EngineArgs(target, skip_tokenizer_init=True, speculative_config=speculative, data_parallel_size=ranks)
-    advice.advise_on_buckets(arguments.create_engine_config(), [1])
+    advice.advise_on_buckets(read_settings(arguments.create_engine_config()), [1], stock_buckets=[])
     assert "largest bucket is 1" in log.text
     assert ("num_speculative_tokens_per_batch_size" in log.text) == (ranks == 1)

@@ -41,7 +41,7 @@ def take_images(worker, is_on):
 
 def save_recording(worker, folder):
     """A call to data-parallel ranks returns only the first one's result."""
-    recording = worker.recording() | {"counts": worker.model_runner.speculator.counts.values}
+    recording = worker.recording() | {"counts": worker.model_runner.speculator.proposer.counts.values}
     torch.save(recording, f"{folder}/{worker.parallel_config.data_parallel_rank}.recording")
 
 

@@ -4,10 +4,9 @@ from dataclasses import replace
 
 import pytest
 
-from graph_proposer.round import devices
 from graph_proposer.families.eagle3.maths import Eagle3
+from graph_proposer.round import devices
 from graph_proposer.round.operators.portable import Operators
-from graph_proposer.round.ranks import ALONE
 from tests.engine import families, models
 from tests.engine.conftest import HEADS
 from tests.engine.harness import K, engine, run_engine
@@ -35,6 +34,10 @@ FLAGS = [
 ]
 
 
+def label(reason):
+    return reason and reason.label
+
+
 def reason_for(folders, flags, speculative):
     from vllm import EngineArgs
 
@@ -44,7 +47,7 @@ def reason_for(folders, flags, speculative):
     arguments = EngineArgs(folders["target"], skip_tokenizer_init=True, speculative_config=speculative, **flags)
     config = arguments.create_engine_config()
     assert "draft.*" in config.model_config.sleep_preserve_parameter_names
-    return reason_in_settings(config)
+    return label(reason_in_settings(config))
 
 
 @pytest.mark.parametrize(("reason", "flags", "speculative"), FLAGS, ids=[str(row[0]) for row in FLAGS])
@@ -129,11 +132,11 @@ class TestALoadedDraft:
         from vllm.model_executor.layers.attention import Attention
         from vllm.model_executor.layers.linear import RowParallelLinear
 
-        from graph_proposer.engine.handover import reason_in_draft
         from graph_proposer.engine.draft.description import describe
+        from graph_proposer.engine.handover import reason_in_draft
 
-        draft, config = state_of(runner.speculator).heads.draft, runner.vllm_config
-        assert reason_in_draft(describe(draft), config) is None
+        draft, config = state_of(runner.speculator).heads.module, runner.vllm_config
+        assert reason_in_draft(describe(draft.model, draft.layers), config) is None
         monkeypatch.setattr(config.compilation_config, "static_forward_context", {})
         with set_current_vllm_config(config):
             if layer:
@@ -144,7 +147,7 @@ class TestALoadedDraft:
                     draft.layers[0].self_attn._modules, "o_proj", RowParallelLinear(128, 64, disable_tp=True)
                 )
                 monkeypatch.setattr(config.parallel_config, "tensor_parallel_size", 2)
-        assert reason_in_draft(describe(draft), config) == reason
+        assert label(reason_in_draft(describe(draft.model, draft.layers), config)) == reason
 
     @pytest.mark.parametrize(
         ("is_accelerator", "options", "goes_to_stock"),
@@ -159,21 +162,20 @@ class TestALoadedDraft:
     def test_a_sliding_window_that_would_move_more_bytes_than_stock(
         self, runner, monkeypatch, is_accelerator, options, goes_to_stock
     ):
-        from graph_proposer.engine.handover import reason_in_draft
         from graph_proposer.engine.draft.description import describe
+        from graph_proposer.engine.handover import reason_in_draft
 
         monkeypatch.setitem(devices.DEVICES, "cpu", devices.Device(is_accelerator=is_accelerator))
         monkeypatch.setattr(runner.vllm_config.speculative_config, "speculator_options", options)
-        description = replace(describe(state_of(runner.speculator).heads.draft), sliding_windows={90})
+        draft = state_of(runner.speculator).heads.module
+        description = replace(describe(draft.model, draft.layers), sliding_windows={90})
         expected = "a sliding window on an accelerator" if goes_to_stock else None
-        assert reason_in_draft(description, runner.vllm_config) == expected
+        assert label(reason_in_draft(description, runner.vllm_config)) == expected
 
     def test_borrowed_layers(self, runner, monkeypatch):
         """Nothing is copied. And layers can be called whole: the path of quantized heads, which the host lacks."""
-        from graph_proposer.engine.draft.view import Lender
-
         speculator = runner.speculator
-        round, draft = dispatcher_of(speculator).round, state_of(speculator).heads.draft
+        round, draft = dispatcher_of(speculator).round, state_of(speculator).heads.module
         weights, attention = round.head.weights, draft.layers[0].self_attn
         assert weights.blocks[0].qkv_proj.weight.data_ptr() == attention.qkv_proj.weight.data_ptr()
         assert weights.embed_tokens.layer.weight.data_ptr() == draft.model.model.embed_tokens.weight.data_ptr()
@@ -181,7 +183,7 @@ class TestALoadedDraft:
 
         monkeypatch.setattr(speculator.platform, "is_matrix", lambda layer: False)
         operators = Operators()
-        weights = draft.family.borrow(draft, Lender(draft.like, speculator.platform, operators.derived, ALONE))
+        weights = draft.architecture.borrow(draft.view(operators.derived))
         assert weights.calls_layers_whole
         matrix.chunked_prefill_beside_decodes(Simulation(Rig(HEADS["none"], 3, head=Eagle3(weights, operators))))
 

@@ -59,7 +59,7 @@ def waves():
 def test_a_step_with_an_image_goes_to_stock_if_the_draft_embeds_images(target):
     with strict_engine(target, None, "graph_mtp", **SETTINGS) as llm:
         ours = assert_served(run_workload(llm, waves()))
-        (fallbacks,) = llm.collective_rpc(lambda worker: worker.model_runner.speculator.counts.of("fallbacks"))
+        (fallbacks,) = llm.collective_rpc(lambda worker: worker.model_runner.speculator.proposer.counts.of("fallbacks"))
     with strict_engine(target, None, "mtp", **SETTINGS) as llm:
         stock = run_workload(llm, waves())
     assert fallbacks["multimodal"] == 1 and ours.report["stock_graphs"] == stock.report["stock_graphs"] > 0

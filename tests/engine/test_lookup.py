@@ -9,6 +9,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from graph_proposer.capture.host_sync import forbid_host_sync
+from graph_proposer.round import devices
 from graph_proposer.serving.options import Options
 from tests.engine import models
 from tests.engine.conftest import HEADS
@@ -21,6 +22,7 @@ from tests.engine.test_images import IMAGE, SETTINGS, START, target, waves  # no
 from tests.engine.test_sampling import CHI_SQUARE_LIMIT, PROBABILISTIC, TEMPERATURE, chi_square
 from tests.engine.test_scheduler import SMALL_CACHE, was_preempted
 from tests.engine.wiring import strict_engine
+from tests.support.inside import settings_with
 from tests.support.lookup import looked_up
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:invalid value encountered")]
@@ -94,22 +96,25 @@ class TestUnderTheScheduler:
     def test_kernels_that_fail_step_down(self, server, monkeypatch, log):
         from graph_proposer.kernels import lookup, triton_lookup
 
-        ours = server.speculator.lookup
+        ours = server.speculator.proposer.lookup
         monkeypatch.setattr(ours, "look_up", lookup.look_up)
-        monkeypatch.setattr(server.speculator.status, "is_strict", False)
+        proposer, platform = server.speculator.proposer, server.speculator.platform
+        monkeypatch.setattr(proposer.setup, "settings", settings_with(server.speculator, backend="replay"))
         with monkeypatch.context() as meanwhile:
+            meanwhile.setitem(devices.DEVICES, "cpu", platform.device._replace(is_accelerator=True))
             meanwhile.setattr(triton_lookup, "look_up", lambda search, rows: None)
-            ours._try_triton()
+            proposer.load()
+        server.set_up_again()
         assert server.state()[:3] == ("replay", "kernels", "stepped_down")
         assert ours.look_up is lookup.look_up and "steps down to plain torch for lookup" in log.text
-        ours._try_triton()
+        assert ours.use_triton() is None
         assert ours.look_up is triton_lookup.look_up
         assert_follows_the_rule(server.serve([(prompt, greedy(30)) for prompt in quoting(server.generate, range(4))]))
 
     def test_on_a_device_it_is_two_kernels_and_a_copy(self, server, monkeypatch):
         from graph_proposer.kernels import triton_lookup
 
-        ours, launches = server.speculator.lookup, []
+        ours, launches = server.speculator.proposer.lookup, []
 
         class Noting(TorchDispatchMode):
             def __torch_dispatch__(self, func, types, args=(), kwargs=None):
@@ -162,7 +167,7 @@ def test_under_a_hand_over(tmp_path):
         requests = [(prompt, greedy(32)) for prompt in quoting(server.generate, range(6))]
         assert server.state()[0] == "stock"
         run = server.serve(requests)
-        server.speculator.lookup = None
+        server.speculator.proposer.lookup = None
         plain = server.serve(requests)
     count, others = split_by_the_rule(run, shortest=3)
     ours, theirs = others.drafts(), plain.drafts()
@@ -189,10 +194,12 @@ def test_an_images_placeholders_are_never_proposed(target):  # noqa: F811
     ("is_token", "ends"), [(None, [1, 1, 1, 1, 1, 0]), ([True, True, True, False, True], [0, 0, 1, 1, 0, 0])]
 )
 def test_where_a_prompt_of_embeddings_bars_a_match(is_token, ends):
+    from graph_proposer.engine.step import read_new_request
     from graph_proposer.serving.lookup.drafter import barred_ends
 
     fields = {"prefill_token_ids": [0] * 6, "prompt_embeds": torch.zeros(5, 4), "mm_features": []}
-    assert barred_ends(SimpleNamespace(prompt_is_token_ids=is_token, **fields), k=2).tolist() == ends
+    request = read_new_request(0, SimpleNamespace(prompt_is_token_ids=is_token, **fields), max_length=9)
+    assert barred_ends(request.find_placeholders(), k=2).tolist() == ends
 
 
 def test_sampled_text_follows_the_targets_distribution(tmp_path):
@@ -220,7 +227,7 @@ def test_sampled_text_follows_the_targets_distribution(tmp_path):
     options, before = {"lookup": 1, "strict": True, "buckets": [6]}, metric("lookup_rows_total").total()
     with engine(*folders, "graph_eagle", options, PROBABILISTIC, max_model_len=208) as llm:
         assert score(llm, 12) < CHI_SQUARE_LIMIT and metric("lookup_rows_total").total() - before > 60
-        (lookup,) = llm.collective_rpc(lambda worker: worker.model_runner.speculator.lookup)
+        (lookup,) = llm.collective_rpc(lambda worker: worker.model_runner.speculator.proposer.lookup)
         lookup.search = lookup.search._replace(logits=None)  # replaces the drafts, and leaves the head's logits
         assert score(llm, 4) > CHI_SQUARE_LIMIT
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 from prometheus_client import REGISTRY
 
-from graph_proposer.serving.report import metrics
+from graph_proposer.engine import metrics
 from tests.engine import models
 from tests.engine.harness import run_engine, run_workload, workload
 from tests.engine.live import greedy, live, metric, text
@@ -63,7 +63,7 @@ class TestServing:
         assert metric("info") == before != {}
 
     def test_the_periodic_log_tells_each_round_once(self, server, log, monkeypatch):
-        counts = server.speculator.counts
+        counts = server.speculator.proposer.counts
         monkeypatch.setattr(metrics.envs, "VLLM_LOG_STATS_INTERVAL", 0)
         counts.log_if_due()
         log.clear()

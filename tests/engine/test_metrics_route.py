@@ -15,9 +15,9 @@ from prometheus_client import REGISTRY, generate_latest
 from prometheus_client.multiprocess import MultiProcessCollector
 from prometheus_client.parser import text_string_to_metric_families
 
-from graph_proposer.round.plan import Fallback
+from graph_proposer.engine.metrics import create_counts, publish_metrics
+from graph_proposer.reasons import Fallback
 from graph_proposer.serving.report import metrics
-from graph_proposer.serving.report.metrics import create_counts, publish_metrics
 
 
 def worker(model_name, engine=0, rank=0):

@@ -84,7 +84,7 @@ class TestAHeadThatSharesLayers:
         assert captures() == before
 
     def test_packed_copies_follow_in_place(self, server, paths, monkeypatch):
-        monkeypatch.setattr(f"{faults.PLATFORM}.operators_for", lambda *args: CpuOperators())
+        monkeypatch.setattr(faults.OPERATORS_FOR, lambda *args: CpuOperators())
         server.set_up_again()
         before = captures()
         reload(server, paths["new"])

@@ -14,7 +14,7 @@ from tests.engine.conftest import HEADS
 from tests.engine.harness import run_engine
 from tests.engine.live import greedy, live, metric, text
 from tests.support.heads import random_head
-from tests.support.inside import attentions_of, dispatcher_of, head_of, set_up_again
+from tests.support.inside import attentions_of, dispatcher_of, head_of, set_up_again, settings_with
 
 pytestmark = pytest.mark.slow
 
@@ -37,9 +37,8 @@ IN_THE_ROUND = {
 
 
 def with_options(server, monkeypatch, **options):
-    start_up = server.speculator.start_up
-    monkeypatch.setattr(start_up, "options", type(start_up.options).parse({"backend": "replay"} | options))
-    monkeypatch.setattr(start_up.status, "is_strict", start_up.options.strict)
+    settings = settings_with(server.speculator, **{"backend": "replay"} | options)
+    monkeypatch.setattr(server.speculator.proposer.setup, "settings", settings)
 
 
 def replayed(server):
@@ -84,8 +83,7 @@ class TestFloat32:
         assert server.state() == ("stock", "graph", "failed", []) and replayed(server) == []
 
     def test_once_audits_have_retired_every_graph_stocks_graphs_draft(self, server, log, monkeypatch):
-        for name in ("stock_has_graphs", "stock_stands_by"):
-            monkeypatch.setattr(server.speculator.platform, name, True)
+        monkeypatch.setattr(server.speculator.platform, "stock_has_graphs", True)
         with_options(server, monkeypatch, audit=1, strict=True, buckets=[4])
         server.set_up_again()
         graphs, rounds = dispatcher_of(server.speculator)._graphs, metric("stock_rounds_total")
@@ -161,7 +159,7 @@ class TestFloat32:
         assert server.state()[:2] == (drafter, "this KV cache layout" if drafter == "stock" else "")
 
     def test_a_size_that_the_platform_cannot_capture_is_no_step_down(self, server, monkeypatch):
-        monkeypatch.setattr(server.speculator.platform, "bucket_obstacle", {4: "all-to-all"}.get)
+        monkeypatch.setattr(server.speculator.platform, "why_no_graph_holds", {4: "all-to-all"}.get)
         with_options(server, monkeypatch, strict=True)
         server.set_up_again()
         assert server.state() == ("replay", "", "passed", [1])
@@ -170,13 +168,13 @@ class TestFloat32:
         with_options(server, monkeypatch, audit=1)
         server.set_up_again()
         dispatcher = weakref.ref(dispatcher_of(server.speculator))
-        server.speculator.lifecycle.forget_cache()
+        server.speculator.proposer.lifecycle.forget_cache()
         assert dispatcher() is None
 
     def test_a_capture_while_the_targets_weights_are_discarded(self, server):
         """As when vllm-ascend wakes from a deep sleep."""
         server.set_up_again()
-        server.speculator.lifecycle.release_graphs()
+        server.speculator.proposer.lifecycle.release_graphs()
         embedding = server.speculator.model.model.embed_tokens.weight.data
         saved = embedding.clone()
         embedding.fill_(torch.nan)

@@ -114,7 +114,7 @@ class TestAHeadThatSharesTheTargetsLayer:
         captures = metric("captures_total")
         server.serve().assert_matches_reference(self.head("old"))
         server.llm.sleep(level=2)
-        (short,) = server.speculator.shortlist.layers.values()
+        (short,) = server.speculator.stock.shortlist.layers.values()
         for tensor in filter(torch.is_tensor, [*vars(short).values(), short.layer.weight]):
             tensor.untyped_storage().fill_(0)  # as a device would lose them
         server.llm.wake_up()
@@ -123,7 +123,7 @@ class TestAHeadThatSharesTheTargetsLayer:
         assert metric("captures_total") == captures
 
     def test_int8_follows_a_reload_too(self, server, paths, monkeypatch):  # noqa: F811
-        monkeypatch.setattr(f"{faults.PLATFORM}.operators_for", lambda *args: CpuOperators(int8=True))
+        monkeypatch.setattr(faults.OPERATORS_FOR, lambda *args: CpuOperators(int8=True))
         server.set_up_again()
         for name in ("old", "new"):
             reload(server, paths[name])
@@ -143,13 +143,12 @@ class TestAHeadThatSharesTheTargetsLayer:
     def test_a_layer_that_cannot_be_cut_is_refused(self, server, monkeypatch, part, name, value, message):
         from vllm.config import set_current_vllm_config
 
-        from graph_proposer.round.ranks import ALONE
         from graph_proposer.engine.draft.shortlist import Shortlist
 
         speculator = server.speculator
         monkeypatch.setattr(speculator.model.get_submodule(part), name, value)
         with set_current_vllm_config(speculator.vllm_config), pytest.raises(ValueError, match=message):
-            Shortlist(speculator, torch.nn.Module(), IDS, ALONE)
+            Shortlist(speculator, speculator.platform, torch.nn.Module(), IDS)
 
 
 def test_a_draft_model_samples_from_the_list(tmp_path, options):
@@ -168,7 +167,7 @@ def test_under_a_hand_over(tmp_path, options):
     pair = deepseek_v3()
     with plain_attention(), live(*pair.save(tmp_path), "graph_mtp", options | {"strict": False}) as server:
         model = server.speculator.model
-        ours, shortlist = run_workload(server.llm), server.speculator.shortlist
+        ours, shortlist = run_workload(server.llm), server.speculator.stock.shortlist
         assert server.state()[0] == "stock"
 
         # Stock again on the whole layer, with the other tokens masked.

@@ -7,9 +7,8 @@ import sys
 
 import pytest
 
+from graph_proposer.engine import plugin, versions
 from graph_proposer.kernels.cpu import cpu_kernels
-from graph_proposer.engine import plugin
-from graph_proposer.engine import versions
 from graph_proposer.serving.options import Options
 from tests.engine import models
 from tests.engine.conftest import HEADS
@@ -92,7 +91,7 @@ def test_a_head_of_another_hidden_size(folders, tmp_path):
 def test_with_no_compiler_and_a_cold_cache_it_steps_down_and_says_why(folders, monkeypatch, tmp_path, log):
     monkeypatch.setenv("CXX", "no-such-compiler")
     monkeypatch.setenv("GRAPH_PROPOSER_CACHE_DIR", str(tmp_path))
-    for user in ("draft.cpu_operators", "attention.cpu"):  # this process has built the kernels already
+    for user in ("round.operators.cpu", "round.attention.cpu"):  # this process has built the kernels already
         monkeypatch.setattr(f"graph_proposer.{user}.cpu_kernels", cpu_kernels.__wrapped__)
     with live(folders["target"], folders["none"], options={"backend": "auto"}) as server:
         server.serve().assert_matches_reference(HEADS["none"])

@@ -54,7 +54,7 @@ class TestDeepSeek:
         assert rounds() == {"eager": 1, "full": len(run.report["proposals"]) - 1}
 
     def test_the_log_counts_the_rounds(self, server, log, monkeypatch):
-        monkeypatch.setattr("graph_proposer.serving.report.metrics.envs.VLLM_LOG_STATS_INTERVAL", 0)
+        monkeypatch.setattr("vllm.envs.VLLM_LOG_STATS_INTERVAL", 0)
         server.serve([(text(20), greedy(20))])
         assert "graph-proposer on stock: stock's rounds {'full': 1}" in log.text
 
@@ -66,7 +66,7 @@ class TestDeepSeek:
 
         def operators_of(propose):
             def noted(step):
-                if step.input_batch.has_prefill:
+                if step.has_prefill:
                     return propose(step)
                 with Operators():
                     return propose(step)
@@ -76,9 +76,9 @@ class TestDeepSeek:
             server.serve([(text(20), greedy(5))])
             return list(seen)
 
-        drafter, seen = server.speculator.start_up.stock_drafter, []
+        drafter, seen = server.speculator.proposer, []
         server.speculator.model.process_weights_after_loading()  # as vLLM ends every update
-        assert operators_of(drafter.propose) == operators_of(drafter.stock.run) != []
+        assert operators_of(drafter.propose) == operators_of(drafter.stock.propose) != []
 
     def test_a_piecewise_round_is_counted(self, server, monkeypatch):
         from vllm.config import CUDAGraphMode
@@ -97,10 +97,11 @@ class TestDeepSeek:
 
     def test_a_manager_that_vllm_drops_is_freed(self, server):
         """As after the memory profile, whose graphs must not outlive it."""
-        from graph_proposer.engine.stock_graphs import StockGraphs
+        from graph_proposer.engine.stock_graphs import VllmGraphs
 
         speculator = SimpleNamespace(manager=copy(getattr(server.speculator, FIRST_STEP)))
-        graphs, manager = StockGraphs(speculator), weakref.ref(speculator.manager)
-        graphs.note_capture()
+        graphs = VllmGraphs(speculator, SimpleNamespace(stock_has_graphs=True), capture=lambda: None)
+        manager = weakref.ref(speculator.manager)
+        graphs.capture()
         speculator.manager = None
         assert graphs.buckets and manager() is None

@@ -54,7 +54,7 @@ def tuned(target, folders):
     steps, timed, time_round, sample = [], {}, Engine.time_round, GPUModelRunner.sample_tokens
 
     def watched_step(runner, *arguments):
-        counts, batch = runner.speculator.counts, runner.execute_model_state.input_batch
+        counts, batch = runner.speculator.proposer.counts, runner.execute_model_state.input_batch
         before = counts.of("replays").total() + counts.of("fallbacks").total()
         result = sample(runner, *arguments)
         drafted = counts.of("replays").total() + counts.of("fallbacks").total() > before

@@ -127,23 +127,6 @@ def test_deepseek(tmp_path):
     assert (report["problems"], served(report)) == ([], ("stock", "latent attention (MLA)"))
 
 
-def test_a_new_family_needs_only_its_row(folders, tmp_path, monkeypatch):
-    from vllm.model_executor.models.llama_eagle3 import Eagle3LlamaForCausalLM
-    from vllm.model_executor.models.registry import ModelRegistry, _RegisteredModel
-
-    from graph_proposer.families import eagle3
-    from graph_proposer.engine.loading import FAMILIES
-
-    name = "Eagle3Qwen2ForCausalLM"  # which vLLM lacks, unless a plugin adds it
-    new = _RegisteredModel.from_model_cls(type(name, (Eagle3LlamaForCausalLM,), {}))
-    monkeypatch.setitem(ModelRegistry.models, name, new)
-    monkeypatch.setitem(FAMILIES, name, eagle3.EAGLE3)
-    paths = folders["target"], models.save(changed(HEAD, architectures=[name]), tmp_path)
-    report = check(*paths)
-    assert only_problem(report)[:2] == ("warning", "not_inspected")
-    assert served(report) == engines_verdict(*paths, "eagle3") == ("graph", None)
-
-
 def test_the_way_through_a_refusal(folders, tmp_path):
     waive = "-sc.speculator_options.check_checkpoint", "false"
     paths = folders["target"], models.save(changed(HEAD, eagle_config={AUX: [1, 2, 6]}), tmp_path)

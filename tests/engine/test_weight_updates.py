@@ -35,7 +35,7 @@ PROBABILISTIC, STRICT = {"draft_sample_method": "probabilistic"}, {"strict": Tru
 @pytest.fixture
 def packed(monkeypatch):
     """The compiled backend's packed copies, under a backend that reads addresses as a graph does."""
-    monkeypatch.setattr(f"{faults.PLATFORM}.operators_for", lambda *args: CpuOperators())
+    monkeypatch.setattr(faults.OPERATORS_FOR, lambda *args: CpuOperators())
 
 
 def tensor_bytes():
@@ -68,7 +68,7 @@ def test_cycles_give_the_references_drafts_and_stocks_samples(tmp_path, packed):
 
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_int8_drafts_as_an_engine_that_started_on_the_new_weights(tmp_path, monkeypatch, ranks):
-    monkeypatch.setattr(f"{faults.PLATFORM}.operators_for", lambda *args: CpuOperators(int8=True))
+    monkeypatch.setattr(faults.OPERATORS_FOR, lambda *args: CpuOperators(int8=True))
     trainer = Trainer(tmp_path)
     with serving(tmp_path, options=STRICT, tensor_parallel_size=ranks) as server:
         captures = metric("captures_total")
@@ -185,7 +185,7 @@ def test_a_round_between_two_chunks_captures_nothing(tmp_path, monkeypatch, pack
         trainer.train("draft")
         for chunk in trainer.begin(llm, "draft"):
             llm.update_weights(chunk)
-            server.speculator.lifecycle.prepare(SimpleNamespace(dummy_run=False, skip_attn_for_dummy_run=False))
+            server.speculator.proposer.lifecycle.prepare(SimpleNamespace(is_dummy=False, has_cache=True))
         llm.finish_weight_update()
         server.serve().assert_matches_reference(trainer.head)
         assert metric("captures_total") == captures

@@ -39,16 +39,16 @@ def report(name, results):
 
 
 def sound(server, name, measure):
-    results, status = [], server.speculator.status
+    results, status = [], server.speculator.proposer.status
     for seed in range(SEEDS + 2):  # with spares, since a draft that overflows in vLLM's own module is not judged
         with (
-            patch.object(status, "step_down", wraps=status.step_down) as step_down,
+            patch.object(status, "log_step_down", wraps=status.log_step_down) as step_down,
             patch.object(status.overflow, "warn") as overflow,
         ):
             result = measure(server, seed)
         if not overflow.called:
             results.append(result)
-        if causes := [step.because for call in step_down.call_args_list for step in call.args[0]]:
+        if causes := [call.args[0].because for call in step_down.call_args_list]:
             failures.append(f"a false alarm for {name}, seed {seed}: {causes}")
         if len(results) == SEEDS:
             return report(name, results)
@@ -112,7 +112,7 @@ def memory():
     draft = next(name for name in folders if "360M" in name)
     with _real(folders[script["TARGET"]], folders[draft], "graph_draft_model", "bfloat16") as server:
         used = _peak_bytes(lambda: margins.nearness(server))
-        server.speculator.lifecycle.forget_cache()  # as when vLLM profiles
+        server.speculator.proposer.lifecycle.forget_cache()  # as when vLLM profiles
         reserved = _peak_bytes(lambda: server.llm.collective_rpc(lambda worker: worker.model_runner.profile_run()))
     print(f"margin: {draft}: the check peaks at {used / 2**20:.0f} MiB, and vLLM's profile at {reserved / 2**20:.0f}")
     if used > reserved:

@@ -2,14 +2,14 @@
 
 from functools import partial
 
+from graph_proposer.families.dflash.maths import DFlash, DFlashWeights
+from graph_proposer.families.dflash.round import BlockRound
+from graph_proposer.families.dspark.maths import DSpark, DSparkWeights
 from graph_proposer.round.attention.gather import GatherReader
 from graph_proposer.round.dispatcher import Dispatcher
-from graph_proposer.families.dflash.maths import DFlash, DFlashWeights
-from graph_proposer.families.dspark.maths import DSpark, DSparkWeights
+from graph_proposer.round.dummy_run import dummy_run
 from graph_proposer.round.operators.portable import Operators
 from graph_proposer.round.sharding import VocabShard
-from graph_proposer.round.dummy_run import dummy_run
-from graph_proposer.families.dflash.round import BlockRound
 from tests.support.blocks import BlockReference, random_block
 from tests.support.heads import block_of, dense_of, random_head, weights_of
 from tests.support.rig import MAX_NUM_REQS, Rig

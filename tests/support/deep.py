@@ -3,8 +3,8 @@
 import torch
 import torch.nn.functional as F
 
-from graph_proposer.round.attention.gather import GatherReader
 from graph_proposer.families.draft_model.maths import DraftModel
+from graph_proposer.round.attention.gather import GatherReader
 from graph_proposer.round.operators.portable import Dense, Operators
 from graph_proposer.round.sharding import VocabShard
 from graph_proposer.round.weights import BlockWeights, HeadWeights

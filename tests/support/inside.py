@@ -1,10 +1,13 @@
 """Ways into a worker's speculator, which may be ours or stock's."""
 
-from graph_proposer.serving.lifecycle import HandedOver
+from dataclasses import replace
+
+from graph_proposer.serving.options import Options
+from graph_proposer.serving.states import HandedOver
 
 
 def state_of(speculator):
-    return speculator.lifecycle.state if hasattr(speculator, "lifecycle") else None
+    return speculator.proposer.lifecycle.state if hasattr(speculator, "proposer") else None
 
 
 def dispatcher_of(speculator):
@@ -17,7 +20,7 @@ def head_of(speculator):
 
 
 def attentions_of(speculator):
-    return state_of(speculator).heads.draft.attentions
+    return state_of(speculator).heads.module.attentions
 
 
 def hand_over_of(speculator):
@@ -25,9 +28,14 @@ def hand_over_of(speculator):
     return state.reason if isinstance(state, HandedOver) else None
 
 
+def settings_with(speculator, **options):
+    """The speculator's settings, with these speculator_options in place of its own."""
+    return replace(speculator.proposer.setup.settings, options=Options.parse(options))
+
+
 def set_up_again(worker):
     """As at start-up, from the loaded weights on."""
     with worker.model_runner.draft_context():
         speculator = worker.model_runner.speculator
-        speculator.lifecycle.state = speculator.start_up.load()
+        speculator.proposer.lifecycle.load()
         speculator.capture()

@@ -2,11 +2,11 @@
 
 import torch
 
+from graph_proposer.families.eagle3.maths import Eagle3
 from graph_proposer.round.attention.gather import GatherReader
 from graph_proposer.round.dispatcher import Dispatcher
-from graph_proposer.families.eagle3.maths import Eagle3
-from graph_proposer.round.operators.portable import Operators
 from graph_proposer.round.dummy_run import dummy_run
+from graph_proposer.round.operators.portable import Operators
 from graph_proposer.round.stepwise import StepwiseRound
 from tests.support.heads import weights_of
 

@@ -6,18 +6,16 @@ from types import SimpleNamespace
 
 import torch
 
-from graph_proposer.engine.draft.view import forward_context
-from graph_proposer.engine.draft.reference import StockModule
+from graph_proposer.engine.draft.context import forward_context
+from graph_proposer.engine.draft.reference import VllmReference
 from graph_proposer.swap import swapped
 
 
-class WholeText(StockModule):
+class WholeText(VllmReference):
     def __init__(self, model, attentions, vllm_config):
+        layers = [SimpleNamespace(self_attn=SimpleNamespace(attn=attention)) for attention in attentions]
+        super().__init__(model, layers, vllm_config, model.compute_logits)
         self.model, self.attentions, self.vllm_config = model, attentions, vllm_config
-
-    def logits(self, states):
-        with forward_context(self.vllm_config, len(states)):
-            return self.model.compute_logits(states)
 
     def __call__(self, tokens, hidden, last_position):
         """The last position's `state`, and the `hidden` that it feeds back."""

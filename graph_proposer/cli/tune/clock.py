@@ -44,7 +44,7 @@ class DraftClock:
         self.propose = _Timed(speculator.propose, speculator.device)
         speculator.propose = self._propose_if_drafting
         self.replay = _Timed(lambda: None, speculator.device)
-        dispatcher = getattr(getattr(speculator.lifecycle.state, "drafter", None), "dispatcher", None)
+        dispatcher = getattr(getattr(speculator.proposer.lifecycle.state, "drafter", None), "dispatcher", None)
         if dispatcher and isinstance(dispatcher.round, StepwiseRound):  # its graph runs all k steps, wanted or not
             self.replay = dispatcher.replay = _Timed(dispatcher.replay, speculator.device)
 
@@ -60,7 +60,7 @@ def install(worker: Any) -> str | None:
         worker.draft_clock = None
         return None
     worker.draft_clock = DraftClock(speculator)
-    states = (series for series, value in speculator.counts.values.items() if value and series[0] == "backend")
+    states = (series for series, value in speculator.proposer.counts.values.items() if value and series[0] == "backend")
     return next((f"{backend} ({reason})" if reason else backend for _, backend, reason in states), None)
 
 

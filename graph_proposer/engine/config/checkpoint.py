@@ -11,9 +11,10 @@ from graph_proposer.checkpoint.check import check, inspect
 from graph_proposer.checkpoint.config import Config
 from graph_proposer.checkpoint.limits import PastLimit, check_counts
 from graph_proposer.checkpoint.pair import Pair
-from graph_proposer.checkpoint.report import Problem, Report, cause
+from graph_proposer.checkpoint.report import Problem, Report
 from graph_proposer.checkpoint.source import Source
 from graph_proposer.engine.config.callers import engine_args
+from graph_proposer.errors import cause
 
 logger = init_logger("vllm.graph_proposer")
 

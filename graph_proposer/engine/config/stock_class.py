@@ -7,13 +7,13 @@ what such a draft needs, and names the speculator that can serve it.
 from copy import copy
 from typing import Any
 
-from vllm.config.speculative import _METHOD_SPECIFIC_OPTIONS
 from vllm.v1.worker.gpu.spec_decode.speculator_config import (
     DraftModelSpeculatorConfig,
     get_method_config_class,
     get_speculator_config_class,
 )
 
+from graph_proposer.engine.patches import Patch
 from graph_proposer.serving.options import Options
 
 SPECULATOR = "graph_proposer.engine.speculator.GraphSpeculator"
@@ -37,7 +37,7 @@ class FollowsStock(DraftModelSpeculatorConfig):
 
     speculator_class = SPECULATOR
     # vLLM asks the class, while the answer depends on the draft. So `apply_options` does the refusing.
-    supported_options = frozenset(_METHOD_SPECIFIC_OPTIONS)
+    supported_options = frozenset(Patch.METHOD_OPTIONS.get())
 
     def __new__(cls, spec: Any) -> Any:
         config = super().__new__(cls) if (other := other_stock_class(spec)) is None else other(spec)

@@ -1,73 +1,66 @@
-"""What the families share when they borrow a module's weights."""
+"""A loaded draft that one of our families knows, as the DraftModule that `serving/` asks for."""
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from itertools import chain
+from typing import Any
 
-import torch
-from torch import Tensor
-
-from graph_proposer.round.head import Head
+from graph_proposer.engine.cache import VllmCache, open_cache
+from graph_proposer.engine.draft.description import is_transformers_wrapper
+from graph_proposer.engine.draft.reference import VllmReference
+from graph_proposer.engine.draft.sampling import VllmSampler
+from graph_proposer.engine.draft.shortlist import Shortlist
+from graph_proposer.engine.draft.view import VllmView
+from graph_proposer.engine.platforms.default import VllmPlatform
+from graph_proposer.families import families
+from graph_proposer.families.family import Architecture
+from graph_proposer.reasons import HandOver
+from graph_proposer.round.derived import Derived
 from graph_proposer.round.weights import HeadWeights
-from graph_proposer.round.base import Round
-from graph_proposer.round.stepwise import StepwiseRound
-from graph_proposer.selfcheck.reference import Comparison
-from graph_proposer.selfcheck.stepwise import StepwiseComparison
-from graph_proposer.engine.draft.view import Lender, forward_context
+from graph_proposer.serving.stock import DraftModule
 
 
-class Family(NamedTuple):
-    head: type[Head[Any]]  # its maths
-    borrow: Callable[["LoadedDraft", Lender], HeadWeights]
-    layers: Callable[[Any], list[Any]] = lambda model: list(model.model.layers)  # the module's decoder layers
-    round: type[Round] = StepwiseRound
-    # For the self-check. The first is given a StockModule.
-    comparison: Callable[[Any], Comparison] = StepwiseComparison
-    # By vLLM's module: from what drafts are picked from [rows, width], to [rows, vocab].
-    logits: Callable[[Any, Tensor], Tensor] = lambda model, states: model.compute_logits(states)
+def architecture_named(name: str) -> Architecture[HeadWeights] | None:
+    return next((family.architectures[name] for family in families() if name in family.architectures), None)
 
 
-class LoadedDraft(NamedTuple):
-    model: Any  # vLLM's module
-    family: Family
-    layers: list[Any]
-
-    @property
-    def attentions(self) -> list[Any]:
-        return [layer.self_attn.attn for layer in self.layers]
-
-    @property
-    def like(self) -> Tensor:
-        """It has the dtype and device of the draft's activations."""
-        weight: Tensor = self.layers[0].post_attention_layernorm.weight
-        return weight
-
-    @property
-    def logits_processor(self) -> Any:
-        return getattr(self.model, "logits_processor", None) or self.model.model.logits_processor
-
-    def logits(self, vllm_config: Any, states: Tensor) -> Tensor:
-        with forward_context(vllm_config, len(states)):
-            return self.family.logits(self.model, states)
+def architecture_of(model: Any) -> Architecture[HeadWeights] | None:
+    return architecture_named(type(model.model if is_transformers_wrapper(model) else model).__name__)
 
 
-def common_fields(draft: LoadedDraft, lend: Lender, lm_head: Any, *, with_bias: bool = False) -> dict[str, Any]:
-    """Of HeadWeights, those that every module keeps in the same place."""
-    model, attention = draft.model, draft.layers[0].self_attn
-    rotary = getattr(attention, "rotary_emb", None)
-    return {
-        "blocks": [lend.block(layer) for layer in draft.layers],
-        "embed_tokens": lend.embedding(model.model.embed_tokens),
-        "lm_head": lend.output(lm_head, draft.logits_processor.org_vocab_size, with_bias=with_bias),
-        "eps": draft.layers[0].post_attention_layernorm.variance_epsilon,
-        "num_heads": attention.attn.num_heads,
-        "head_dim": attention.attn.head_size,
-        "cos_sin": _table_of_transformers(model, draft.like) if rotary is None else rotary.cos_sin_cache.to(draft.like),
-        "interleaved_rotary": rotary is not None and not rotary.is_neox_style,
-        "gated_attention": bool(getattr(attention, "attn_output_gate", False)),
-    }
+class VllmModule(DraftModule):
+    def __init__(
+        self,
+        speculator: Any,
+        platform: VllmPlatform,
+        architecture: Architecture[HeadWeights],
+        shortlist: Shortlist | None,
+    ) -> None:
+        self._speculator = speculator
+        self._platform = platform
+        self._shortlist = shortlist
+        self.architecture = architecture
+        self.is_quantized = bool(speculator.draft_model_config.quantization)
+        self.model = speculator.model
+        self.layers = self.view(Derived()).layers
+        self.attentions = [layer.self_attn.attn for layer in self.layers]
 
+    def view(self, derived: Derived) -> VllmView:
+        return VllmView(self._speculator, self._platform, self.architecture, self._shortlist, derived)
 
-def _table_of_transformers(model: Any, like: Tensor) -> Tensor:
-    """Transformers computes the angles on each call, with each half twice."""
-    positions = torch.arange(model.model_config.max_model_len, device=like.device)
-    return torch.cat([part[0].chunk(2, -1)[0] for part in model.model.rotary_emb(like, positions[None])], -1)
+    def reference(self) -> VllmReference:
+        view = self.view(Derived())
+        vllm_config = self._speculator.vllm_config
+        return VllmReference(self.model, self.layers, vllm_config, lambda x: self.architecture.logits(view, x))
+
+    def sampler(self) -> VllmSampler | None:
+        if self._speculator.draft_logits is None:
+            return None
+        return VllmSampler(self._speculator, self._platform, self.reference().logits)
+
+    def open_cache(self) -> VllmCache | HandOver:
+        return open_cache(self._speculator, self._platform, self.attentions)
+
+    def peak_bytes(self) -> int:
+        return self._platform.peak_bytes(self.attentions)
+
+    def addresses(self) -> list[int]:
+        return [tensor.data_ptr() for tensor in chain(self.model.parameters(), self.model.buffers())]

@@ -10,34 +10,41 @@ from functools import partial
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
+from graph_proposer.engine.draft.context import forward_context
+from graph_proposer.engine.draft.description import has_experts
+from graph_proposer.engine.patches import Patch
 from graph_proposer.round.operators.portable import Layer
-from graph_proposer.selfcheck.reference import Stages
-from graph_proposer.selfcheck.stepwise import Reference
-from graph_proposer.engine.draft.view import forward_context, has_experts
-from graph_proposer.swap import swapped
+from graph_proposer.selfcheck.reference import Reference, Stages
 
 
-class StockModule(Reference):
-    def __init__(self, model: Any, layers: Sequence[Any], vllm_config: Any) -> None:
-        self.model, self.layers, self.vllm_config = model, layers, vllm_config
-        self.attentions = [layer.self_attn.attn for layer in layers]
+class VllmReference(Reference):
+    def __init__(self, model: Any, layers: Sequence[Any], vllm_config: Any, logits: Layer) -> None:
+        self._model = model
+        self._layers = layers
+        self._attentions = [layer.self_attn.attn for layer in layers]
+        self._vllm_config = vllm_config
+        self._logits = logits
+        self.value_scale = getattr(layers[0].self_attn, "v_scale", None) or 1.0
 
     def combine(self, states: Tensor) -> Tensor:
-        with forward_context(self.vllm_config, len(states)):
-            combined: Tensor = getattr(self.model, "combine_hidden_states", torch.clone)(states)
+        with forward_context(self._vllm_config, len(states)):
+            combined: Tensor = getattr(self._model, "combine_hidden_states", torch.clone)(states)
         return combined
 
     def attend(self, layer: int, query: Tensor, keys: Tensor, values: Tensor) -> Tensor:
-        # On the host and in float32, so that no device kernel is on both sides of the comparison.
-        attention, positions = self.attentions[layer], torch.arange(len(keys), device="cpu")
+        """It runs on the host and in float32, so that no device kernel is on both sides of the comparison."""
+        attention = self._attentions[layer]
+        positions = torch.arange(len(keys), device="cpu")
         distance = positions[-len(query) :, None] - positions
-        visible = (distance >= 0) & (distance < (attention.sliding_window or len(keys)))
-        by_head = [x.cpu().float().transpose(0, 1) for x in (query, keys, values)]
-        attended = torch.nn.functional.scaled_dot_product_attention(
-            by_head[0], by_head[1], by_head[2], visible, scale=attention.impl.scale, enable_gqa=True
-        )
+        visible = distance.abs() < (attention.sliding_window or len(keys))
+        if getattr(self._layers[layer].self_attn, "causal", True):  # only a block draft's layers may look ahead
+            visible &= distance >= 0
+        queries, keys, values = (x.cpu().float().transpose(0, 1) for x in (query, keys, values))
+        scale = attention.impl.scale
+        attended = F.scaled_dot_product_attention(queries, keys, values, visible, scale=scale, enable_gqa=True)
         return attended.transpose(0, 1).to(query)
 
     def stages(self, tokens: Tensor, positions: Tensor, hidden: Tensor | None, ours: Stages, shake: Layer) -> Stages:
@@ -49,34 +56,62 @@ class StockModule(Reference):
             return shake(ours["attention", layer].flatten(1)).clone()
 
         def before_mlp(layer: int, _: Any, args: tuple[Any, ...]) -> tuple[Any, ...] | None:
-            given, x = ours["the MLP's input", layer], args[0] if args else None
+            given = ours["the MLP's input", layer]
+            x = args[0] if args else None
             if not (isinstance(x, Tensor) and x.dtype == given.dtype and x.numel() == given.numel()):
                 return None  # a norm has quantized or split it. A fault up to here shows in the next stage
             seen["the MLP's input", layer] = x.reshape(given.shape).clone()
-            is_routed = has_experts(self.layers[layer])
+            is_routed = has_experts(self._layers[layer])
             return (given if is_routed else shake(given)).reshape(x.shape).clone(), *args[1:]
 
         inputs = {"input_ids": tokens.int(), "positions": positions.clamp(max=self._last_position())}
-        with ExitStack() as stack, forward_context(self.vllm_config, len(tokens)):
-            for index, layer in enumerate(self.layers):
-                stack.enter_context(swapped(self.attentions[index], "forward", partial(attention, index)))
+        if hidden is not None:
+            inputs["hidden_states"] = hidden.clone()
+        with ExitStack() as stack, forward_context(self._vllm_config, len(tokens)):
+            for index, layer in enumerate(self._layers):
+                stack.enter_context(Patch.ATTENTION.setting(partial(attention, index), self._attentions[index]))
                 stack.enter_context(layer.mlp.register_forward_pre_hook(partial(before_mlp, index)))
             for module in self._rounding_modules():
                 stack.enter_context(module.register_forward_hook(lambda _, args, result: shake(result)))
-            result = self.model(**inputs, **{} if hidden is None else {"hidden_states": hidden.clone()})
+            result = self._model(**inputs)
         states, fed_back = result if isinstance(result, tuple) else (result, result)
-        last = len(self.layers) - 1
+        last = len(self._layers) - 1
         return seen | {("states", last): states, ("the next step's input", last): fed_back}
 
+    def logits(self, picked_from: Tensor) -> Tensor:
+        with forward_context(self._vllm_config, len(picked_from)):
+            return self._logits(picked_from)
+
+    def block_tokens(self, anchors: Tensor) -> Tensor:
+        length = self._vllm_config.speculative_config.speculator_config.num_query_tokens
+        return torch.cat([anchors, anchors.new_full((len(anchors), length - 1), self._model.model.mask_token_id)], 1)
+
+    def context_keys_values(self, hidden: Tensor, positions: Tensor) -> list[tuple[Tensor, Tensor]]:
+        written: dict[Any, tuple[Tensor, Tensor]] = {}
+
+        def note(attention: Any, keys: Tensor, values: Tensor, *_: Any) -> None:
+            written[attention] = keys.clone(), values.clone()
+
+        with ExitStack() as stack, forward_context(self._vllm_config, len(hidden)):
+            for attention in self._attentions:
+                stack.enter_context(Patch.WRITE_CACHE.setting(note, attention.impl))
+            self._model.precompute_and_store_context_kv(hidden, positions, torch.full_like(positions, -1))
+        return [written[attention] for attention in self._attentions]
+
+    def with_previous_tokens(self, states: Tensor, previous: Tensor) -> Tensor:
+        model = self._model
+        if not hasattr(model, "markov_embed"):
+            return states
+        return torch.cat([states, model.markov_embed(previous.clamp(0, model.config.vocab_size - 1))], 1)
+
     def _rounding_modules(self) -> set[Any]:
-        """The innermost ones. Experts count as one, so that their router is not shaken."""
-        experts = {layer.mlp for layer in self.layers if has_experts(layer)}
-        within = {module for each in experts for module in each.modules()}
-        return {
-            module for module in self.model.modules() if not any(True for _ in module.children())
-        } - within | experts
+        """Returns the innermost modules. A layer's experts count as one, so that their router is left alone."""
+        experts = {layer.mlp for layer in self._layers if has_experts(layer)}
+        within_experts = {module for each in experts for module in each.modules()}
+        innermost = {module for module in self._model.modules() if not list(module.children())}
+        return (innermost - within_experts) | experts
 
     def _last_position(self) -> int:
         """A request at the length limit drafts past the rotary table, and the round then takes its last row."""
-        rotary = getattr(self.layers[0].self_attn, "rotary_emb", None)
-        return int(self.model.model_config.max_model_len if rotary is None else len(rotary.cos_sin_cache)) - 1
+        rotary = getattr(self._layers[0].self_attn, "rotary_emb", None)
+        return int(self._model.model_config.max_model_len if rotary is None else len(rotary.cos_sin_cache)) - 1

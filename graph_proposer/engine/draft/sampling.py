@@ -13,34 +13,42 @@ import torch
 from torch import Tensor
 from vllm.v1.worker.gpu.spec_decode import speculator as stock  # a platform may replace its gumbel_sample
 
+from graph_proposer.engine.draft.context import forward_context
+from graph_proposer.engine.patches import Patch
+from graph_proposer.engine.platforms.default import VllmPlatform
+from graph_proposer.engine.step import arguments_of
+from graph_proposer.round.base import RoundOutputs
 from graph_proposer.round.batch import Batch
-from graph_proposer.round.loop import RoundOutputs
-from graph_proposer.selfcheck.picks import LOGITS_ROWS, Picks, shortfall
+from graph_proposer.round.operators.portable import Layer
+from graph_proposer.selfcheck.picks import LOGITS_ROWS, shortfall
 from graph_proposer.selfcheck.rounding import Error, relative_error
-from graph_proposer.engine.draft.module import LoadedDraft
-from graph_proposer.engine.draft.view import forward_context
-from graph_proposer.serving.platform import Platform
 from graph_proposer.serving.step import Step
+from graph_proposer.serving.stock import Sampler
 
-PROBE_REQUESTS = 2  # that sample in a probe. Their rows of stored logits are saved meanwhile, and a row is large
+# So many requests of a probe sample. Their rows of stored logits are saved meanwhile, and a row is large.
+PROBE_REQUESTS = 2
 
 
-class Sampling(Picks):
+class VllmSampler(Sampler):
     """Stock's own sampler, so that its noise and what it stores are what vLLM expects."""
 
-    def __init__(self, speculator: Any, platform: Platform, draft: LoadedDraft) -> None:
-        self._speculator, self._stored, self._draft = speculator, speculator.draft_logits, draft
+    def __init__(self, speculator: Any, platform: VllmPlatform, reference_logits: Layer) -> None:
+        self._speculator = speculator
+        self._stored = speculator.draft_logits
+        self._reference_logits = reference_logits
         self._call = platform.whole(self._sample, (), speculator.draft_tokens)
-        # Each its own tensor: kernels expect an aligned pointer.
+        # Each step's number is a tensor of its own, because kernels expect an aligned pointer.
         self._steps = [
             step.clone() for step in torch.arange(speculator.num_speculative_steps, device=speculator.device)
         ]
-        self._probe_slots, self._probes = min(PROBE_REQUESTS, len(self._stored.values)), count()
+        self._probe_slots = min(PROBE_REQUESTS, len(self._stored.values))
+        self._probes = count()
         self._before_probe: Tensor | None = None
 
     def take_requests(self, step: Step) -> None:
-        inputs = step.input_batch
-        self._speculator._copy_request_inputs(inputs.num_reqs, inputs.idx_mapping, step.temperature, step.seeds)
+        arguments = arguments_of(step)
+        copy_inputs = Patch.COPY_REQUEST_INPUTS.get(self._speculator)
+        copy_inputs(step.num_reqs, arguments["input_batch"].idx_mapping, arguments["temperature"], arguments["seeds"])
 
     def sample(self, states: Tensor, positions: Tensor, step: int) -> Tensor:
         return self._call(states, positions.contiguous(), self._steps[step])
@@ -52,7 +60,7 @@ class Sampling(Picks):
             tokens: Tensor = owner.sample_draft(states[:, 0], positions[:, 0], *requests, step, self._stored)
         return tokens[:, None]
 
-    # The check.
+    # The rest serves the self-check.
 
     @contextmanager
     def made_up_requests(self) -> Iterator[None]:
@@ -72,7 +80,9 @@ class Sampling(Picks):
 
     def next_probe(self, num_reqs: int) -> None:
         """Slots, temperatures and seeds differ each time, so that a graph which has frozen one of them fails."""
-        owner, turn, sampled = self._speculator, next(self._probes), min(num_reqs, self._probe_slots)
+        owner = self._speculator
+        turn = next(self._probes)
+        sampled = min(num_reqs, self._probe_slots)
         owner.idx_mapping.fill_(-1)  # the other rows are of no request: they are greedy and store nothing
         owner.idx_mapping[:sampled] = (torch.arange(sampled) + turn) % self._probe_slots
         owner.temperature[: self._probe_slots] = 1.0 + turn % 3
@@ -90,7 +100,7 @@ class Sampling(Picks):
         for part in torch.arange(len(slots), device=slots.device).split(LOGITS_ROWS):
             greedy, mine = slots[part] < 0, rows[part] >= 0
             for step in range(found.states.shape[1]):
-                logits = self._draft.logits(owner.vllm_config, found.states[part, step])
+                logits = self._reference_logits(found.states[part, step])
                 drafts = found.drafts[part, step]
                 if greedy.any():
                     yield Error("drafts", shortfall(logits[greedy], drafts[greedy].cpu()), tolerance)
@@ -105,7 +115,11 @@ class Sampling(Picks):
         """The step enters the noise only when logits are stored. These are stored where they came from."""
         owner = self._speculator
         tokens: Tensor = stock.gumbel_sample(
-            *(logits, slots, owner.temperature, owner.seeds, positions),
+            logits,
+            slots,
+            owner.temperature,
+            owner.seeds,
+            positions,
             apply_temperature=True,
             is_drafting=True,
             logits_cache=self._stored.values,

@@ -7,7 +7,6 @@ The full layer is never changed, since the target may share it.
 
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -19,14 +18,13 @@ from vllm.logger import init_logger
 from vllm.model_executor.layers.logits_processor import LogitsProcessor
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead, VocabParallelEmbedding
 from vllm.tokenizers import cached_tokenizer_from_config
-from vllm.utils.gpu_sync_debug import gpu_sync_allowed
 
-from graph_proposer.checkpoint.report import cause
-from graph_proposer.round.weights import HeadWeights
+from graph_proposer.engine.draft.context import forward_context, tensor_of
+from graph_proposer.engine.patches import Patch
+from graph_proposer.engine.platforms.default import VllmPlatform
+from graph_proposer.errors import cause
 from graph_proposer.round.ranks import RankGroup
-from graph_proposer.engine.draft.view import Lender, forward_context, tensor_of
 from graph_proposer.serving.shortlist import read_shortlist
-from graph_proposer.swap import swapped
 
 logger = init_logger("vllm.graph_proposer")
 
@@ -111,36 +109,29 @@ class ShortLayer:
 
 
 class Shortlist:
-    def __init__(self, speculator: Any, target: Any, ids: Sequence[int], ranks: RankGroup) -> None:
+    def __init__(self, speculator: Any, platform: VllmPlatform, target: Any, ids: Sequence[int]) -> None:
         """Call it as the draft loads, so that vLLM counts the copy among the weights."""
         self.layers: dict[Any, ShortLayer] = {}  # by the full layer. MTP with several modules may have several
         calls, model = _calls_for_logits(speculator), speculator.model
         for processor, full, has_bias in calls:
-            if because := _obstacle(speculator, target, processor, full):
+            if because := _why_unusable(speculator, platform, target, processor, full):
                 raise _refusal(because)
-            self.layers[full] = short = ShortLayer(full, processor.org_vocab_size, has_bias, ids, model, ranks)
+            short = ShortLayer(full, processor.org_vocab_size, has_bias, ids, model, platform.ranks)
+            self.layers[full] = short
             logger.info("The draft picks among %d of its %d tokens.", short.size, processor.org_vocab_size)
         for processor in {processor for processor, *_ in calls}:
-            processor.forward = partial(self._logits, processor.forward)
-            processor.get_top_tokens = partial(self._top_tokens, processor.get_top_tokens)
-            processor.get_top_k_tokens = partial(self._top_k_tokens, processor.get_top_k_tokens)
+            Patch.LOGITS.wrap(self._logits, processor)
+            Patch.TOP_TOKENS.wrap(self._top_tokens, processor)
+            Patch.TOP_K_TOKENS.wrap(self._top_k_tokens, processor)
 
-    def following(self, weights_changed: Callable[[], bool]) -> Callable[[], bool]:
-        """The same question, but a yes first refreshes our rows: whoever drafts, and before the round's own copies."""
+    def refresh(self) -> None:
+        for short in self.layers.values():
+            short.refresh()
 
-        def ask() -> bool:
-            if has_changed := weights_changed():
-                with gpu_sync_allowed():
-                    for short in self.layers.values():
-                        short.refresh()
-            return has_changed
-
-        return ask
-
-    def shorten(self, weights: HeadWeights, lend: Lender) -> HeadWeights:
-        """For the round, to which the list is a reduced vocabulary like any head's own."""
+    def only_layer(self) -> ShortLayer:
+        """A draft that our round serves has one output layer."""
         (short,) = self.layers.values()
-        return replace(weights, lm_head=lend.output(short.layer, short.size, with_bias=True), d2t=short.d2t)
+        return short
 
     # The processor's methods, under vLLM's names for their arguments. `own` is the method that each replaces.
 
@@ -197,7 +188,7 @@ def _calls_for_logits(speculator: Any) -> list[tuple[Any, Any, bool]]:
     states = torch.zeros(1, speculator.hidden_size, dtype=speculator.dtype, device=speculator.device)
     with ExitStack() as stack, forward_context(speculator.vllm_config, 1):
         for processor in (each for each in speculator.model.modules() if isinstance(each, LogitsProcessor)):
-            stack.enter_context(swapped(processor, "forward", partial(note, processor)))
+            stack.enter_context(Patch.LOGITS.setting(partial(note, processor), processor))
         for step in range(speculator.num_speculative_steps):
             try:
                 speculator.compute_draft_logits(states, step)
@@ -210,10 +201,10 @@ def _calls_for_logits(speculator: Any) -> list[tuple[Any, Any, bool]]:
     return list(dict.fromkeys(calls))
 
 
-def _obstacle(speculator: Any, target: Any, processor: Any, full: Any) -> str | None:
+def _why_unusable(speculator: Any, platform: VllmPlatform, target: Any, processor: Any, full: Any) -> str | None:
     if not isinstance(full, VocabParallelEmbedding) or processor.logits_as_input:
         return "the draft's output layer is not one of vLLM's own"
-    if not speculator.platform.is_matrix(full):
+    if not platform.is_matrix(full):
         return "the draft's output layer is quantized or packed, and rows cannot be cut out of it"
     if any(processor is each for each in target.modules()):
         return "the draft shares its logits processor with the target"

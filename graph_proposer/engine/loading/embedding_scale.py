@@ -2,9 +2,8 @@
 
 from typing import Any
 
-from torch import Tensor
-
 from graph_proposer.checkpoint.trainers import EMBEDDING_SCALE
+from graph_proposer.engine.patches import Patch
 
 
 def missing_scale(draft: Any) -> float | None:
@@ -18,10 +17,4 @@ def missing_scale(draft: Any) -> float | None:
 def scale_embedding(draft: Any) -> None:
     """For stock's drafting and the self-check. The layer stays as it is, since the target may share it."""
     if factor := missing_scale(draft):
-        embed = draft.model.embed_input_ids
-
-        def scaled(input_ids: Tensor) -> Tensor:
-            embeddings: Tensor = embed(input_ids)
-            return embeddings * factor
-
-        draft.model.embed_input_ids = scaled
+        Patch.BLOCK_EMBEDDING.wrap(lambda embed, input_ids: embed(input_ids) * factor, draft.model)

@@ -7,13 +7,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from graph_proposer.engine.patches import Patch
+
 
 def hide_padding(draft: Any, vocab_size: int) -> None:
     """Our round and all of stock's samplers cut the output layer where its logits processor says."""
     processor = getattr(draft, "logits_processor", None)
     if processor is None or (width := processor.org_vocab_size) <= vocab_size:
         return
-    processor.org_vocab_size = vocab_size
+    Patch.VOCAB_SIZE.set(vocab_size, processor)
 
     def pad(_: Any, args: tuple[Any, ...], kwargs: dict[str, Any], logits: Tensor | None) -> Tensor | None:
         call = signature(type(processor).forward).bind(processor, *args, **kwargs).arguments

@@ -6,13 +6,15 @@ own layer. Loading that file again would put the old copy back into a target tha
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import partial, wraps
+from functools import partial
 from typing import Any
 from weakref import ref
 
 from torch import nn
 from vllm.logger import init_logger
 from vllm.model_executor.model_loader.reload.direct import mark_loaded
+
+from graph_proposer.engine.patches import Patch
 
 logger = init_logger("vllm.graph_proposer")
 
@@ -26,16 +28,12 @@ class TargetGuard:
         self._target = ref(target)
         self._reported: set[str] = set()
         for module in set(draft.modules()) - set(target.modules()):
-            if load_weights := getattr(module, "load_weights", None):
-                module.load_weights = self._guarded(load_weights)
+            if hasattr(module, Patch.LOAD_WEIGHTS.attribute):
+                Patch.LOAD_WEIGHTS.wrap(self._load, module)
 
-    def _guarded(self, load_weights: Callable[..., Any]) -> Callable[..., Any]:
-        @wraps(load_weights)
-        def load(*args: Any, **kwargs: Any) -> Any:
-            with self._shared_parameters_hidden():
-                return load_weights(*args, **kwargs)
-
-        return load
+    def _load(self, load_weights: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        with self._shared_parameters_hidden():
+            return load_weights(*args, **kwargs)
 
     @contextmanager
     def _shared_parameters_hidden(self) -> Iterator[None]:
@@ -45,11 +43,11 @@ class TargetGuard:
                 # On the meta device, so that a loader which writes to it directly changes nothing either.
                 stand_in = nn.Parameter(parameter.data.new_empty(parameter.shape, device="meta"), requires_grad=False)
                 stand_in.weight_loader = partial(self._leave_out, full_name)  # type: ignore[attr-defined]
-                module._parameters[name] = stand_in
+                Patch.PARAMETERS.get(module)[name] = stand_in
             yield
         finally:
             for _, module, name, parameter in shared:
-                module._parameters[name] = parameter
+                Patch.PARAMETERS.get(module)[name] = parameter
 
     def _shared_parameters(self) -> list[tuple[str, nn.Module, str, nn.Parameter]]:
         """Found anew for each load, since vLLM swaps a quantized copy for the target's `lm_head` during an update."""

@@ -1,13 +1,16 @@
-"""What differs between devices inside a worker. A new device is a file here and a row in devices.py."""
+"""What differs between devices inside a worker."""
 
 from pkgutil import resolve_name
 
 from vllm.platforms import current_platform
 
-from graph_proposer.round.devices import device_of
-from graph_proposer.serving.platform import Platform
+from graph_proposer.engine.platforms.default import VllmPlatform
+
+# By device type. Each is imported on demand, since it may need a package that only its device has.
+_PLATFORMS = {"cuda": "cuda:CudaPlatform", "npu": "ascend:AscendPlatform"}
 
 
-def platform_class() -> type[Platform]:
-    platform: type[Platform] = resolve_name(f"{__name__}.{device_of(current_platform.device_type).platform}")
+def platform_class() -> type[VllmPlatform]:
+    name = _PLATFORMS.get(current_platform.device_type)
+    platform: type[VllmPlatform] = resolve_name(f"{__name__}.{name}") if name else VllmPlatform
     return platform

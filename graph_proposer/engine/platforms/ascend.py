@@ -1,8 +1,8 @@
 """Ascend NPUs, inside vllm-ascend: its speculators, its cache layout, and Ascend's readers, operators and graphs."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
-from functools import cached_property, partial
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +15,6 @@ from vllm.model_executor.layers.attention import Attention
 from vllm.model_executor.layers.linear import ColumnParallelLinear, LinearBase, RowParallelLinear
 from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
 from vllm.triton_utils import HAS_TRITON
-from vllm.v1.worker.gpu.cudagraph_utils import CudaGraphManager
 from vllm_ascend.ascend_forward_context import (
     MoECommType,
     get_mrv2_draft_routing_config,
@@ -28,23 +27,25 @@ from vllm_ascend.distributed.kv_transfer.kv_pool.ascend_store.attention_fence im
 from vllm_ascend.ops.triton.triton_utils import get_vectorcore_num
 from vllm_ascend.ops.vocab_parallel_embedding import VocabParallelMode
 from vllm_ascend.utils import is_drafter_moe_model, is_internal_npu_format
-from vllm_ascend.worker.v2.spec_decode import _UPSTREAM_TO_ASCEND_SPECULATOR
 
-from graph_proposer.round.attention.gather import gather_peak_bytes
-from graph_proposer.round.attention.reader import Reader
 from graph_proposer.capture.acl import AclBackend
 from graph_proposer.capture.acl_workspace import Workspace
 from graph_proposer.capture.backend import Backend
 from graph_proposer.capture.torchair_backend import TorchairBackend
+from graph_proposer.engine.handover import first_match
+from graph_proposer.engine.patches import Patch
+from graph_proposer.engine.platforms.ascend_readers import BLOCK_SIZE, Readers, runs_on_fa3
+from graph_proposer.engine.platforms.default import VllmPlatform
+from graph_proposer.engine.stock_graphs import graph_managers
+from graph_proposer.errors import describe
+from graph_proposer.reasons import Failure, HandOver
+from graph_proposer.round.attention.gather import gather_peak_bytes
+from graph_proposer.round.attention.reader import Reader
 from graph_proposer.round.operators.ascend import AscendInt8Operators, AscendOperators
 from graph_proposer.round.operators.portable import Operators
-from graph_proposer.round.ranks import RankGroup
-from graph_proposer.selfcheck.graphs import describe
 from graph_proposer.selfcheck.fallback_order import StepDown
-from graph_proposer.serving.options import Options
-from graph_proposer.engine.draft.module import LoadedDraft
-from graph_proposer.engine.platforms.ascend_readers import BLOCK_SIZE, Readers, runs_on_fa3
-from graph_proposer.engine.platforms.default import PORTABLE_KERNELS, DefaultPlatform
+from graph_proposer.serving.platform import PORTABLE_KERNELS
+from graph_proposer.serving.settings import Settings
 
 MAX_K = 15  # vllm-ascend's attention verifies at most 16 tokens a request
 
@@ -62,47 +63,67 @@ def _loads_by_layer(transfer: Any) -> bool:
     return bool(connector and connector.requires_piecewise_for_cudagraph(transfer.kv_connector_extra_config))
 
 
-class AscendPlatform(DefaultPlatform):
+class AscendPlatform(VllmPlatform):
     needs_its_kernels = True  # an ACL graph fuses nothing, and torch_npu's operators alone launch more than stock
 
-    def __init__(self, speculator: Any, options: Options, ranks: RankGroup) -> None:
-        if (k := speculator.num_speculative_steps) > MAX_K:
-            raise ValueError(f"num_speculative_tokens is {k}, and the limit on Ascend is {MAX_K}.")
-        super().__init__(speculator, options, ranks)
-        self._backends = list(dict.fromkeys([self.backend, "acl"]))
-        self._readers = Readers(speculator, has_window=options.window is not None)
+    def __init__(self, speculator: Any, settings: Settings) -> None:
+        if settings.k > MAX_K:
+            raise ValueError(f"num_speculative_tokens is {settings.k}, and the limit on Ascend is {MAX_K}.")
+        super().__init__(speculator, settings)
+        self._while_we_draft = ExitStack()
+        self._backends = list(dict.fromkeys([settings.backend, "acl"]))
+        self._readers = Readers(speculator, has_window=settings.options.window is not None)
         self._workspace = Workspace()
 
     @staticmethod
     def stock_speculator(name: str) -> type:
         """vllm-ascend looks in this table for vLLM's own methods only."""
-        if name not in _UPSTREAM_TO_ASCEND_SPECULATOR:
+        replacements = Patch.ASCEND_SPECULATORS.get()
+        if name not in replacements:
             raise NotImplementedError(f"vllm-ascend has no speculator in place of {name}, which this draft needs.")
-        return DefaultPlatform.stock_speculator(_UPSTREAM_TO_ASCEND_SPECULATOR[name])
+        return VllmPlatform.stock_speculator(replacements[name])
 
-    def reason_in_settings(self) -> str | None:
-        return "the Ascend 310P" if is_310p() else None
+    @staticmethod
+    def reason_in_settings() -> HandOver | None:
+        return HandOver.ASCEND_310P if is_310p() else None
 
-    def reason_in_draft(self, draft: LoadedDraft) -> str | None:
-        modules = list(draft.model.modules())
-        # DSpark's Markov head is whole on every rank by design.
-        vocabularies = [x for name, x in draft.model.named_modules() if "markov_head" not in name]
-        rows = {
-            "norms with a bias": any(getattr(module, "bias_loaded", False) for module in modules),
-            "fine-grained tensor parallelism": any(map(_is_fine_grained, modules)),
-            "a vocabulary that is not split by tensor parallelism": any(
-                layer.tp_size != self.ranks.size for layer in vocabularies if isinstance(layer, VocabParallelEmbedding)
-            ),
-            # Called whole, they would leave the sum across ranks to a decoder layer that we do not call.
-            "quantized or NZ-format layers under FlashComm": any(
-                not (projection.reduce_results or self.is_matrix(projection))
-                for projection in (layer.self_attn.o_proj for layer in draft.layers)
-            ),
-            "a draft of several layers with a KV connector that loads by layer": (
-                len(draft.layers) > 1 and _loads_by_layer(self.speculator.vllm_config.kv_transfer_config)
-            ),
-        }
-        return next((reason for reason, matches in rows.items() if matches), None)
+    def reason_in_draft(self, layers: Sequence[Any], unsharded: Sequence[str]) -> HandOver | None:
+        model = self.speculator.model
+        vocabularies = [
+            module
+            for name, module in model.named_modules()
+            if isinstance(module, VocabParallelEmbedding) and not name.startswith(tuple(unsharded))
+        ]
+        projections = [layer.self_attn.o_proj for layer in layers]
+        connector = self.speculator.vllm_config.kv_transfer_config
+        return first_match(
+            {
+                HandOver.NORM_BIAS: any(getattr(module, "bias_loaded", False) for module in model.modules()),
+                HandOver.FINE_GRAINED: any(map(_is_fine_grained, model.modules())),
+                HandOver.WHOLE_VOCABULARY: any(layer.tp_size != self.ranks.size for layer in vocabularies),
+                # Called whole, they would leave the sum across ranks to a decoder layer that we do not call.
+                HandOver.FLASHCOMM: not all(each.reduce_results or self.is_matrix(each) for each in projections),
+                HandOver.LAYERWISE_CONNECTOR: len(layers) > 1 and _loads_by_layer(connector),
+            }
+        )
+
+    def note_who_drafts(self, *, is_our_round: bool) -> None:
+        """Beside a block draft, vllm-ascend waits for the device's lengths to build any attention metadata.
+
+        The target needs that only if the host's lengths are not exact. Once built, its builder looks at its
+        speculative config for nothing else.
+        """
+        self._while_we_draft.close()
+        is_block_draft = self.speculator.speculative_config.speculator_config.parallel_drafting
+        if not (is_our_round and is_block_draft and all(map(self._readers.has_exact_host_lengths, self._attentions()))):
+            return
+        for group in (group for groups in self.speculator.target_attn_groups for group in groups):
+            for builder in group.metadata_builders:
+                if type(builder) is Patch.ASCEND_TARGET_LENGTHS.resolve_owner():
+                    self._while_we_draft.enter_context(Patch.ASCEND_TARGET_LENGTHS.setting(None, builder))
+
+    def _attentions(self) -> list[Any]:
+        return [module for module in self.speculator.model.modules() if isinstance(module, Attention)]
 
     def is_matrix(self, layer: Any) -> bool:
         """A weight in the NZ format looks like any other, but a slice of it is not a slice of the matrix."""
@@ -113,7 +134,7 @@ class AscendPlatform(DefaultPlatform):
         return function
 
     def kernels(self) -> dict[str, Callable[[], Operators]]:
-        own: Callable[[], Operators] = AscendInt8Operators if self.options.quantization else AscendOperators
+        own: Callable[[], Operators] = AscendInt8Operators if self.settings.options.quantization else AscendOperators
         kernels = {"torch_npu's operators": own} | PORTABLE_KERNELS
         # Ascend's compilers cannot take a Triton kernel, and fuse plain operators themselves.
         return kernels if self._backends[0] == "torchair" else {"the fused kernels": self._fused_kernels} | kernels
@@ -123,21 +144,21 @@ class AscendPlatform(DefaultPlatform):
             raise RuntimeError("they need triton-ascend, which vLLM has not found")
         from graph_proposer.round.operators.fused import FusedInt8Operators, FusedOperators
 
-        return (FusedInt8Operators if self.options.quantization else FusedOperators)(get_vectorcore_num())
+        return (FusedInt8Operators if self.settings.options.quantization else FusedOperators)(get_vectorcore_num())
 
     def readers(self, attention: Any) -> Sequence[Reader]:
         return self._readers.of(attention, is_compiled=self._backends[0] == "torchair")
 
-    def peak_bytes(self, draft: LoadedDraft) -> int:
-        return self._workspace.asking_bytes + self._gathered_bytes(draft)
+    def peak_bytes(self, attentions: Sequence[Any]) -> int:
+        return self._workspace.asking_bytes + self._gathered_bytes(attentions)
 
-    def _gathered_bytes(self, draft: LoadedDraft) -> int:
+    def _gathered_bytes(self, attentions: Sequence[Any]) -> int:
         """Only a window is ever gathered."""
-        windows = [self.options.window or attention.sliding_window or 0 for attention in draft.attentions]
+        windows = [self.settings.options.window or attention.sliding_window or 0 for attention in attentions]
         if not any(windows):
             return 0
         positions = min(max(windows) + 2 * BLOCK_SIZE, self.speculator.max_model_len)  # it is cut in whole blocks
-        kv_width = draft.attentions[0].num_kv_heads * draft.attentions[0].head_size
+        kv_width = attentions[0].num_kv_heads * attentions[0].head_size
         return gather_peak_bytes(self.speculator.max_num_reqs, positions, kv_width)
 
     def prepare_backends(self, *, calls_layers_whole: bool) -> StepDown | None:
@@ -157,15 +178,15 @@ class AscendPlatform(DefaultPlatform):
     def _start_torchair(self, calls_layers_whole: bool) -> StepDown | None:
         if obstacle := self.torchair_obstacle(calls_layers_whole):
             self._backends = ["acl"]
-            return StepDown("unsupported_draft", "acl", obstacle)
+            return StepDown(Failure.UNSUPPORTED_DRAFT, "acl", obstacle)
         try:
             self.create_backend("torchair")  # now: it cannot set itself up once npugraph_ex has compiled the target
             fault = None
         except Exception as error:
             fault = describe(error)
-        if fault := self.ranks.agreed(fault):
+        if fault := self.peers.agreed(fault):
             self._backends = ["acl"]
-            return StepDown("graph", "acl", f"torchair cannot start ({fault})")
+            return StepDown(Failure.GRAPH, "acl", f"torchair cannot start ({fault})")
         return None
 
     def backends(self) -> Sequence[str]:
@@ -174,18 +195,17 @@ class AscendPlatform(DefaultPlatform):
     def create_backend(self, name: str) -> Backend:
         if name == "torchair":
             return self._torchair
-        return AclBackend(self.speculator.update_stream, self.ranks.any, self._workspace)
+        return AclBackend(self.speculator.update_stream, self.peers.any, self._workspace)
 
     def when_graphs_are_released(self, release: Callable[[], None]) -> None:
         """A deep sleep releases the graph managers that it finds on the speculator, and then destroys HCCL's groups."""
 
-        def both(its_own: Callable[[], None]) -> None:
-            its_own()
+        def release_both(release_its_own: Callable[[], None]) -> None:
+            release_its_own()
             release()
 
-        for manager in vars(self.speculator).values():
-            if isinstance(manager, CudaGraphManager):
-                manager.release_graphs = partial(both, manager.release_graphs)
+        for manager in graph_managers(self.speculator).values():
+            Patch.RELEASE_GRAPHS.wrap(release_both, manager)
 
     def drafting(self) -> AbstractContextManager[object]:
         """Without it, experts take the route that suits the target's quantization. A stand-alone draft has none."""
@@ -213,22 +233,17 @@ class AscendPlatform(DefaultPlatform):
             )
         if any(map(runs_on_fa3, modules)):
             return "the draft's attention is FA3, which only stream capture can call"
-        if self.options.torchair_mode == "ge" and self.ranks.size > 1:
+        if self.settings.options.torchair_mode == "ge" and self.ranks.size > 1:
             return "the draft is sharded across ranks, and GE cannot convert vLLM's all-reduce"
         return None
 
     @cached_property
     def _torchair(self) -> Backend:
-        return TorchairBackend(self.options.torchair_mode, Path(envs.VLLM_CACHE_ROOT, "graph_proposer"))
+        return TorchairBackend(self.settings.options.torchair_mode, Path(envs.VLLM_CACHE_ROOT, "graph_proposer"))
 
-    def bucket_obstacle(self, num_reqs: int) -> str | None:
-        """Stock leaves out the same sizes. Experts get one row a request, or every fresh one in an earlier layer."""
-        speculator = self.speculator
-        is_deep = sum(hasattr(module, "self_attn") for module in speculator.model.modules()) > 1
-        fresh = speculator.num_speculative_steps + (2 if speculator.method == "draft_model" else 1)
-        for num_tokens in (num_reqs, num_reqs * fresh) if is_deep else (num_reqs,):
-            config = get_mrv2_draft_routing_config() or speculator.vllm_config
-            default, by_layer = select_draft_moe_comm_routes(num_tokens, config)
-            if MoECommType.ALLTOALL in (by_layer.values() or [default]):
-                return "experts route this many tokens by all-to-all, which waits for the host"
+    def why_no_graph_holds(self, num_tokens: int) -> str | None:
+        config = get_mrv2_draft_routing_config() or self.speculator.vllm_config
+        default, by_layer = select_draft_moe_comm_routes(num_tokens, config)
+        if MoECommType.ALLTOALL in (by_layer.values() or [default]):
+            return "experts route this many tokens by all-to-all, which waits for the host"
         return None

@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 from vllm.logger import init_logger
-from vllm_ascend.attention.attention_v1 import AscendAttentionMetadataBuilder
 from vllm_ascend.utils import is_deepseek_v41
 
+from graph_proposer.capture.acl_workspace import Workspace
 from graph_proposer.round.attention.ascend import (
     AscendGatherReader,
     BsndReader,
@@ -19,7 +19,6 @@ from graph_proposer.round.attention.ascend import (
     tnd_obstacle,
 )
 from graph_proposer.round.attention.reader import Context, Reader
-from graph_proposer.capture.acl_workspace import Workspace
 
 if TYPE_CHECKING:
     from graph_proposer.round.attention.fa3 import Planner
@@ -45,20 +44,6 @@ def _keeps_a_plain_cache(attention: Any) -> bool:
     return not (attention.impl.use_hnd_kv_cache if runs_on_fa3(attention) else attention.impl.use_bnsd_kv_cache)
 
 
-def _spare_the_target_a_wait(speculator: Any) -> None:
-    """Call it only where the host's lengths are exact.
-
-    Beside a block draft, vllm-ascend builds all attention metadata from the device's lengths, and waits for them. Only
-    stock's draft needs that. Once built, this class looks at its speculative config for nothing else.
-    """
-    if not speculator.speculative_config.speculator_config.parallel_drafting:
-        return
-    for group in (group for groups in speculator.target_attn_groups for group in groups):
-        for builder in group.metadata_builders:
-            if type(builder) is AscendAttentionMetadataBuilder:
-                builder.speculative_config = None
-
-
 class Readers:
     def __init__(self, speculator: Any, *, has_window: bool) -> None:
         self._speculator, self._has_window = speculator, has_window
@@ -81,7 +66,6 @@ class Readers:
         elif self._host_misses_rejections(attention):
             obstacle = "host lengths that are only upper bounds"
         else:
-            _spare_the_target_a_wait(self._speculator)
             if not obstacle and not is_compiled:  # Ascend's compilers would copy the strided cache
                 readers.append(TndReader(keys, values))
             if not (obstacle := bsnd_obstacle(pages, attention.num_heads, self._speculator.max_model_len)):
@@ -120,6 +104,9 @@ class Readers:
         from graph_proposer.round.attention.fa3 import Planner
 
         return Planner()
+
+    def has_exact_host_lengths(self, attention: Any) -> bool:
+        return not (runs_on_fa3(attention) or self._host_misses_rejections(attention))
 
     def _host_misses_rejections(self, attention: Any) -> bool:
         """Mirrors the runner's _can_skip_spec_cpu_length_sync. Its other cases are drafts that go to stock."""

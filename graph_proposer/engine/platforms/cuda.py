@@ -8,10 +8,10 @@ from vllm.distributed.parallel_state import graph_capture
 
 from graph_proposer.capture.backend import Backend
 from graph_proposer.capture.cuda import CudaBackend, capture_stream
-from graph_proposer.engine.platforms.default import DefaultPlatform
+from graph_proposer.engine.platforms.default import VllmPlatform
 
 
-class CudaPlatform(DefaultPlatform):
+class CudaPlatform(VllmPlatform):
     maps_cache_before_capture = False  # vLLM reserves its addresses, and maps them once it knows what the graphs took
 
     def capturing(self, backend: str) -> AbstractContextManager[object]:

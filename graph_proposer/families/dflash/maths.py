@@ -5,21 +5,19 @@ x = layers(embed([anchor, mask, mask, ...]))  the anchor is the token just sampl
 drafts = argmax(lm_head(norm(x)))             of the masks' rows, or of all rows under `sample_from_anchor`
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
 import torch
 from torch import Tensor
 
+from graph_proposer.families.view import BlockSampler
 from graph_proposer.round.head import Head
 from graph_proposer.round.operators.portable import Dense, Layer, MaxLayer, Operators
+from graph_proposer.round.ranks import ALONE, RankGroup
 from graph_proposer.round.sharding import column_parallel
 from graph_proposer.round.weights import HeadWeights
-from graph_proposer.round.ranks import ALONE, RankGroup
-
-# States [num_reqs, k, hidden], the anchors and their positions, both [num_reqs, 1] -> drafts [num_reqs, k].
-BlockSampler = Callable[[Tensor, Tensor, Tensor], Tensor]
 
 
 @dataclass(frozen=True, kw_only=True)

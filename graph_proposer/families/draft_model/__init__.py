@@ -1,15 +1,16 @@
-"""Stand-alone drafts, as vLLM's own classes or inside its Transformers backend."""
+"""Stand-alone drafts: small language models with the target's vocabulary."""
 
 from graph_proposer.families.draft_model.maths import DraftModel
+from graph_proposer.families.family import Architecture, Family
+from graph_proposer.families.view import ModuleView
 from graph_proposer.round.weights import HeadWeights
-from graph_proposer.engine.draft.module import Family, LoadedDraft, common_fields
-from graph_proposer.engine.draft.view import Lender
 
 
-def _borrow(draft: LoadedDraft, lend: Lender) -> HeadWeights:
-    model = draft.model
-    common = common_fields(draft, lend, model.lm_head, with_bias=type(model).__name__ == "TransformersForCausalLM")
-    return HeadWeights(**common, norm=lend.norm(model.model.norm), states_width=0)
+def borrow(module: ModuleView) -> HeadWeights:
+    return HeadWeights(**module.common_weights(), norm=module.norm("model.norm"), states_width=0)
 
 
-DRAFT_MODEL = Family(DraftModel, _borrow)
+# The first is vLLM's own class. The others are Transformers' classes, which vLLM runs inside a wrapper.
+_CLASSES = "Qwen3ForCausalLM", "LlamaModel", "Qwen2Model", "Qwen3Model"
+
+FAMILY = Family(architectures=dict.fromkeys(_CLASSES, Architecture(DraftModel, borrow)))

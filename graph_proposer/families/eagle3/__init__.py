@@ -1,25 +1,26 @@
-"""EAGLE-3 heads, in Llama's or Qwen3's style."""
+"""EAGLE-3 heads, with Llama's or Qwen3's layers."""
 
 from graph_proposer.families.eagle3.maths import Eagle3, Eagle3Weights
-from graph_proposer.engine.draft.module import Family, LoadedDraft, common_fields
-from graph_proposer.engine.draft.view import Lender, tensor_of
+from graph_proposer.families.family import Architecture, Family
+from graph_proposer.families.view import ModuleView
 
 
-def _borrow(draft: LoadedDraft, lend: Lender) -> Eagle3Weights:
-    model = draft.model
-    inner, d2t, has_fc = model.model, model.draft_id_to_target_id, model.model.use_aux_hidden_state
+def borrow(module: ModuleView) -> Eagle3Weights:
+    has_fc = module.flag("model.use_aux_hidden_state")
+    norms_of_each_state = module.children("model.fc_norm") if has_fc and module.has("model.fc_norm") else []
     return Eagle3Weights(
-        **common_fields(draft, lend, model.lm_head),
-        fc=lend.linear(inner.fc) if has_fc else None,
-        d2t=None if d2t is None else tensor_of(d2t),
-        hidden_norm=lend.norm(draft.layers[0].hidden_norm),
-        norm=lend.norm(inner.norm),
-        states_width=inner.fc_input_size if has_fc else model.config.hidden_size,
-        norm_before_fc=lend.norm_if_any(inner.input_norm) if has_fc else None,
-        fc_norm=[lend.norm(norm) for norm in inner.fc_norm or ()] if has_fc else (),
-        norm_before_residual=bool(getattr(model.config, "norm_before_residual", False)),
-        norm_output=bool(inner.norm_output),
+        **module.common_weights(),
+        fc=module.linear("model.fc") if has_fc else None,
+        hidden_norm=module.norm("model.layers.0.hidden_norm"),
+        norm=module.norm("model.norm"),
+        states_width=module.integer("model.fc_input_size" if has_fc else "config.hidden_size"),
+        norm_before_fc=module.norm("model.input_norm") if has_fc and module.has("model.input_norm") else None,
+        fc_norm=[module.norm(path) for path in norms_of_each_state],
+        norm_before_residual=module.flag("config.norm_before_residual"),
+        norm_output=module.flag("model.norm_output"),
     )
 
 
-EAGLE3 = Family(Eagle3, _borrow)
+_CLASSES = "Eagle3LlamaForCausalLM", "AscendEagle3LlamaForCausalLM", "Eagle3Qwen3ForCausalLM"
+
+FAMILY = Family(architectures=dict.fromkeys(_CLASSES, Architecture(Eagle3, borrow)))

@@ -1,18 +1,15 @@
 """MTP heads. They differ in the names of their parts, and in a few details of their input."""
 
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import dataclass
 
-from torch import nn
-
+from graph_proposer.families.family import Architecture, Family
 from graph_proposer.families.mtp.maths import Mtp, MtpWeights
-from graph_proposer.engine.draft.module import Family, LoadedDraft, common_fields
-from graph_proposer.engine.draft.view import Lender
+from graph_proposer.families.view import ModuleView
 
 
-@dataclass(frozen=True)
-class _Borrow:
-    """The first four are names within the MTP module."""
+@dataclass(frozen=True, kw_only=True)
+class Style:
+    """One publisher's MTP module. The strings are the names of its parts."""
 
     embedding_norm: str
     hidden_norm: str
@@ -20,51 +17,63 @@ class _Borrow:
     final_norm: str | None
     hidden_first: bool = False
     blank_first_token: bool = False
-    norms_add_one: bool = False
 
-    def __call__(self, draft: LoadedDraft, lend: Lender) -> MtpWeights:
-        module, lend = _module(draft.model), replace(lend, norms_add_one=self.norms_add_one)
-        part = module.get_submodule
+    def borrow(self, module: ModuleView) -> MtpWeights:
+        mtp = _first_mtp_module(module)
+        hidden_norm = module.norm(f"{mtp}.{self.hidden_norm}")
+        lm_head = f"{mtp}.shared_head.head" if module.has(f"{mtp}.shared_head") else "lm_head"
         return MtpWeights(
-            **common_fields(
-                draft, lend, module.shared_head.head if hasattr(module, "shared_head") else draft.model.lm_head
-            ),
-            embedding_norm=lend.norm(part(self.embedding_norm)),
-            hidden_norm=lend.norm(part(self.hidden_norm)),
-            fc=lend.linear(part(self.fc)),
-            norm=lend.norm(part(self.final_norm)) if self.final_norm else None,
-            states_width=len(part(self.hidden_norm).weight),
+            **module.common_weights(lm_head),
+            embedding_norm=module.norm(f"{mtp}.{self.embedding_norm}"),
+            hidden_norm=hidden_norm,
+            fc=module.linear(f"{mtp}.{self.fc}"),
+            norm=module.norm(f"{mtp}.{self.final_norm}") if self.final_norm else None,
+            states_width=len(hidden_norm),
             hidden_first=self.hidden_first,
             blank_first_token=self.blank_first_token,
         )
 
 
-def _module(model: Any) -> Any:
-    """The first. A run that would use several has gone to stock before it loads."""
-    modules = getattr(model.model, "mtp_layers", None) or model.model.layers
-    return next(iter(modules.values())) if isinstance(modules, nn.ModuleDict) else model.model
+def _first_mtp_module(module: ModuleView) -> str:
+    """A run that would use several modules has gone to stock before it loads."""
+    first = module.children("model.mtp_layers" if module.has("model.mtp_layers") else "model.layers")[0]
+    return first if module.has(f"{first}.mtp_block") else "model"
 
 
-def _layers(model: Any) -> list[Any]:
-    module = _module(model)
-    return [module.layers[0] if module is model.model else module.mtp_block]
+def _layers(module: ModuleView) -> list[str]:
+    mtp = _first_mtp_module(module)
+    return ["model.layers.0" if mtp == "model" else f"{mtp}.mtp_block"]
 
 
-def _family(borrow: _Borrow) -> Family:
-    return Family(Mtp, borrow, _layers)
-
-
-GLM = _family(_Borrow("enorm", "hnorm", "eh_proj", "shared_head.norm", blank_first_token=True))
-MIMO = _family(
-    _Borrow(
-        "token_layernorm",
-        "hidden_layernorm",
-        "input_proj",
-        "final_layernorm",
-        hidden_first=True,
-        blank_first_token=True,
-    )
+_GLM = Style(
+    embedding_norm="enorm", hidden_norm="hnorm", fc="eh_proj", final_norm="shared_head.norm", blank_first_token=True
 )
-ERNIE = _family(_Borrow("mtp_emb_norm", "mtp_hidden_norm", "mtp_linear_proj", None, blank_first_token=True))
-# The class of its norms differs by platform, so only the family can say that they add one.
-QWEN = _family(_Borrow("pre_fc_norm_embedding", "pre_fc_norm_hidden", "fc", "norm", norms_add_one=True))
+_MIMO = Style(
+    embedding_norm="token_layernorm",
+    hidden_norm="hidden_layernorm",
+    fc="input_proj",
+    final_norm="final_layernorm",
+    hidden_first=True,
+    blank_first_token=True,
+)
+_ERNIE = Style(
+    embedding_norm="mtp_emb_norm",
+    hidden_norm="mtp_hidden_norm",
+    fc="mtp_linear_proj",
+    final_norm=None,
+    blank_first_token=True,
+)
+_QWEN = Style(embedding_norm="pre_fc_norm_embedding", hidden_norm="pre_fc_norm_hidden", fc="fc", final_norm="norm")
+# The class of Qwen's norms differs by platform, so only the family can say that they add one.
+_QWEN_ARCHITECTURE = Architecture(Mtp, _QWEN.borrow, layers=_layers, norms_add_one=True)
+
+FAMILY = Family(
+    architectures={
+        "Glm4MoeMTP": Architecture(Mtp, _GLM.borrow, layers=_layers),
+        "MiMoMTP": Architecture(Mtp, _MIMO.borrow, layers=_layers),
+        "ErnieMTP": Architecture(Mtp, _ERNIE.borrow, layers=_layers),
+        "Qwen3NextMTP": _QWEN_ARCHITECTURE,
+        "Qwen3_5MTP": _QWEN_ARCHITECTURE,
+        "Qwen3_5MoeMTP": _QWEN_ARCHITECTURE,
+    }
+)

@@ -11,9 +11,9 @@ from torch import Tensor
 
 from graph_proposer.round.head import Head
 from graph_proposer.round.operators.portable import Dense, Layer, Operators
+from graph_proposer.round.ranks import ALONE, RankGroup
 from graph_proposer.round.sharding import column_parallel
 from graph_proposer.round.weights import HeadWeights
-from graph_proposer.round.ranks import ALONE, RankGroup
 
 
 @dataclass(frozen=True, kw_only=True)

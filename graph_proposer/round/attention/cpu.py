@@ -2,10 +2,10 @@
 
 from torch import Tensor
 
+from graph_proposer.kernels.cpu import cpu_kernels
 from graph_proposer.round.attention.gather import GatherReader
 from graph_proposer.round.attention.reader import Attended, Context, Read
 from graph_proposer.round.attention.tail import group_heads, ungroup_heads
-from graph_proposer.kernels.cpu import cpu_kernels
 
 
 class CpuReader(GatherReader):

@@ -5,9 +5,9 @@ from typing import NamedTuple
 from torch import Tensor
 from triton import next_power_of_2
 
+from graph_proposer.kernels.npu import tail
 from graph_proposer.round.attention.reader import Attended
 from graph_proposer.round.attention.tail import TailShape
-from graph_proposer.kernels.npu import tail
 
 TILE_ROWS = 8
 TILE_PRODUCTS = 8192  # float32 products of heads, rows and dimensions at a time: a sixth of a core's buffer

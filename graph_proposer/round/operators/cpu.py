@@ -4,9 +4,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from graph_proposer.kernels.cpu import cpu_kernels
 from graph_proposer.round.attention.tail import PlainTail, Tail, TailShape
 from graph_proposer.round.operators.portable import Dense, MaxLayer, Operators
-from graph_proposer.kernels.cpu import cpu_kernels
 
 MANY_ROWS = 128  # from here on arithmetic costs more than reading the weights
 SCREENED_ROWS = 16  # past this, two int8 products take longer than reading bfloat16 and multiplying it natively

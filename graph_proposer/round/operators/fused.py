@@ -4,14 +4,14 @@ import torch
 from torch import Tensor
 from triton import next_power_of_2
 
+from graph_proposer.kernels.npu import norms, rotary, unpack, vocabulary
 from graph_proposer.round.attention.fused_tail import FusedTail
 from graph_proposer.round.attention.tail import Tail, TailShape
-from graph_proposer.round.operators.ascend import AscendInt8Operators, AscendOperators, AscendRotary
 from graph_proposer.round.fresh import Fresh, RoundInputs
+from graph_proposer.round.operators.ascend import AscendInt8Operators, AscendOperators, AscendRotary
 from graph_proposer.round.operators.portable import Normed
-from graph_proposer.round.rotary import Angles, HeadNorm, Qkv, Rotary
-from graph_proposer.kernels.npu import norms, rotary, unpack, vocabulary
 from graph_proposer.round.ranks import RankGroup
+from graph_proposer.round.rotary import Angles, HeadNorm, Qkv, Rotary
 
 TILE = 2048  # elements that a kernel works on at a time
 

@@ -11,8 +11,8 @@ from torch import Tensor
 from graph_proposer.round.attention.tail import PlainTail, Tail, TailShape
 from graph_proposer.round.derived import Derived
 from graph_proposer.round.fresh import Fresh, RoundInputs, unpack
-from graph_proposer.round.rotary import Rotary
 from graph_proposer.round.ranks import RankGroup
+from graph_proposer.round.rotary import Rotary
 
 Layer = Callable[[Tensor], Tensor]
 # The largest of a layer's outputs, and its index.

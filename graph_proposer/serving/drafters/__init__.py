@@ -1,1 +1,1 @@
-"""What answers `propose`: our round, or the stock speculator."""
+"""How a step of vLLM's reaches our round, on a rank that drafts alone and on ranks that draft together."""

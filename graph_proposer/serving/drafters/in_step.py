@@ -11,41 +11,47 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from graph_proposer.reasons import Fallback
 from graph_proposer.round.attention.state import Progress
 from graph_proposer.round.batch import Batch
-from graph_proposer.round.plan import Fallback
-from graph_proposer.serving.drafters.alone import GraphDrafter
+from graph_proposer.serving.drafters.alone import RoundDrafter
+from graph_proposer.serving.route import Demand
 from graph_proposer.serving.step import Step
 
 
 @dataclass(frozen=True)
-class InStepDrafter(GraphDrafter):
+class InStepDrafter(RoundDrafter):
     @property
     def leaves_some_steps_to_stock(self) -> bool:
         """Stock's pass over a prompt has collectives that the round has not. If one rank may need it, all take it."""
-        return bool(self.dispatcher.round.needs_prefill or self.stock.speculator.supports_mm_inputs)
+        return self.dispatcher.round.needs_prefill or self.stock.takes_media
+
+    def demand(self, step: Step) -> Demand:
+        assert step.agreement is not None
+        needs_stock = None
+        if self.leaves_some_steps_to_stock and not step.agreement.all_decode:
+            needs_stock = Fallback.MIXED_BATCH
+        elif self.leaves_some_steps_to_stock and step.num_drafts == 0:
+            needs_stock = Fallback.NO_DRAFTS
+        return Demand(step.agreement.num_reqs, step.num_drafts, needs_stock)
 
     def propose(self, step: Step) -> Tensor:
-        agreed, dispatcher = step.dp_sync_state, self.dispatcher
-        all_decode = agreed.uniform_token_count is not None
-        needs_stock = self.leaves_some_steps_to_stock and not (all_decode and step.num_speculative_tokens != 0)
-        if needs_stock and not step.dummy_run:
-            dispatcher.counts.fallback(Fallback.NO_DRAFTS if all_decode else Fallback.MIXED_BATCH)
-        if self.goes_to_stock(step, agreed.num_reqs, needs_stock=needs_stock):
-            return self.stock_drafter.propose(step)
-        if not step.dummy_run:
-            return self.run_round(step, min_rows=agreed.num_reqs)
-
-        # An idle rank's own rows name stale block tables. It serves the others' tokens beside a made-up one.
-        self.stock.speculator.idx_mapping.fill_(-1)  # so that a sampler stores nothing
-        dispatcher.propose(self._idle, dispatcher.plan(self._idle.progress, min_rows=agreed.num_reqs))
-        return self.unread_drafts(step)
+        assert step.agreement is not None
+        if not step.is_dummy:
+            return self._run_round(step, min_rows=step.agreement.num_reqs)
+        # An idle rank's own rows name stale block tables. Its experts serve the others' tokens beside a made-up one.
+        drafts = self.stock.idle(step)
+        if step.num_drafts:
+            plan = self.dispatcher.plan(self._made_up.progress, step.num_drafts, min_rows=step.agreement.num_reqs)
+            self.dispatcher.propose(self._made_up, plan)
+        return drafts
 
     @cached_property
-    def _idle(self) -> Batch:
+    def _made_up(self) -> Batch:
         """One token with no context, whose slot is in the null block."""
         weights = self.dispatcher.round.head.weights
-        zero, none = weights.cos_sin.new_zeros(1, dtype=torch.int32), np.zeros(1, np.int32)
+        zero = weights.cos_sin.new_zeros(1, dtype=torch.int32)
+        zero_on_host = np.zeros(1, np.int32)
         return Batch(
             states=[weights.cos_sin.new_ones(1, weights.states_width)] if weights.states_width else [],
             token_ids=zero,
@@ -57,5 +63,5 @@ class InStepDrafter(GraphDrafter):
             num_rejected=zero,
             next_tokens=zero.long(),
             block_table=zero.new_zeros(1, self.cache.max_blocks),
-            progress=Progress(query_lens=none + 1, context_lens=none, prompt_lens=none, all_decode=True),
+            progress=Progress(zero_on_host + 1, context_lens=zero_on_host, prompt_lens=zero_on_host, all_decode=True),
         )

@@ -1,98 +1,75 @@
-"""Tells the operator who drafts and why, in the log and in the gauges. Under `strict`, bad news stops the engine."""
+"""Tells the operator who drafts and why, in the gauges and in the log."""
 
+import logging
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from importlib.metadata import version
+from typing import NamedTuple
 
-from vllm.logger import init_logger
+import torch
 
+from graph_proposer.methods import PREFIX
+from graph_proposer.reasons import Failure, HandOver, NoGraphs
+from graph_proposer.round.counts import Counts
+from graph_proposer.round.dummy_run import Captured
 from graph_proposer.round.overflow import OverflowWatch
-from graph_proposer.selfcheck.graphs import Captured
 from graph_proposer.selfcheck.fallback_order import StepDown
-from graph_proposer.serving.lifecycle import HandedOver
-from graph_proposer.serving.report.metrics import create_counts, publish_settings
+from graph_proposer.serving.settings import Settings
+from graph_proposer.serving.states import Bound, Drafting, HandedOver, Loaded, State, Unloaded
 
-logger = init_logger("vllm.graph_proposer")
+logger = logging.getLogger("vllm.graph_proposer")
+
+
+class Gauges(NamedTuple):
+    backend: str = ""  # empty if nobody drafts
+    reason: str = ""  # why that is not what was asked for
+    self_check: str = ""
+    buckets: Sequence[int] = ()
 
 
 class Status:
-    def __init__(self, speculator: Any, rank: int, *, strict: bool) -> None:
-        self._method, self._rank, self.is_strict = speculator.method, rank, strict
-        self._config = speculator.vllm_config
-        self.counts = create_counts(speculator.vllm_config, rank)
-        self.overflow = OverflowWatch(speculator.dtype, speculator.device)
-        self.start_up_seconds = 0.0  # packing weights, checking and capturing
-        self._lasting: StepDown | None = None
-        self._published: tuple[str, Sequence[int], str, str] = "", [], "", ""
+    def __init__(self, settings: Settings, counts: Counts, device: torch.device, *, is_first_rank: bool) -> None:
+        self._settings = settings
+        self._is_first_rank = is_first_rank
+        self._shown = Gauges()
+        self._said_once: set[str] = set()
+        self.counts = counts
+        self.overflow = OverflowWatch(settings.dtype, device)
+        self.lasting_step_down: StepDown | None = None  # one that was taken as the weights loaded
+        self.start_up_seconds = 0.0  # spent packing weights, checking and capturing
 
-    def announce_settings(self) -> None:
-        """Not as the speculator is built: vllm-ascend builds two, and loads weights into only one."""
-        publish_settings(self.counts, self._config)
+    def show_settings(self) -> None:
+        settings = self._settings
+        options = settings.options.model_dump_json(exclude_defaults=True)
+        self.counts.configured(version("graph-proposer"), PREFIX + settings.method, settings.k, options)
 
-    def hand_over(self, reason: str) -> HandedOver:
-        if self.is_strict:
-            raise ValueError(f"graph-proposer does not serve {reason}, and speculator_options.strict is set.")
-        logger.warning("graph-proposer does not serve %s, so vLLM's stock %s speculator drafts.", reason, self._method)
-        self._publish("stock", [], reason, "not_run")
-        return HandedOver(reason)
-
-    def step_down(self, steps: Sequence[StepDown]) -> None:
-        for step in steps:
-            if self.is_strict:
-                raise ValueError(f"graph-proposer stops, because speculator_options.strict is set and {step.because}.")
-            logger.warning("graph-proposer steps down to %s, because %s.", step.to, step.because)
-
-    def step_down_for_good(self, step: StepDown) -> None:
-        """One that is taken as the weights load. The gauges keep it, whatever the self-check goes on to find."""
-        self.step_down([step])
-        self._lasting = step
-        self._publish(*self._published)
-
-    def failed_self_check(self, reason: str) -> HandedOver:
-        self._publish("stock", [], reason, "failed")
-        return HandedOver("a draft that fails the self-check")
-
-    def without_any_graph(self, reason: str) -> HandedOver:
-        self.step_down([StepDown(reason, "stock", "none of its graphs has passed")])
-        self._publish("stock", [], reason, "failed")
-        return HandedOver("a draft whose graphs all fail the self-check")
-
-    def retired_every_graph(self) -> HandedOver:
-        """An audit never stops a server, so `strict` has no say."""
-        logger.warning("graph-proposer has no graph left, so vLLM's stock %s speculator drafts.", self._method)
-        self._publish("stock", [], "audit", self._published[-1])
-        return HandedOver("a draft whose graphs were all retired")
-
-    def stock_without_graphs(self) -> None:
-        logger.warning(
-            "The stock speculator takes over with no graphs, since vLLM cannot capture during a step. Restart the "
-            "server, with speculator_options.audit to have stock's graphs captured beside ours."
-        )
-
-    def without_graphs(self, setting: str) -> None:
-        logger.info("graph-proposer drafts eagerly, with no graphs, because of %s.", setting)
-
-    def drafting(self, backend: str, buckets: Sequence[int], steps: Sequence[StepDown], reason: str) -> None:
-        """`reason` says why this is not what was asked for, unless a step down does."""
-        self._publish(backend, buckets, steps[-1].reason if steps else reason, "stepped_down" if steps else "passed")
-
-    def captured(self, backend: str, buckets: Sequence[int], steps: Sequence[StepDown]) -> None:
-        self.drafting(backend if buckets else "eager", buckets, steps, "" if buckets else "not_captured")
-        logger.info("graph-proposer captured buckets %s on %s in %.1f s.", buckets, backend, self.start_up_seconds)
-
-    def stopped(self) -> None:
-        self._publish("", [], "", "")
-
-    def log_table(self, rows: Sequence[tuple[str, Captured]]) -> None:
-        if self._rank:
+    def show(self, state: State) -> None:
+        """Sets the gauges. While the draft waits for a new cache or sleeps, they stay as they were."""
+        if isinstance(state, Loaded) or (isinstance(state, Bound) and state.was_released):
             return
-        lines = [f"{'bucket':>6}  {'backend':<19} {'capture':>8} {'memory':>9} {'vs eager':>9}  check"]
-        for backend, row in rows:
-            speed = "-" if row.speedup is None else f"{row.speedup:.1f}x"
-            cost = f"{row.seconds:6.1f} s {row.memory_bytes >> 20:5d} MiB"
-            lines.append(f"{row.bucket:6d}  {backend:<19} {cost} {speed:>9}  {row.fault or 'passed'}")
-        logger.info("graph-proposer's graphs, each checked against eager:\n%s", "\n".join(lines))
+        gauges = Gauges() if isinstance(state, Unloaded) else self._gauges_of(state)
+        if gauges != self._shown:
+            self._shown = gauges
+            self.counts.drafting_on(gauges.backend, gauges.reason, gauges.self_check)
+            self.counts.serving_with(gauges.buckets)
+
+    def _gauges_of(self, state: Bound | Drafting | HandedOver) -> Gauges:
+        lasting = self.lasting_step_down
+        if isinstance(state, HandedOver):
+            has_stepped_down = lasting and state.self_check != "failed"
+            return Gauges("stock", state.reason, "stepped_down" if has_stepped_down else state.self_check)
+        buckets = state.drafter.dispatcher.buckets
+        if isinstance(state, Drafting) and state.bound.retired:
+            reason = Failure.AUDIT.label
+        elif state.step_downs:
+            reason = state.step_downs[-1].reason.label
+        elif not buckets:
+            reason = (self._settings.no_graphs or NoGraphs.NOT_CAPTURED).label
+        else:
+            reason = lasting.reason.label if lasting else ""
+        backend = state.backend if isinstance(state, Drafting) and buckets else "eager"
+        return Gauges(backend, reason, "stepped_down" if state.step_downs or lasting else "passed", buckets)
 
     def log_if_due(self) -> None:
         self.counts.log_if_due()
@@ -104,9 +81,54 @@ class Status:
         yield
         self.start_up_seconds += time.perf_counter() - start
 
-    def _publish(self, backend: str, buckets: Sequence[int], reason: str, self_check: str) -> None:
-        if self._lasting and backend:
-            reason, self_check = reason or self._lasting.reason, "failed" if self_check == "failed" else "stepped_down"
-        self._published = backend, buckets, reason, self_check
-        self.counts.drafting_on(backend, reason, self_check)
-        self.counts.serving_with(buckets)
+    def log_hand_over(self, reason: HandOver) -> None:
+        message = "graph-proposer does not serve %s, so vLLM's stock %s speculator drafts."
+        logger.warning(message, self._settings.label_of(reason), self._settings.method)
+
+    def log_step_down(self, step_down: StepDown) -> None:
+        logger.warning("graph-proposer steps down to %s, because %s.", step_down.to, step_down.because)
+
+    def log_no_graphs(self, reason: NoGraphs) -> None:
+        logger.info("graph-proposer drafts eagerly, with no graphs, because of %s.", reason.label)
+
+    def log_round_passed(self) -> None:
+        logger.info("graph-proposer's round matches vLLM's draft module.")
+
+    def log_thinned(self, count: int, limit: int) -> None:
+        self._say_once(
+            f"graph-proposer thins {count} buckets to {limit}, since each is compiled. "
+            "Set speculator_options.buckets to choose."
+        )
+
+    def log_left_out(self, buckets: Sequence[int], reason: str) -> None:
+        self._say_once(f"graph-proposer leaves out buckets {buckets}: {reason}.")
+
+    def log_table(self, rows: Sequence[tuple[str, Captured]]) -> None:
+        if not self._is_first_rank:
+            return
+        lines = [f"{'bucket':>6}  {'backend':<19} {'capture':>8} {'memory':>9} {'vs eager':>9}  check"]
+        for backend, row in rows:
+            speed = "-" if row.speedup is None else f"{row.speedup:.1f}x"
+            cost = f"{row.seconds:6.1f} s {row.memory_bytes >> 20:5d} MiB"
+            lines.append(f"{row.bucket:6d}  {backend:<19} {cost} {speed:>9}  {row.fault or 'passed'}")
+        logger.info("graph-proposer's graphs, each checked against eager:\n%s", "\n".join(lines))
+
+    def log_captured(self, backend: str, buckets: Sequence[int]) -> None:
+        logger.info("graph-proposer captured buckets %s on %s in %.1f s.", buckets, backend, self.start_up_seconds)
+
+    def log_moved_weights(self) -> None:
+        logger.info("graph-proposer sets the draft up again, because a reload has moved its weights.")
+
+    def log_no_graph_left(self) -> None:
+        logger.warning("graph-proposer has no graph left, so vLLM's stock %s speculator drafts.", self._settings.method)
+
+    def log_stock_has_no_graphs(self) -> None:
+        logger.warning(
+            "The stock speculator takes over with no graphs, since vLLM cannot capture during a step. Restart the "
+            "server, with speculator_options.audit to have stock's graphs captured beside ours."
+        )
+
+    def _say_once(self, message: str) -> None:
+        if message not in self._said_once:
+            self._said_once.add(message)
+            logger.info("%s", message)

@@ -28,7 +28,7 @@ class BlockRecorder:
             written = [*(x[:8] for layer in attentions_of(speculator) for x in layer.kv_cache), *slots.values()]
             saved = [x.clone() for x in written]
             with _counting(stocks, has_host_tensors=True):
-                stock_drafts = speculator.stock.propose(*args, **kwargs)
+                stock_drafts = speculator.stock.own_propose(*args, **kwargs)
             for tensor, original in zip(written, saved, strict=True):
                 tensor.copy_(original)
 

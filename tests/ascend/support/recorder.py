@@ -16,7 +16,7 @@ from vllm_ascend.models.llama_eagle3_vwn import Eagle3VwnLlamaForCausalLM
 from vllm_ascend.ops.vocab_parallel_embedding import VocabParallelMode
 
 from graph_proposer.capture.host_sync import forbid_host_sync
-from graph_proposer.engine.loading import recognize
+from graph_proposer.engine.draft.module import architecture_of
 from graph_proposer.engine.platforms import ascend
 from tests.ascend.support import connector, launches, triton_on_cpu
 from tests.support.inside import attentions_of, dispatcher_of, hand_over_of, head_of, set_up_again, state_of
@@ -52,7 +52,7 @@ def _counting(costs, has_host_tensors):
 
 def _refusals(speculator):
     """What the loaded speculator says when one thing about its draft is different."""
-    draft = state_of(speculator).heads.draft
+    draft = state_of(speculator).heads.module
     model, layer, attention = draft.model, draft.layers[0], draft.attentions[0]
     pool = {"kv_connector": "AscendStoreConnector", "kv_role": "kv_both"}
     pools = [KVTransferConfig(**pool, kv_connector_extra_config={"use_layerwise": each}) for each in (False, True)]
@@ -71,13 +71,15 @@ def _refusals(speculator):
         with ExitStack() as patches:
             for change in changes:
                 patches.enter_context(mock.patch.object(*change))
-            found[name] = speculator.platform.reason_in_draft(draft)
+            reason = speculator.platform.reason_in_draft(draft.layers, unsharded=())
+            found[name] = reason and reason.label
     loaded_class, model.__class__ = type(model), Eagle3VwnLlamaForCausalLM
-    found["VWN head"], model.__class__ = None if recognize(model) else "this draft architecture", loaded_class
+    found["VWN head"], model.__class__ = None if architecture_of(model) else "this draft architecture", loaded_class
     routes = {"select_draft_moe_comm_routes": lambda tokens, _: (MoECommType.ALLTOALL if tokens > 8 else None, {})}
     with mock.patch.multiple(ascend, **routes):
-        obstacle = speculator.platform.bucket_obstacle
-        found["all-to-all from 9 tokens"] = [size for size in (2, 3, 8, 9) if obstacle(size)]
+        obstacle = speculator.platform.why_no_graph_holds
+        token_counts = dispatcher_of(speculator).round.token_counts
+        found["all-to-all from 9 tokens"] = [size for size in (2, 3, 8, 9) if any(map(obstacle, token_counts(size)))]
     heads_first = tuple(cache[:2].transpose(1, 2).contiguous() for cache in attention.kv_cache)
     with mock.patch.object(attention, "kv_cache", heads_first):
         found["reader for heads first"] = next(iter(speculator.platform.readers(attention)), None)
@@ -223,7 +225,7 @@ class Recorder:
                 "torchair_obstacle": speculator.platform.torchair_obstacle(),
                 "operators": type(head_of(speculator).operators).__name__,
                 "reader": type(reader).__name__,
-                "peak_bytes": speculator.platform.peak_bytes(state.heads.draft),
+                "peak_bytes": state.heads.module.peak_bytes(),
                 "workspaces": _workspaces(graphs, getattr(self, "counted_by_vllm", ())),
                 "layers": [attention.layer_name for attention in attentions_of(speculator)],
                 "cache": (tuple(reader.keys.shape), reader.keys.stride()),

@@ -11,7 +11,7 @@ from tests.ascend.support.engine import serve, workload
 from tests.engine import training
 from tests.engine.models import without_shared
 from tests.support.heads import random_head
-from tests.support.inside import dispatcher_of, head_of, set_up_again
+from tests.support.inside import dispatcher_of, head_of, set_up_again, settings_with
 
 ROLLOUTS = [(prompt[:20], 5) for prompt, _ in workload()[:2]]
 
@@ -87,12 +87,12 @@ def _load_without(worker):
     from graph_proposer.engine.platforms import ascend
 
     speculator, found = worker.model_runner.speculator, {}
-    platform, start_up = speculator.platform, speculator.start_up
+    platform, setup = speculator.platform, speculator.proposer.setup
     platform._backends = ["torchair", "acl"]
     with mock.patch.object(ascend, "TorchairBackend", side_effect=RuntimeError("planted")):
         set_up_again(worker)
     found["torchair"] = worker.graph_proposer_metrics(), type(head_of(speculator).operators).__name__
-    start_up.status.is_strict = True
+    setup.settings = settings_with(speculator, strict=True)
     with mock.patch.object(ascend, "HAS_TRITON", False), pytest.raises(ValueError) as refusal:
         set_up_again(worker)
     return found | {"Triton": str(refusal.value)}
@@ -103,8 +103,8 @@ def without_torchair_or_triton(llm):
 
 
 def _set_up_on_auto(worker):
-    start_up = worker.model_runner.speculator.start_up
-    start_up.options = type(start_up.options)()
+    speculator = worker.model_runner.speculator
+    speculator.proposer.setup.settings = settings_with(speculator)
     _let_stock_capture(worker)
     set_up_again(worker)
     return len(worker.model_runner.speculator.decode_cudagraph_manager.graphs)

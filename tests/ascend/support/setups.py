@@ -5,18 +5,18 @@ from typing import NamedTuple
 
 import torch
 
-from graph_proposer.round.attention.ascend import BsndReader
-from graph_proposer.round.dispatcher import Dispatcher
-from graph_proposer.round.operators.ascend import AscendOperators
 from graph_proposer.families.draft_model.maths import DraftModel
 from graph_proposer.families.eagle.maths import Eagle, EagleWeights
 from graph_proposer.families.eagle3.maths import Eagle3, Eagle3Weights
 from graph_proposer.families.mtp.maths import Mtp, MtpWeights
+from graph_proposer.round.attention.ascend import BsndReader
+from graph_proposer.round.dispatcher import Dispatcher
+from graph_proposer.round.operators.ascend import AscendOperators
 from graph_proposer.round.operators.portable import Dense
-from graph_proposer.round.sharding import VocabShard
-from graph_proposer.round.weights import BlockWeights, HeadWeights
 from graph_proposer.round.ranks import RankGroup
+from graph_proposer.round.sharding import VocabShard
 from graph_proposer.round.stepwise import StepwiseRound
+from graph_proposer.round.weights import BlockWeights, HeadWeights
 from tests.ascend.support.no_device import DEVICE
 from tests.ascend.support.rigs import BLOCK_SIZE, interleaved
 

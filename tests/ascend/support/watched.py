@@ -26,7 +26,7 @@ class Watched:
                 caches = [part for name in sorted(speculator.draft_attn_layer_names) for part in layers[name].kv_cache]
                 self.report["cache"] = [part[1:].cpu().clone() for part in caches]
                 if is_ours:
-                    self.report["counts so far"] = dict(speculator.counts.values)
+                    self.report["counts so far"] = dict(speculator.proposer.counts.values)
             return drafts
 
         speculator.propose = recording

@@ -2,7 +2,7 @@
 
 import pytest
 
-from graph_proposer.selfcheck.graphs import Captured
+from graph_proposer.round.dummy_run import Captured
 from graph_proposer.selfcheck.fallback_order import Parts, choose_graphs, choose_parts
 
 KERNELS, READERS = ["fused", "plain torch"], ["paged", "older paged", "gathering"]
@@ -21,7 +21,7 @@ KERNELS, READERS = ["fused", "plain torch"], ["paged", "older paged", "gathering
 )
 def test_only_the_part_that_is_to_blame_is_given_up(is_faulty, expected, steps):
     parts, taken = choose_parts(KERNELS, READERS, lambda parts: f"fault in {parts}" if is_faulty(parts) else None)
-    assert parts == expected and [(step.reason, step.to) for step in taken] == steps
+    assert parts == expected and [(step.reason.label, step.to) for step in taken] == steps
     assert all(f"fault in {Parts(0, 0)}" in step.because for step in taken)
 
 
@@ -51,5 +51,5 @@ def test_the_graphs_that_are_kept(attempts, expected, reasons):
         return [Captured(size, None if x == "p" else "planted", out_of_memory=x == "m") for size, x in results]
 
     best, steps = choose_graphs(["torchair", "acl"], ["paged", "gathering"], capture)
-    assert (best.backend, best.reader, best.buckets) == expected and [step.reason for step in steps] == reasons
+    assert (best.backend, best.reader, best.buckets) == expected and [step.reason.label for step in steps] == reasons
     assert next(left, None) is None

@@ -1,0 +1,75 @@
+"""Reads what vLLM hands to a speculator with each step and each new request."""
+
+from collections.abc import Mapping, Sequence
+from functools import partial
+from inspect import signature
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from vllm.v1.worker.gpu.spec_decode.speculator import BaseSpeculator
+
+from graph_proposer.serving.step import Agreement, Step
+from graph_proposer.serving.stock import NewRequest, StepRequests
+
+_PARAMETERS = list(signature(BaseSpeculator.propose).parameters)[1:]
+
+
+def read_step(args: Sequence[Any], kwargs: Mapping[str, Any], *, k: int) -> Step:
+    """Takes the arguments of `propose`. A real step passes most of them by position, and a dummy step all by name."""
+    arguments = dict(zip(_PARAMETERS, args, strict=False), **kwargs)
+    input_batch = arguments["input_batch"]
+    num_drafts = arguments.get("num_speculative_tokens")
+    media = arguments.get("mm_inputs")  # the embeddings, and which tokens they stand for
+    agreed = arguments.get("dp_sync_state")
+    return Step(
+        num_reqs=input_batch.num_reqs,
+        num_drafts=k if num_drafts is None else num_drafts,
+        has_prefill=input_batch.has_prefill,
+        has_media=media is not None and len(media[0]) > 0,
+        agreement=agreed and Agreement(agreed.num_reqs, all_decode=agreed.uniform_token_count is not None),
+        is_dummy=arguments.get("dummy_run", False),
+        has_cache=not arguments.get("skip_attn_for_dummy_run", False),
+        is_profile=arguments.get("is_profile", False),
+        arguments=arguments,
+    )
+
+
+def arguments_of(step: Step) -> Mapping[str, Any]:
+    return step.arguments
+
+
+def read_requests(step: Step) -> StepRequests:
+    arguments = arguments_of(step)
+    input_batch = arguments["input_batch"]
+    return StepRequests(
+        slots=input_batch.idx_mapping,
+        slots_on_host=input_batch.idx_mapping_np[: step.num_reqs],
+        num_sampled=arguments["num_sampled"],
+        verified_drafts=verified_drafts(input_batch),
+        temperature=arguments["temperature"],
+        longest=int((input_batch.num_computed_tokens_np + input_batch.num_scheduled_tokens).max()) + 1,
+    )
+
+
+def verified_drafts(input_batch: Any) -> NDArray[np.bool_]:
+    """Returns [num_reqs]: whether the step verified any drafts of that request."""
+    if input_batch.num_draft_tokens_per_req is None:
+        return np.zeros(input_batch.num_reqs, np.bool_)
+    return np.asarray(input_batch.num_draft_tokens_per_req[: input_batch.num_reqs] > 0)
+
+
+def read_new_request(slot: int, request: Any, max_length: int) -> NewRequest:
+    return NewRequest(slot, max_length, find_placeholders=partial(_placeholders, request))
+
+
+def _placeholders(request: Any) -> NDArray[np.int8]:
+    is_placeholder = np.zeros(len(request.prefill_token_ids), np.int8)
+    if request.prompt_is_token_ids is not None:
+        is_placeholder[: len(request.prompt_is_token_ids)] = np.logical_not(request.prompt_is_token_ids)
+    elif request.prompt_embeds is not None:
+        is_placeholder[: len(request.prompt_embeds)] = 1
+    for feature in request.mm_features or ():
+        place = feature.mm_position
+        is_placeholder[place.offset : place.offset + place.length] = 1
+    return is_placeholder

@@ -1,0 +1,49 @@
+"""What a family tells the rest of graph-proposer about itself."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Generic, TypeVar
+
+from torch import Tensor
+
+from graph_proposer.families.view import ModuleView
+from graph_proposer.round.base import Round
+from graph_proposer.round.head import Head
+from graph_proposer.round.stepwise import StepwiseRound
+from graph_proposer.round.weights import HeadWeights
+from graph_proposer.selfcheck.reference import Comparison, Reference
+from graph_proposer.selfcheck.stepwise import StepwiseComparison
+
+WeightsT = TypeVar("WeightsT", bound=HeadWeights)
+
+
+def _usual_layers(module: ModuleView) -> list[str]:
+    return module.children("model.layers")
+
+
+def _usual_logits(module: ModuleView, states: Tensor) -> Tensor:
+    return module.call("compute_logits", states)
+
+
+@dataclass(frozen=True)
+class Architecture(Generic[WeightsT]):
+    """How the round computes one of vLLM's draft classes."""
+
+    head: type[Head[WeightsT]]  # the maths
+    borrow: Callable[[ModuleView], WeightsT]  # finds the tensors that the maths needs
+    round: type[Round] = StepwiseRound
+
+    layers: Callable[[ModuleView], list[str]] = _usual_layers  # returns the paths of the decoder layers
+    norms_add_one: bool = False  # whether a norm multiplies by 1 plus its weight
+    unsharded: Sequence[str] = ()  # the paths of layers that every rank holds whole by design
+
+    # For the self-check.
+    comparison: Callable[[Reference], Comparison] = StepwiseComparison
+    # Asks vLLM's module for the logits [rows, vocab] of what drafts are picked from [rows, width].
+    logits: Callable[[ModuleView, Tensor], Tensor] = _usual_logits
+
+
+@dataclass(frozen=True)
+class Family:
+    # By the exact name of vLLM's class, since a subclass may have other maths.
+    architectures: Mapping[str, Architecture[Any]]

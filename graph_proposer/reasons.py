@@ -1,0 +1,130 @@
+"""Every reason that graph-proposer gives for not drafting in its own graph. The manual's tables are made from these."""
+
+from enum import Enum
+
+
+class Reason(Enum):
+    """`label` is what a metric and the log show, and `sentence` tells an operator what it means or what to do."""
+
+    def __init__(self, label: str, sentence: str) -> None:
+        self.label = label
+        self.sentence = sentence
+
+
+class HandOver(Reason):
+    """Why vLLM's stock speculator drafts for a whole run. A label ends the words "graph-proposer does not serve"."""
+
+    # These follow from the settings.
+    OTHER_SPECULATOR = (
+        "drafts that need {speculator}",
+        "vLLM has a special speculator for this draft. An MTP head of several modules is served at k = 1.",
+    )
+    CPU_BACKEND = "vLLM's own CPU build", "That build discards its weights once it has packed them."
+    UNKNOWN_DEVICE = "this kind of device", 'It has no graphs of ours. `"backend": "eager"` runs the round there.'
+    WATERMARKING = "watermarking", "The watermark is applied by stock's sampler."
+    ADAPTIVE_VERIFICATION = "adaptive verification", "The round gives no confidences for its drafts."
+    CONTEXT_PARALLELISM = "context parallelism", "Use tensor parallelism to get our graph."
+    PIPELINE_PARALLELISM = "pipeline parallelism", "Use tensor parallelism to get our graph."
+    MICRO_BATCHING = "micro-batching", "Drop `--enable-dbo` and `--ubatch-size` to get our graph."
+    SYMMETRIC_MEMORY = "NCCL symmetric memory", "Unset `VLLM_USE_NCCL_SYMM_MEM` to get our graph."
+    RANKS_MAY_DISAGREE = (
+        "an MoE or stand-alone draft on data-parallel ranks that are elastic, fault-tolerant or KV consumers",
+        "Such ranks may not agree on the size of a round. A dense head is served.",
+    )
+    LORA = "LoRA", "The round does not run beside LoRA adapters."
+    LATENT_ATTENTION = "latent attention (MLA)", "The round has plain and grouped-query attention only."
+    CACHE_GROUPS = "draft layers in several KV cache groups", "Try `--disable-hybrid-kv-cache-manager`."
+    CONTEXT_ONLY = "prefill_context_kv_only", "Such an engine only stores a block draft's context for another."
+    DRAFT_TOPK = "dspark_draft_topk", "Leave that setting out to get our graph."
+    ASCEND_310P = "the Ascend 310P", "That chip lacks the operators that the round needs."
+
+    # These follow from the draft's layers.
+    ARCHITECTURE = "this draft architecture", "No family of ours has the maths of this draft."
+    MOVING_EXPERTS = (
+        "experts that are sequence-parallel or rebalanced",
+        "Turn off sequence-parallel MoE and `--enable-eplb` to get our graph.",
+    )
+    OTHER_SHARDING = "a draft that is split otherwise than the target", "Leave `draft_tensor_parallel_size` unset."
+    ATTENTION = (
+        "this kind of attention",
+        "The draft has sinks, a soft cap, a scale of its own, a shared cache, or values of another size than its keys.",
+    )
+    SHORT_SLIDING_WINDOW = "a sliding window below 2k + 2", "Lower k to get our graph."
+    ROTARY_EMBEDDING = (
+        "this kind of rotary embedding",
+        "Its angles change as a text grows. For dynamic RoPE, keep `--max-model-len` within the trained length.",
+    )
+    ACTIVATION = "an activation other than SiLU", "The round's MLP has only SiLU."
+    LAYER_SCALES = "layer scales", "The round's layers have none."
+    LOGIT_SCALE = "a logit scale that is not positive", "The round picks the largest logit before any scale."
+    QUANTIZED_CACHE = "a quantized KV cache", "Give the draft a cache in the model's dtype to get our graph."
+    SLIDING_WINDOW = (
+        "a sliding window on an accelerator",
+        "The round would copy what stock reads in place. Set `window` to a ninth of it or less, or name a `backend`.",
+    )
+    NORM_BIAS = "norms with a bias", "On Ascend, some quantized checkpoints add one, and the round's norms have none."
+    FINE_GRAINED = (
+        "fine-grained tensor parallelism",
+        "On Ascend, leave the draft's layers out of `finegrained_tp_config` to get our graph.",
+    )
+    WHOLE_VOCABULARY = (
+        "a vocabulary that is not split by tensor parallelism",
+        "On Ascend, the round needs the embedding and the output layer split over all ranks.",
+    )
+    FLASHCOMM = "quantized or NZ-format layers under FlashComm", "On Ascend, turn FlashComm off or use a plain head."
+    LAYERWISE_CONNECTOR = (
+        "a draft of several layers with a KV connector that loads by layer",
+        "On Ascend, turn off the connector's layer-wise mode to get our graph.",
+    )
+
+    # These follow from the KV cache.
+    CACHE_LAYOUT = (
+        "this KV cache layout",
+        "Choose another attention backend. On Ascend the log line before gives the cause, and a `window` may help.",
+    )
+    OTHER_RANKS_CACHE = "another rank's KV cache", "That rank's log has the reason."
+
+
+class NoGraphs(Reason):
+    """Why our round drafts, but eagerly."""
+
+    ENFORCE_EAGER = "enforce_eager", "`--enforce-eager` turns off all graphs."
+    DRAFT_ENFORCE_EAGER = "enforce_eager in --speculative-config", "That setting turns off the draft's graphs."
+    CUDAGRAPH_MODE = "cudagraph_mode NONE", "That setting turns off all graphs."
+    EAGER_BACKEND = "the eager backend", 'The option `"backend": "eager"` turns off the draft\'s graphs.'
+    NOT_CAPTURED = "not_captured", "vLLM captured no graph for the target, so it never asked for the draft's."
+
+
+class Failure(Reason):
+    """Why a part was given up for a slower one. Each is a step down."""
+
+    OUT_OF_MEMORY = (
+        "out_of_memory",
+        "A graph did not fit in the device's memory or streams. List fewer `buckets`, or lower "
+        "`--gpu-memory-utilization`.",
+    )
+    GRAPH = "graph", "A graph could not be captured, or differs from the eager round. Try another `backend`."
+    READER = "reader", "The device's attention kernel failed its check, so the next one reads the cache."
+    KERNELS = (
+        "kernels",
+        "The device's kernels are missing or failed their check. Install what the log names, or drop `quantization`.",
+    )
+    SELF_CHECK = (
+        "self_check",
+        "The round differs from vLLM's draft module, or that module overflows, so stock drafts. For an overflow, serve "
+        "with `--dtype bfloat16`.",
+    )
+    UNSUPPORTED_DRAFT = "unsupported_draft", '`torchair` cannot hold this draft, so `acl` does. Set `"backend": "acl"`.'
+    AUDIT = "audit", "A graph drafted wrongly on live traffic, and was retired. Please report it."
+
+
+class Fallback(Reason):
+    """Why one step did eager work."""
+
+    NO_GRAPHS = "no_graphs", "There is no graph at all. The `reason` of `graph_proposer_backend` says why."
+    OVERSIZE_BATCH = "oversize_batch", "The batch had more requests than any graph holds. Add a larger bucket."
+    PREFILL = "prefill", "Prompts were written to the draft's cache eagerly. The k steps still replayed."
+    CHUNKED_PREFILL = "chunked_prefill", "The same, for a prompt that goes on in a later step."
+    MIXED_BATCH = "mixed_batch", "The same, for prompts beside decodes. On data-parallel ranks, stock may draft it."
+    NO_DRAFTS = "no_drafts", "The step wanted no drafts, so only the draft's cache was written."
+    MULTIMODAL = "multimodal", "The step held image or audio embeddings, so stock drafted it."

@@ -1,0 +1,1 @@
+"""Drafts from a request's own text, where it repeats."""

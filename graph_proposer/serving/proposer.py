@@ -1,0 +1,88 @@
+"""graph-proposer's side of a vLLM worker. `engine/speculator.py` passes vLLM's calls on to this class."""
+
+import numpy as np
+from numpy.typing import NDArray
+from torch import Tensor
+
+from graph_proposer.round.counts import Counts
+from graph_proposer.serving.lifecycle import Lifecycle
+from graph_proposer.serving.lookup.drafter import Lookup
+from graph_proposer.serving.platform import Platform
+from graph_proposer.serving.report.advice import AcceptanceWatch
+from graph_proposer.serving.report.status import Status
+from graph_proposer.serving.route import Drafter, route
+from graph_proposer.serving.settings import Settings
+from graph_proposer.serving.setup import Setup
+from graph_proposer.serving.step import Step
+from graph_proposer.serving.stock import NewRequest, StockDraft
+
+
+class Proposer:
+    def __init__(self, settings: Settings, stock: StockDraft, platform: Platform, counts: Counts) -> None:
+        is_first_rank = platform.ranks.rank == 0  # every rank does the same, so only the first reports
+        self.stock = stock
+        self.counts = counts
+        self.status = Status(settings, counts, stock.device, is_first_rank=is_first_rank)
+        self.setup = Setup(settings, stock, platform, self.status)
+        self.lifecycle = Lifecycle(self.setup, stock)
+        self.acceptance = AcceptanceWatch(settings.max_num_reqs, stock.device) if is_first_rank else None
+        shortest_match = settings.options.lookup
+        self.lookup = Lookup(shortest_match, settings, stock, counts) if shortest_match else None
+
+    def load(self) -> None:
+        """Call it once stock has loaded the draft's weights."""
+        self.status.show_settings()  # not earlier: vllm-ascend builds two speculators, and loads only one
+        self.lifecycle.load()
+        if self.lookup and (step_down := self.lookup.load()):
+            self.setup.step_down_for_good(step_down)
+        self.status.show(self.lifecycle.state)
+
+    def capture(self) -> None:
+        self.lifecycle.capture()
+        self.status.show(self.lifecycle.state)
+
+    def add_request(self, request: NewRequest) -> None:
+        if self.lookup:
+            self.lookup.add_request(request)
+
+    def requests_finished(self) -> None:
+        if self.lookup:  # so that a server which now falls idle has counted its last steps
+            self.lookup.count_what_has_arrived()
+
+    def observe_verification(self, verified_drafts: NDArray[np.bool_], num_sampled: Tensor) -> None:
+        """Both are [num_reqs]: whether the step verified drafts of a request, and how many tokens it gave that one."""
+        if self.acceptance:
+            self.acceptance.observe(verified_drafts, num_sampled)
+
+    def propose(self, step: Step) -> Tensor:
+        """Returns [num_reqs, k] tokens of the target's vocabulary, and brings the draft's cache up to date."""
+        self.status.log_if_due()
+        drafts = self._draft(step)
+        self.status.show(self.lifecycle.state)
+        if self.lookup and not step.is_dummy:
+            self.lookup.improve(step, drafts)
+        return drafts
+
+    def shut_down(self) -> None:
+        self.lifecycle.shut_down()
+        self.status.show(self.lifecycle.state)
+
+    def _draft(self, step: Step) -> Tensor:
+        state = self.lifecycle.prepare(step)
+        if state is None:
+            return self._draft_with_stock(step)
+        demand = state.drafter.demand(step)
+        our_buckets = state.drafter.dispatcher.buckets_for(demand.num_drafts)
+        if route(demand, our_buckets, self.stock.graphs.buckets) is not Drafter.STOCK:
+            return state.drafter.propose(step)
+        if demand.needs_stock and not step.is_dummy:
+            self.counts.fallback(demand.needs_stock)
+        return self._draft_with_stock(step)
+
+    def _draft_with_stock(self, step: Step) -> Tensor:
+        drafts = self.stock.propose(step)
+        if not step.is_dummy:
+            self.counts.stock_round(self.stock.graphs.mode_of_last_round(step.num_drafts))
+            if step.has_prefill and step.num_drafts and (states := self.stock.last_states(step)) is not None:
+                self.status.overflow.look_at(states)
+        return drafts
