@@ -105,7 +105,8 @@ class VllmSampler(Sampler):
                 if greedy.any():
                     yield Error("drafts", shortfall(logits[greedy], drafts[greedy].cpu()), tolerance)
                 if mine.any():
-                    stored = self._stored.values[rows[part][mine], step, : logits.shape[1]]
+                    # The rows are picked first, since Ascend would copy the whole of a strided view to index it.
+                    stored = self._stored.values[rows[part][mine]][:, step, : logits.shape[1]].contiguous()
                     yield Error("stored logits", _logits_error(stored, logits[mine]), tolerance)
                     positions = (batch.seq_lens - batch.num_rejected)[part][mine].long() + step
                     drawn = self._draw(stored, slots[part][mine], positions, step)
