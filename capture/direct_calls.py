@@ -8,7 +8,7 @@ _C_TYPES = {"Tensor": "AtenTensorHandle", "Optional[Tensor]": "AtenTensorHandle*
 
 
 def direct_calls(module: fx.GraphModule) -> dict[OpOverload, list[str]]:
-    """The C++ that declares each of our operators in the graph. kernels/cpu.cpp has the definitions."""
+    """The C++ that declares each of our operators in the graph. kernels/cpu/operators.cpp has the definitions."""
     operators = (node.target for node in module.graph.nodes if isinstance(node.target, OpOverload))
     return {each: [_declaration(each)] for each in operators if each.namespace == "graph_proposer"}
 

@@ -14,7 +14,7 @@ from graph_proposer.cli.report import Case, Report
 from graph_proposer.cli.shapes import SHAPES, Shape, random_weights
 from graph_proposer.cli.timing import Floor, Stopwatch, Timing
 from graph_proposer.families.eagle3.maths import Eagle3
-from graph_proposer.kernels import lookup
+from graph_proposer.kernels.lookup import torch_lookup
 from graph_proposer.round.attention.state import Progress
 from graph_proposer.round.batch import Batch
 from graph_proposer.round.devices import device_of, operators_for, reader_for
@@ -61,12 +61,12 @@ def _dispatch(dispatcher: Dispatcher, batch: Batch) -> None:
 
 def _lookup_alone(shape: Shape, device: torch.device, num_reqs: int, context: int, k: int) -> Callable[[], None]:
     tokens = torch.randint(shape.vocab, (num_reqs, context), dtype=torch.int32, device=device)
-    search = lookup.Search(tokens, tokens.new_full([num_reqs], context), None, 2, shape.vocab, False, None, None)
+    search = torch_lookup.Search(tokens, tokens.new_full([num_reqs], context), None, 2, shape.vocab, False, None, None)
     slots, ones = torch.arange(num_reqs, device=device), tokens.new_ones(num_reqs)
-    rows = lookup.Rows(slots, ones, ones.float(), context, slots.new_zeros(num_reqs, k), ones.clone())
+    rows = torch_lookup.Rows(slots, ones, ones.float(), context, slots.new_zeros(num_reqs, k), ones.clone())
     if not device_of(device.type).is_accelerator:
-        return partial(lookup.look_up, search, rows)
-    from graph_proposer.kernels import triton_lookup
+        return partial(torch_lookup.look_up, search, rows)
+    from graph_proposer.kernels.lookup import triton_lookup
 
     return partial(triton_lookup.look_up, search, rows)
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from graph_proposer.families.eagle3.maths import Eagle3Weights
 from graph_proposer.round.operators.portable import Dense
 from graph_proposer.round.sharding import VocabShard
-from graph_proposer.round.weights import BlockWeights
+from graph_proposer.round.weights import LayerWeights
 
 
 class Shape(NamedTuple):
@@ -52,7 +52,7 @@ def _random_linears(shape: Shape, stored: torch.dtype) -> dict[str, Tensor]:
 def random_weights(shape: Shape, stored: torch.dtype, like: Tensor, positions: int) -> Eagle3Weights:
     linears = {name: Dense(weight.to(like)) for name, weight in _random_linears(shape, stored).items()}
     before, after, hidden_norm, norm = like.new_ones(4, shape.hidden)
-    block = BlockWeights(
+    layer = LayerWeights(
         input_layernorm=before,
         qkv_proj=linears["qkv_proj"],
         o_proj=linears["o_proj"],
@@ -65,7 +65,7 @@ def random_weights(shape: Shape, stored: torch.dtype, like: Tensor, positions: i
         embed_tokens=VocabShard(linears["lm_head"], 0, shape.draft_vocab),
         lm_head=VocabShard(linears["lm_head"], 0, shape.draft_vocab),
         fc=linears["fc"],
-        blocks=[block],
+        layers=[layer],
         d2t=like.new_zeros(shape.draft_vocab, dtype=torch.int64),
         cos_sin=like.new_empty(positions, shape.head_dim).uniform_(-1, 1),
         hidden_norm=hidden_norm,

@@ -9,7 +9,7 @@ import torch
 
 from graph_proposer.families.dflash.maths import DFlashWeights
 from graph_proposer.families.eagle3.maths import Eagle3Weights
-from graph_proposer.kernels.cpu import cpu_kernels
+from graph_proposer.kernels.cpu.build import cpu_kernels
 from graph_proposer.round.operators.cpu import ScreenedMax
 from graph_proposer.round.operators.portable import Dense
 from graph_proposer.round.weights import HeadWeights
@@ -88,7 +88,7 @@ class Floor:
             is_narrowed = backend == "inductor" and all(x.bfloat16().to(x).equal(x) for x in layer.weight.split(256))
             return layer.weight.numel() * (2 if is_narrowed else 4 if backend == "inductor" else layer.weight.itemsize)
 
-        layers = [layer for b in weights.blocks for layer in (b.qkv_proj, b.o_proj, b.gate_up_proj, b.down_proj)]
+        layers = [layer for b in weights.layers for layer in (b.qkv_proj, b.o_proj, b.gate_up_proj, b.down_proj)]
         output, is_dflash = weights.lm_head.layer, type(weights) is DFlashWeights  # DSpark needs all the logits
         is_screened = backend == "inductor" and is_dflash and isinstance(output, Dense) and ScreenedMax.suits(output)
         step = sum(map(size, layers)) + size(output, is_screened)
@@ -97,7 +97,7 @@ class Floor:
         self._weights = fc_reads * size(getattr(weights, "fc", None)) + self._passes * step
         self._weights += k * size(getattr(weights, "markov_w2", None))
         self._head_bytes = (
-            len(weights.blocks) * (weights.head_dim or weights.cos_sin.shape[1]) * weights.cos_sin.itemsize
+            len(weights.layers) * (weights.head_dim or weights.cos_sin.shape[1]) * weights.cos_sin.itemsize
         )
 
     def bytes(self, cached_positions: int, kv_heads: int) -> int:

@@ -13,7 +13,7 @@ from graph_proposer.reasons import HandOver
 from graph_proposer.round.attention.reader import Reader
 from graph_proposer.round.attention.state import Progress
 from graph_proposer.round.batch import Batch
-from graph_proposer.serving.step import Step
+from graph_proposer.serving.step import TargetStep
 from graph_proposer.serving.stock import DraftCache
 
 
@@ -56,7 +56,7 @@ class VllmCache(DraftCache):
         self.readers = readers
         self.max_blocks = self._table.shape[1] * self._blocks_per_entry
 
-    def batch(self, step: Step, *, with_states: bool) -> Batch:
+    def batch(self, step: TargetStep, *, with_states: bool) -> Batch:
         arguments = arguments_of(step)
         inputs = arguments["input_batch"]
         num_reqs, num_tokens = inputs.num_reqs, inputs.num_tokens
@@ -86,7 +86,7 @@ class VllmCache(DraftCache):
             ),
         )
 
-    def connector_hooks(self, step: Step) -> AbstractContextManager[None]:
+    def connector_hooks(self, step: TargetStep) -> AbstractContextManager[None]:
         return self._platform.connector_hooks(self._attentions, arguments_of(step)["attn_metadata"])
 
     def has_moved(self) -> bool:

@@ -47,7 +47,7 @@ def reason_in_settings(vllm_config: Any) -> HandOver | None:
             HandOver.MICRO_BATCHING: parallel.use_ubatching,
             # Its all-reduce switches to the memory pool of vLLM's graphs, and ours have their own.
             HandOver.SYMMETRIC_MEMORY: envs.VLLM_USE_NCCL_SYMM_MEM,
-            HandOver.RANKS_MAY_DISAGREE: drafts_in_step(vllm_config) and _may_not_agree(vllm_config),
+            HandOver.RANKS_MAY_DISAGREE: drafts_in_lockstep(vllm_config) and _may_not_agree(vllm_config),
             HandOver.LORA: vllm_config.lora_config is not None,
             HandOver.LATENT_ATTENTION: spec.draft_model_config.use_mla,
             # The cache would say so too, but `check` has none to ask.
@@ -81,7 +81,7 @@ def reason_in_draft(draft: Description, vllm_config: Any) -> HandOver | None:
     )
 
 
-def drafts_in_step(vllm_config: Any) -> bool:
+def drafts_in_lockstep(vllm_config: Any) -> bool:
     """Whether data-parallel ranks must run each round together.
 
     A stand-alone draft has no experts, but stock's pass over its prompts waits for the other ranks.

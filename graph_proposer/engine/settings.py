@@ -8,7 +8,7 @@ from vllm.v1.spec_decode.dynamic.utils import build_dynamic_sd_schedule_lookup
 
 from graph_proposer.capture.backend import resolve_backend
 from graph_proposer.engine.config.stock_class import stock_config_class
-from graph_proposer.engine.handover import drafts_in_step, reason_in_settings
+from graph_proposer.engine.handover import drafts_in_lockstep, reason_in_settings
 from graph_proposer.engine.platforms import platform_class
 from graph_proposer.reasons import NoGraphs
 from graph_proposer.serving.options import Options
@@ -33,7 +33,7 @@ def read_settings(vllm_config: Any) -> Settings:
         backend=backend,
         hand_over=reason_in_settings(vllm_config) or platform_class().reason_in_settings(),
         no_graphs=_setting_without_graphs(vllm_config, backend),
-        drafts_in_step=drafts_in_step(vllm_config),
+        drafts_in_lockstep=drafts_in_lockstep(vllm_config),
         async_scheduling=bool(vllm_config.scheduler_config.async_scheduling),
         has_kv_connector=vllm_config.kv_transfer_config is not None,
     )

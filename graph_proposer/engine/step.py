@@ -9,20 +9,20 @@ import numpy as np
 from numpy.typing import NDArray
 from vllm.v1.worker.gpu.spec_decode.speculator import BaseSpeculator
 
-from graph_proposer.serving.step import Agreement, Step
+from graph_proposer.serving.step import Agreement, TargetStep
 from graph_proposer.serving.stock import NewRequest, StepRequests
 
 _PARAMETERS = list(signature(BaseSpeculator.propose).parameters)[1:]
 
 
-def read_step(args: Sequence[Any], kwargs: Mapping[str, Any], *, k: int) -> Step:
+def read_step(args: Sequence[Any], kwargs: Mapping[str, Any], *, k: int) -> TargetStep:
     """Takes the arguments of `propose`. A real step passes most of them by position, and a dummy step all by name."""
     arguments = dict(zip(_PARAMETERS, args, strict=False), **kwargs)
     input_batch = arguments["input_batch"]
     num_drafts = arguments.get("num_speculative_tokens")
     media = arguments.get("mm_inputs")  # the embeddings, and which tokens they stand for
     agreed = arguments.get("dp_sync_state")
-    return Step(
+    return TargetStep(
         num_reqs=input_batch.num_reqs,
         num_drafts=k if num_drafts is None else num_drafts,
         has_prefill=input_batch.has_prefill,
@@ -35,11 +35,11 @@ def read_step(args: Sequence[Any], kwargs: Mapping[str, Any], *, k: int) -> Step
     )
 
 
-def arguments_of(step: Step) -> Mapping[str, Any]:
+def arguments_of(step: TargetStep) -> Mapping[str, Any]:
     return step.arguments
 
 
-def read_requests(step: Step) -> StepRequests:
+def read_requests(step: TargetStep) -> StepRequests:
     arguments = arguments_of(step)
     input_batch = arguments["input_batch"]
     return StepRequests(

@@ -20,7 +20,7 @@ from graph_proposer.engine.platforms.default import VllmPlatform
 from graph_proposer.engine.step import arguments_of, read_requests
 from graph_proposer.engine.stock_graphs import VllmGraphs
 from graph_proposer.reasons import HandOver
-from graph_proposer.serving.step import Step
+from graph_proposer.serving.step import TargetStep
 from graph_proposer.serving.stock import StepRequests, StockDraft, StoredLogits, Texts
 
 
@@ -84,24 +84,24 @@ class VllmDraft(StockDraft):
                 self.shortlist.refresh()
         return has_changed
 
-    def propose(self, step: Step) -> Tensor:
+    def propose(self, step: TargetStep) -> Tensor:
         self.graphs.start_round()
         return self.own_propose(**arguments_of(step))
 
-    def ingest(self, step: Step) -> None:
+    def ingest(self, step: TargetStep) -> None:
         self.own_propose(**{**arguments_of(step), "num_speculative_tokens": 0})
 
-    def idle(self, step: Step) -> Tensor:
+    def idle(self, step: TargetStep) -> Tensor:
         if self._speculator.draft_logits is not None:
             self._speculator.idx_mapping.fill_(-1)
         drafts: Tensor = self._speculator.draft_tokens[: step.num_reqs]
         return drafts
 
-    def last_states(self, step: Step) -> Tensor | None:
+    def last_states(self, step: TargetStep) -> Tensor | None:
         states: Tensor | None = getattr(self._speculator, "hidden_states", None)
         return None if states is None else states[: step.num_reqs]
 
-    def requests_of(self, step: Step) -> StepRequests:
+    def requests_of(self, step: TargetStep) -> StepRequests:
         return read_requests(step)
 
     def stored_logits(self) -> StoredLogits | None:

@@ -8,7 +8,7 @@ from torch import Tensor
 from graph_proposer.round.derived import Derived
 from graph_proposer.round.operators.portable import Dense, Layer
 from graph_proposer.round.sharding import VocabShard
-from graph_proposer.round.weights import BlockWeights
+from graph_proposer.round.weights import LayerWeights
 
 # Takes states [num_reqs, k, hidden], and the anchors and their positions [num_reqs, 1]. Returns drafts [num_reqs, k].
 BlockSampler = Callable[[Tensor, Tensor, Tensor], Tensor]
@@ -17,7 +17,7 @@ BlockSampler = Callable[[Tensor, Tensor, Tensor], Tensor]
 class CommonWeights(TypedDict):
     """The fields of HeadWeights that all of vLLM's modules keep in the same place."""
 
-    blocks: Sequence[BlockWeights]
+    layers: Sequence[LayerWeights]
     embed_tokens: VocabShard
     lm_head: VocabShard
     d2t: Tensor | None

@@ -1,1 +1,1 @@
-"""Kernels for devices whose libraries lack them: matrix products of few rows, and paged attention."""
+"""Kernels for what the libraries of a device lack. There is a folder for each device, and one for lookup."""

@@ -8,11 +8,11 @@ from graph_proposer.round.operators.portable import Layer, Operators
 from graph_proposer.round.projection import Projection
 from graph_proposer.round.ranks import RankGroup
 from graph_proposer.round.sharding import column_parallel, row_parallel
-from graph_proposer.round.weights import BlockWeights, HeadWeights
+from graph_proposer.round.weights import HeadWeights, LayerWeights
 
 
-class Block:
-    def __init__(self, weights: BlockWeights, head: HeadWeights, operators: Operators, ranks: RankGroup) -> None:
+class DecoderLayer:
+    def __init__(self, weights: LayerWeights, head: HeadWeights, operators: Operators, ranks: RankGroup) -> None:
         self.weights, self._operators, self._eps = weights, operators, head.eps
         self.qkv = Projection(weights, head, operators)
         self._input_norm = self._norm(weights.input_layernorm)
@@ -20,7 +20,7 @@ class Block:
         self._mlp = weights.experts or _dense_mlp(weights, operators, ranks)
 
     def before_attention(self, x: Tensor, residual: Tensor | None = None) -> tuple[Tensor, Tensor]:
-        """The input of `qkv`, and the residual. The first block has none to add yet."""
+        """The input of `qkv`, and the residual. The first layer has none to add yet."""
         if residual is None or self.weights.input_layernorm is None:
             x = x if residual is None else x + residual
             return self._input_norm(x), x
@@ -36,8 +36,8 @@ class Block:
         return (lambda x: x) if weight is None else partial(self._operators.rms_norm, weight=weight, eps=self._eps)
 
 
-def _dense_mlp(weights: BlockWeights, operators: Operators, ranks: RankGroup) -> Layer:
+def _dense_mlp(weights: LayerWeights, operators: Operators, ranks: RankGroup) -> Layer:
     if weights.gate_up_proj is None or weights.down_proj is None:
-        raise ValueError("A block needs either experts, or gate_up_proj and down_proj.")
+        raise ValueError("A layer needs either experts, or gate_up_proj and down_proj.")
     gate_up, down = column_parallel(weights.gate_up_proj, operators), row_parallel(weights.down_proj, operators, ranks)
     return lambda x: down(operators.swiglu(gate_up(x)))

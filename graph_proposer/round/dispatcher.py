@@ -18,7 +18,7 @@ from graph_proposer.round.overflow import OverflowWatch
 from graph_proposer.round.plan import Plan, prefill_reason
 
 # Sees each replay: its bucket, its batch, its outputs and a way to run it again eagerly. Returns the outputs to use.
-Audit = Callable[[int, Batch, RoundOutputs, Callable[[], RoundOutputs]], RoundOutputs]
+AuditHook = Callable[[int, Batch, RoundOutputs, Callable[[], RoundOutputs]], RoundOutputs]
 
 
 class Dispatcher:
@@ -26,7 +26,7 @@ class Dispatcher:
 
     def __init__(self, round: Round, counts: Counts | None = None, overflow: OverflowWatch | None = None) -> None:
         self.round, self.counts, self.overflow = round, counts or Counts(), overflow
-        self.audit: Audit | None = None
+        self.audit: AuditHook | None = None
         self._graphs: dict[int, Replay] = {}
         self._steps: dict[int, int] = {}  # of each graph
         self._serving: list[list[int]] = [[] for _ in range(round.k + 1)]  # by number of drafts, the buckets with them

@@ -1,4 +1,4 @@
-"""What the families share. They differ in how a token and a hidden state enter the blocks, and in what leaves."""
+"""What the families share. They differ in how a token and a hidden state enter the layers, and in what leaves."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -7,7 +7,7 @@ from typing import ClassVar, Generic, TypeVar
 import torch
 from torch import Tensor
 
-from graph_proposer.round.decoder_layer import Block
+from graph_proposer.round.decoder_layer import DecoderLayer
 from graph_proposer.round.operators.portable import Dense, MaxLayer, Operators
 from graph_proposer.round.ranks import ALONE, RankGroup
 from graph_proposer.round.sharding import embedding, greedy_pick
@@ -26,7 +26,7 @@ class Head(ABC, Generic[WeightsT]):
 
     def __init__(self, weights: WeightsT, operators: Operators, ranks: RankGroup = ALONE) -> None:
         self.weights, self.operators = weights, operators
-        self.blocks = [Block(block, weights, operators, ranks) for block in weights.blocks]
+        self.layers = [DecoderLayer(layer, weights, operators, ranks) for layer in weights.layers]
         self.sampler: Sampler | None = None  # in place of the greedy pick; set it before any capture
         self._embed = embedding(weights.embed_tokens, operators, ranks)
         self._best = greedy_pick(weights.lm_head, self._output_layer, operators, ranks)
@@ -40,10 +40,10 @@ class Head(ABC, Generic[WeightsT]):
 
     @abstractmethod
     def enter(self, tokens: Tensor, hidden: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
-        """The input of the first block's `qkv`, and its residual."""
+        """The input of the first layer's `qkv`, and its residual."""
 
     def leave(self, x: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:
-        """From the last block's output: the input of `pick`, and the next step's hidden state."""
+        """From the last layer's output: the input of `pick`, and the next step's hidden state."""
         norm = self.weights.norm
         x = x + residual if norm is None else self.operators.add_rms_norm(x, residual, norm, self.weights.eps)[0]
         return x, x

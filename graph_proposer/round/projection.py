@@ -7,7 +7,7 @@ from torch import Tensor
 
 from graph_proposer.round.operators.portable import Dense, Layer, Operators
 from graph_proposer.round.rotary import Angles, HeadNorm, Qkv
-from graph_proposer.round.weights import BlockWeights, HeadWeights
+from graph_proposer.round.weights import HeadWeights, LayerWeights
 
 
 def every_row(x: Tensor) -> Tensor:
@@ -24,7 +24,7 @@ class Projected(NamedTuple):
 class Projection:
     """Inputs are [num_reqs, length, width], positions [num_reqs, length], results [num_reqs, length, heads, dim]."""
 
-    def __init__(self, weights: BlockWeights, head: HeadWeights, operators: Operators) -> None:
+    def __init__(self, weights: LayerWeights, head: HeadWeights, operators: Operators) -> None:
         self.rotary = operators.rotary(head.cos_sin, head.interleaved_rotary)
         self._dim, self._gated = head.head_dim or head.cos_sin.shape[1], head.gated_attention
         self._q_norm = HeadNorm(weights.q_norm, head.eps, operators.rms_norm)

@@ -31,13 +31,13 @@ def draft_round(
     steps: int | None = None,
 ) -> RoundOutputs:
     """With one reader a layer. `steps` defaults to k."""
-    k, operators, rotary = inputs.token_ids.shape[1] - 1, head.operators, head.blocks[0].qkv.rotary
+    k, operators, rotary = inputs.token_ids.shape[1] - 1, head.operators, head.layers[0].qkv.rotary
     fresh = operators.unpack(inputs, head.shift)
-    context = Context(inputs.block_table, fresh.context_lens, host_lengths, num_layers=len(head.blocks))
+    context = Context(inputs.block_table, fresh.context_lens, host_lengths, num_layers=len(head.layers))
     start_tail = partial(operators.tail, shape=TailShape(fresh.num_visible, fresh.context_lens, room=k - 1))
     layers = [
-        (block, LayerAttention(reader, context, start_tail, block.weights.sliding_window, inputs.dropped))
-        for block, reader in zip(head.blocks, readers, strict=True)
+        (layer, LayerAttention(reader, context, start_tail, layer.weights.sliding_window, inputs.dropped))
+        for layer, reader in zip(head.layers, readers, strict=True)
     ]
 
     tokens, hidden, ahead = fresh.tokens, head.combine(fresh.states), rotary.angles(fresh.ahead)
@@ -46,14 +46,14 @@ def draft_round(
         newest = ahead.of_step(step)
         at = newest if step else rotary.angles(fresh.positions)
         x, residual = head.enter(tokens, hidden, at.positions)
-        for depth, (block, attention) in enumerate(layers):
+        for depth, (layer, attention) in enumerate(layers):
             if depth:
-                x, residual = block.before_attention(x, residual)
+                x, residual = layer.before_attention(x, residual)
             # In the last layer, the other fresh rows only have to give their keys and values.
             rows, query_at = (fresh.last_row, newest) if step == 0 and depth == len(layers) - 1 else (every_row, at)
-            query, keys, values, gate = block.qkv.project(x, at, rows, query_at)
+            query, keys, values, gate = layer.qkv.project(x, at, rows, query_at)
             attended = attention(query, keys, values, query_at.positions)
-            x, residual = block.after_attention(attended, rows(residual), gate)
+            x, residual = layer.after_attention(attended, rows(residual), gate)
         x, hidden = head.leave(x, residual)
         tokens = head.sampler(x, newest.positions + head.shift, step) if head.sampler else head.pick(x)
         drafts.append(tokens)
@@ -76,7 +76,7 @@ def prefill_keys_values(
     In a head of one layer they depend on no other position, so a prompt needs no attention and no MLP.
     """
     x, _ = head.enter(tokens[None], head.combine(states[None]), positions[None])
-    qkv = head.blocks[0].qkv
+    qkv = head.layers[0].qkv
     keys, values = qkv.keys_values(x, qkv.rotary.angles(positions[None].int()))
     return keys[0], values[0]
 

@@ -10,7 +10,7 @@ from graph_proposer.round.sharding import VocabShard
 
 
 @dataclass(frozen=True, kw_only=True)
-class BlockWeights:
+class LayerWeights:
     """A pre-norm decoder layer."""
 
     input_layernorm: Tensor | None
@@ -29,14 +29,14 @@ class BlockWeights:
 class HeadWeights:
     """What every family has."""
 
-    blocks: Sequence[BlockWeights]
+    layers: Sequence[LayerWeights]
     embed_tokens: VocabShard
     norm: Tensor | None  # the final one
     lm_head: VocabShard
     d2t: Tensor | None = None  # [draft_vocab] offsets, not ids; None for a full vocabulary
     states_width: int  # of the target's states, joined; 0 if the draft takes none
 
-    # The same in every block.
+    # The same in every layer.
     eps: float
     num_heads: int
     cos_sin: Tensor  # [positions, rotary_dim]

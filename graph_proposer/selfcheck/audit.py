@@ -9,7 +9,7 @@ from graph_proposer.round.base import RoundOutputs
 from graph_proposer.round.batch import Batch
 from graph_proposer.round.dispatcher import Dispatcher
 from graph_proposer.round.ranks import Scope
-from graph_proposer.selfcheck.judge import MAX_DOUBTS, Judge
+from graph_proposer.selfcheck.judge import MAX_INCONCLUSIVE, Judge
 
 logger = logging.getLogger("vllm.graph_proposer")
 
@@ -31,22 +31,22 @@ class Audit:
         self._on_retiring = on_retiring
         self._rounds: Counter[int] = Counter()
         self._judged: Counter[int] = Counter()
-        self._doubts: Counter[int] = Counter()  # in a row. Each has the bucket's next round audited too
+        self._inconclusive: Counter[int] = Counter()  # in a row. Each has the bucket's next round audited too
 
     def __call__(
         self, bucket: int, batch: Batch, found: RoundOutputs, run_eagerly: Callable[[], RoundOutputs]
     ) -> RoundOutputs:
         self._rounds[bucket] += 1
         is_due = self._every and self._rounds[bucket] % self._every == 0
-        if not (is_due or self._doubts[bucket] or self._judged[bucket] < self._first):
+        if not (is_due or self._inconclusive[bucket] or self._judged[bucket] < self._first):
             return found
         dispatcher = self._dispatcher
         with self._syncing():
             verdict = self._judge.compare(batch, found, run_eagerly)
         self._judged[bucket] += verdict.is_judged
-        self._doubts[bucket] = self._doubts[bucket] + 1 if verdict.doubt else 0
-        fault = verdict.fault or (verdict.doubt if self._doubts[bucket] == MAX_DOUBTS else None)
-        has_passed = verdict.is_judged and not verdict.doubt
+        self._inconclusive[bucket] = self._inconclusive[bucket] + 1 if verdict.inconclusive else 0
+        fault = verdict.fault or (verdict.inconclusive if self._inconclusive[bucket] == MAX_INCONCLUSIVE else None)
+        has_passed = verdict.is_judged and not verdict.inconclusive
         dispatcher.counts.audit("mismatch" if fault else "passed" if has_passed else "skipped")
         if fault:
             dispatcher.drop(bucket)

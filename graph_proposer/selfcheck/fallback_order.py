@@ -1,4 +1,4 @@
-"""What drafts, given what passed its check. Nothing here touches a device: the caller runs each trial.
+"""What drafts, given what passed its check. Nothing here touches a device: the caller runs each attempt.
 
 Every list of parts is in order of preference, and ends with the most portable.
 """
@@ -44,15 +44,15 @@ def choose_parts(
         if fault := fault_of(parts):
             first_fault = first_fault or fault
             continue
-        steps = []
+        step_downs = []
         if parts.reader:
-            steps.append(
+            step_downs.append(
                 StepDown(Failure.READER, readers[parts.reader], f"{readers[0]} failed its check ({first_fault})")
             )
         if parts.kernels:
             because = f"the device's kernels failed their check ({first_fault})"
-            steps.append(StepDown(Failure.KERNELS, kernels[parts.kernels], because))
-        return parts, steps
+            step_downs.append(StepDown(Failure.KERNELS, kernels[parts.kernels], because))
+        return parts, step_downs
     because = f"the round differs from vLLM's draft module ({first_fault})"
     return None, [StepDown(Failure.SELF_CHECK, "stock", because)]
 
@@ -64,7 +64,7 @@ def choose_graphs(
 
     Padding to the next bucket costs far less than a slower reader, so the next reader is tried only if no graph passed.
     """
-    attempts, steps = list[Graphs](), list[StepDown]()
+    attempts, step_downs = list[Graphs](), list[StepDown]()
     for reader, backend in ((index, backend) for index in range(len(readers)) for backend in backends):
         attempts.append(Graphs(backend, reader, capture(backend, reader)))
         failed = [row for row in attempts[-1].rows if row.fault]
@@ -73,7 +73,7 @@ def choose_graphs(
         is_last = ends_reader or all(row.out_of_memory for row in failed)
         if failed:
             where = f"{backend}, {readers[reader]}" if reader else backend
-            steps.append(
+            step_downs.append(
                 StepDown(
                     Failure.OUT_OF_MEMORY if failed[0].out_of_memory else Failure.GRAPH,
                     "the other buckets or eager" if is_last else "the next backend or reader",
@@ -82,4 +82,4 @@ def choose_graphs(
             )
         if is_last:
             break
-    return max(attempts, key=lambda attempt: len(attempt.buckets)), steps
+    return max(attempts, key=lambda attempt: len(attempt.buckets)), step_downs

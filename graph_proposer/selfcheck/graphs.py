@@ -16,7 +16,7 @@ from graph_proposer.round.base import RoundOutputs
 from graph_proposer.round.dispatcher import Dispatcher
 from graph_proposer.round.dummy_run import Captured
 from graph_proposer.round.ranks import FailedElsewhere, Scope
-from graph_proposer.selfcheck.judge import MAX_DOUBTS, Judge
+from graph_proposer.selfcheck.judge import MAX_INCONCLUSIVE, Judge
 from graph_proposer.selfcheck.probe import Probes
 
 LONG_CONTEXT = 600  # past the 512 keys at which some kernels change their tiling
@@ -118,7 +118,7 @@ class GraphCheck:
         return None
 
     def _fault_on(self, contexts: list[int], survivors: list[int], bucket: int, steps: int) -> str | None:
-        for _ in range(MAX_DOUBTS):  # with other tokens each time
+        for _ in range(MAX_INCONCLUSIVE):  # with other tokens each time
             batch = self._probes.batch(contexts, survivors)
             lengths = self._round.fill(batch, bucket)
             if fault := self._ranks.agreed(None):  # a replay's collectives would wait for a rank that has failed
@@ -126,9 +126,9 @@ class GraphCheck:
             again = partial(self._dispatcher.run_eagerly, lengths, steps)
             verdict = self._judge.compare(batch, self._dispatcher.replay(lengths), again)
             self.judged_every_probe &= verdict.is_judged
-            if verdict.fault or not verdict.doubt:
+            if verdict.fault or not verdict.inconclusive:
                 break
-        fault = verdict.fault or verdict.doubt
+        fault = verdict.fault or verdict.inconclusive
         return fault and f"differs from eager: {fault}"
 
     def _speedup(self, bucket: int, steps: int) -> float:

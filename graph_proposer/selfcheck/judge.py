@@ -17,11 +17,12 @@ from graph_proposer.round.batch import Batch
 from graph_proposer.round.head import Head
 from graph_proposer.round.ranks import ALONE, RankGroup
 from graph_proposer.round.weights import HeadWeights
+from graph_proposer.selfcheck.hooks import perturbed_runs
 from graph_proposer.selfcheck.picks import Picks
 from graph_proposer.selfcheck.rounding import (
     HEADROOM,
     NEARLY_UNRELATED,
-    SHAKEN_RUNS,
+    PERTURBED_RUNS,
     Error,
     first_fault,
     least_tolerance,
@@ -30,14 +31,13 @@ from graph_proposer.selfcheck.rounding import (
     row_errors,
     widened,
 )
-from graph_proposer.selfcheck.taps import shaken_runs
 
 # Relative errors, where rounding is not measured.
 TOLERANCES = {torch.float32: 5e-3, torch.float16: 0.03, torch.bfloat16: 0.15, torch.int8: 0.3}
 # In standard deviations of the logits. Both sides compute them from the same state.
 PICK_TOLERANCES = TOLERANCES | {torch.bfloat16: 0.05}
 # A tie can explain one round that differs, but not so many in a row.
-MAX_DOUBTS = 8
+MAX_INCONCLUSIVE = 8
 _AFTER_ROUTING = "attention", "states"
 
 
@@ -47,7 +47,7 @@ class Verdict(NamedTuple):
     expected: RoundOutputs
     fault: str | None = None
     is_judged: bool = True  # not if the expected states overflow, which says nothing about the run on trial
-    doubt: str | None = None  # a difference that a router's tie could explain
+    inconclusive: str | None = None  # a difference that a router's tie could explain
 
 
 @dataclass(frozen=True)
@@ -66,19 +66,19 @@ class Judge:
             return Verdict(expected, is_judged=False)
         errors, typical = list(self.errors(found, expected, num_reqs)), self._typical([found], expected, num_reqs)
         # Over a whole round, rounding has rare large effects. So a fault has to survive a longer measurement too.
-        for count in SHAKEN_RUNS, 4 * SHAKEN_RUNS:
+        for count in PERTURBED_RUNS, 4 * PERTURBED_RUNS:
             if not (self.head and self.ranks.any(needs_measuring([*errors, typical]))):
                 break
-            shaken = shaken_runs(self.head, expect, count)
-            errors = widened(errors, (self.errors(each, expected, num_reqs) for each in shaken))
-            rounding = self._typical(shaken, expected, num_reqs).size
+            perturbed = perturbed_runs(self.head, expect, count)
+            errors = widened(errors, (self.errors(each, expected, num_reqs) for each in perturbed))
+            rounding = self._typical(perturbed, expected, num_reqs).size
             typical = typical._replace(tolerance=max(typical.tolerance, HEADROOM * rounding))
             expected = expect()  # a sampler keeps the logits of the last run
         # Another expert can move a row by any amount, though not to NaN.
         unsure = [x for x in errors if self._may_reroute and x.name in _AFTER_ROUTING and x.size < torch.inf]
         fault = self.ranks.agreed(first_fault([*(x for x in errors if x not in unsure), *of_picks]))
-        doubt = self.ranks.agreed(first_fault([typical, *unsure])) if self.routed else None
-        return Verdict(expected, fault, doubt=doubt)
+        inconclusive = self.ranks.agreed(first_fault([typical, *unsure])) if self.routed else None
+        return Verdict(expected, fault, inconclusive=inconclusive)
 
     def pick_errors(self, batch: Batch, found: RoundOutputs) -> list[Error]:
         return list(self.picks.errors(batch, found, PICK_TOLERANCES[self.dtype]))

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from graph_proposer.kernels.lookup import Rows, Search, look_up
+from graph_proposer.kernels.lookup.torch_lookup import Rows, Search, look_up
 
 SLOTS, STEPS, LONGEST = 4, 3, 5000
 

@@ -17,20 +17,20 @@ from graph_proposer.round.batch import Batch
 from graph_proposer.round.head import Head
 from graph_proposer.round.operators.portable import Layer
 from graph_proposer.round.weights import HeadWeights
+from graph_proposer.selfcheck.hooks import Stage, hooked
 from graph_proposer.selfcheck.judge import Judge, Verdict
 from graph_proposer.selfcheck.probe import Probes
 from graph_proposer.selfcheck.quantized import product_errors, without_quantization
 from graph_proposer.selfcheck.rounding import (
-    SHAKEN_RUNS,
+    PERTURBED_RUNS,
     Error,
-    Shake,
+    Perturb,
     first_fault,
     least_tolerance,
     needs_measuring,
     row_errors,
     widened,
 )
-from graph_proposer.selfcheck.taps import Stage, tapped
 
 Stages = dict[Stage, Tensor]  # each [rows, ...]
 # Of the target's states. At 1 a norm changes little, and 16 bits would hide a missing one. Only this comparison can use
@@ -59,7 +59,7 @@ class Reference(Protocol):
     def attend(self, layer: int, query: Tensor, keys: Tensor, values: Tensor) -> Tensor:
         """All are [positions, heads, dim], and the queries are the last positions."""
 
-    def stages(self, tokens: Tensor, positions: Tensor, hidden: Tensor | None, ours: Stages, shake: Layer) -> Stages:
+    def stages(self, tokens: Tensor, positions: Tensor, hidden: Tensor | None, ours: Stages, perturb: Layer) -> Stages:
         """All but attention, in the order that they run. It goes on from `ours` after attention and before an MLP."""
 
     def logits(self, picked_from: Tensor) -> Tensor:
@@ -86,9 +86,9 @@ class Comparison(Protocol):
     picked_from: str  # the last layer's stage that gives the drafts
 
     def stages(self, run: Run, seen: dict[Stage, list[Tensor]]) -> Stages:
-        """Ours, from the run's outputs and from what was tapped in each step."""
+        """Ours, from the run's outputs and from what was hooked in each step."""
 
-    def expect(self, runs: Sequence[Run], ours: Stages, shake: Layer) -> Stages:
+    def expect(self, runs: Sequence[Run], ours: Stages, perturb: Layer) -> Stages:
         """The reference's, in the order that they run. As in `ours`, the runs' rows follow each other."""
 
     def computed(self, runs: Sequence[Run], stages: Stages) -> Stages:
@@ -116,8 +116,8 @@ def _compare(
     runs = _runs(comparison, probes, judge if with_picks else None, window)
     ours = _joined(runs)
 
-    def expect(shake: Layer) -> Stages:
-        return comparison.computed(runs, comparison.expect(runs, ours, shake))
+    def expect(perturb: Layer) -> Stages:
+        return comparison.computed(runs, comparison.expect(runs, ours, perturb))
 
     def errors_of(found: Stages) -> list[Error]:
         return list(_errors(found, expected, judge.routed, least_tolerance(dtype)))
@@ -125,8 +125,8 @@ def _compare(
     expected = expect(lambda x: x)
     errors = errors_of(comparison.computed(runs, ours))
     if judge.ranks.any(needs_measuring(errors)):
-        shake = Shake(dtype)
-        errors = widened(errors, (errors_of(expect(shake)) for _ in range(SHAKEN_RUNS)))
+        perturb = Perturb(dtype)
+        errors = widened(errors, (errors_of(expect(perturb)) for _ in range(PERTURBED_RUNS)))
     fault = judge.ranks.agreed(first_fault([*errors, *(error for run in runs for error in run.errors)]))
     states = expected[comparison.picked_from, len(probes.round.readers) - 1].split(probes.round.k)
     return [
@@ -163,7 +163,7 @@ def _run(
 ) -> Run:
     """With a judge, its drafts are checked too."""
     round, batch = probes.round, probes.batch([context], [survivors], scale)
-    with tapped(round.head) as seen:
+    with hooked(round.head) as seen:
         outputs = round.run_eagerly(round.fill(batch, 1))
     slots = torch.where(torch.arange(round.k + 1) < survivors, batch.slots.cpu(), -1)
     errors = [Error("slots", float((outputs.slots.cpu() != slots).sum()), 0)]

@@ -1,7 +1,7 @@
 """How far two honest runs may differ. That depends on the model, its input and the kernels, so it is measured.
 
-A run is repeated with its tensors shaken in their last bit, as other kernels would leave them. Whatever magnifies
-rounding, such as sharp attention, outliers or a layer that quantizes its input, magnifies the shaking as much.
+A run is repeated with its tensors perturbed in their last bit, as other kernels would leave them. Whatever magnifies
+rounding, such as sharp attention, outliers or a layer that quantizes its input, magnifies the perturbing as much.
 """
 
 from collections.abc import Iterable
@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-SHAKEN_RUNS = 3
-HEADROOM = 5  # over the largest change that shaking made, for kernels that round more often than we shake
+PERTURBED_RUNS = 3
+HEADROOM = 5  # over the largest change that perturbing made, for kernels that round more often than we perturb
 NEARLY_UNRELATED = 0.8  # unrelated tensors differ by 1.4, so that headroom ends here
-LEAST_HEADROOM = 1.5  # past it. Where shaking alone can turn attention to another key, so can an honest kernel
+LEAST_HEADROOM = 1.5  # past it. Where perturbing alone can turn attention to another key, so can an honest kernel
 
 
 class Error(NamedTuple):
@@ -37,20 +37,20 @@ def least_tolerance(dtype: torch.dtype) -> float:
 
 
 def tolerance_for(rounding: float) -> float:
-    """From the largest change that shaking made."""
+    """From the largest change that perturbing made."""
     return max(min(HEADROOM * rounding, NEARLY_UNRELATED), LEAST_HEADROOM * rounding)
 
 
-def widened(errors: Iterable[Error], shaken: Iterable[Iterable[Error]]) -> list[Error]:
-    """`shaken` has the same errors for each shaken run. One that overflowed says nothing."""
+def widened(errors: Iterable[Error], perturbed: Iterable[Iterable[Error]]) -> list[Error]:
+    """`perturbed` has the same errors for each perturbed run. One that overflowed says nothing."""
     result = []
-    for error, *changes in zip(errors, *shaken, strict=True):
+    for error, *changes in zip(errors, *perturbed, strict=True):
         rounding = max((change.size for change in changes if change.size < torch.inf), default=0)
         result.append(error._replace(tolerance=max(error.tolerance, tolerance_for(rounding))))
     return result
 
 
-class Shake:
+class Perturb:
     """Moves each number by up to half a step of `dtype`. Every rank draws the same, and no other generator moves."""
 
     def __init__(self, dtype: torch.dtype) -> None:

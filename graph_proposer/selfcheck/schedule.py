@@ -90,7 +90,7 @@ class SelfCheck:
         head = dispatcher.round.head
         is_quantized = head.operators.is_quantized or self.has_quantized_layers
         dtype = torch.int8 if is_quantized else head.weights.cos_sin.dtype
-        has_experts = any(block.experts for block in head.weights.blocks)
+        has_experts = any(layer.experts for layer in head.weights.layers)
         return Judge(dtype, self.picks, has_experts, self.ranks, head)
 
     def _fault_of_round(self, parts: Parts) -> str | None:

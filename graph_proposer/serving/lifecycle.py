@@ -6,7 +6,7 @@ any of them -> HandedOver                   Nothing leads back from there.
 
 from graph_proposer.serving.setup import Setup
 from graph_proposer.serving.states import Bound, Drafting, HandedOver, Loaded, State, Unloaded
-from graph_proposer.serving.step import Step
+from graph_proposer.serving.step import TargetStep
 from graph_proposer.serving.stock import StockDraft
 
 
@@ -47,7 +47,7 @@ class Lifecycle:
         self._stock.graphs.capture()
         self._capture_ours()
 
-    def prepare(self, step: Step) -> Bound | Drafting | None:
+    def prepare(self, step: TargetStep) -> Bound | Drafting | None:
         """Catches up with any new weights or cache. Returns the state if our round can run, and otherwise None.
 
         vLLM allocates the cache after its last set-up call, so the round may first meet the cache here.

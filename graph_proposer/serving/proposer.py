@@ -13,7 +13,7 @@ from graph_proposer.serving.report.status import Status
 from graph_proposer.serving.route import Drafter, route
 from graph_proposer.serving.settings import Settings
 from graph_proposer.serving.setup import Setup
-from graph_proposer.serving.step import Step
+from graph_proposer.serving.step import TargetStep
 from graph_proposer.serving.stock import NewRequest, StockDraft
 
 
@@ -54,7 +54,7 @@ class Proposer:
         if self.acceptance:
             self.acceptance.observe(verified_drafts, num_sampled)
 
-    def propose(self, step: Step) -> Tensor:
+    def propose(self, step: TargetStep) -> Tensor:
         """Returns [num_reqs, k] tokens of the target's vocabulary, and brings the draft's cache up to date."""
         self.status.log_if_due()
         drafts = self._draft(step)
@@ -67,7 +67,7 @@ class Proposer:
         self.lifecycle.shut_down()
         self.status.show(self.lifecycle.state)
 
-    def _draft(self, step: Step) -> Tensor:
+    def _draft(self, step: TargetStep) -> Tensor:
         state = self.lifecycle.prepare(step)
         if state is None:
             return self._draft_with_stock(step)
@@ -79,7 +79,7 @@ class Proposer:
             self.counts.fallback(demand.needs_stock)
         return self._draft_with_stock(step)
 
-    def _draft_with_stock(self, step: Step) -> Tensor:
+    def _draft_with_stock(self, step: TargetStep) -> Tensor:
         drafts = self.stock.propose(step)
         if not step.is_dummy:
             self.counts.stock_round(self.stock.graphs.mode_of_last_round(step.num_drafts))

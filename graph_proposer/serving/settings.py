@@ -26,7 +26,7 @@ class Settings:
 
     hand_over: HandOver | None  # set if the settings alone rule our round out
     no_graphs: NoGraphs | None  # set if a setting turns the draft's graphs off
-    drafts_in_step: bool  # whether the data-parallel ranks must run each round together
+    drafts_in_lockstep: bool  # whether the data-parallel ranks must run each round together
     async_scheduling: bool
     has_kv_connector: bool
 

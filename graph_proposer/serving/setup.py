@@ -21,7 +21,7 @@ from graph_proposer.selfcheck.picks import GreedyPicks
 from graph_proposer.selfcheck.schedule import SelfCheck
 from graph_proposer.serving.buckets import default_buckets
 from graph_proposer.serving.drafters.alone import RoundDrafter
-from graph_proposer.serving.drafters.in_step import InStepDrafter
+from graph_proposer.serving.drafters.lockstep import LockstepDrafter
 from graph_proposer.serving.heads import Heads
 from graph_proposer.serving.platform import Platform
 from graph_proposer.serving.report.advice import advise_on_buckets
@@ -83,7 +83,7 @@ class Setup:
 
         self._status.log_round_passed()
         platform.note_who_drafts(is_our_round=True)
-        drafter_class = InStepDrafter if self.settings.drafts_in_step else RoundDrafter
+        drafter_class = LockstepDrafter if self.settings.drafts_in_lockstep else RoundDrafter
         drafter = drafter_class(self_check.create_dispatcher(parts), cache, self._stock, heads.sampler)
         return Bound(heads, drafter, self_check, parts, step_downs, retired=set())
 
@@ -138,7 +138,7 @@ class Setup:
             return False
         state.heads.refresh()
         # Data-parallel ranks may hear of an update in different steps, and an audit needs all of them in the same one.
-        if isinstance(state, Drafting) and not self.settings.drafts_in_step:
+        if isinstance(state, Drafting) and not self.settings.drafts_in_lockstep:
             self._start_audit(state, first_rounds=FIRST_ROUNDS)
         return True
 

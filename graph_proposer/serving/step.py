@@ -11,7 +11,7 @@ class Agreement(NamedTuple):
     all_decode: bool
 
 
-class Step(NamedTuple):
+class TargetStep(NamedTuple):
     num_reqs: int
     num_drafts: int  # that each request wants, from 0 to k
     has_prefill: bool

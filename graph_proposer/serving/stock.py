@@ -19,7 +19,7 @@ from graph_proposer.round.derived import Derived
 from graph_proposer.round.weights import HeadWeights
 from graph_proposer.selfcheck.picks import Picks
 from graph_proposer.selfcheck.reference import Reference
-from graph_proposer.serving.step import Step
+from graph_proposer.serving.step import TargetStep
 
 
 class DraftCache(Protocol):
@@ -28,9 +28,9 @@ class DraftCache(Protocol):
     readers: Sequence[Sequence[Reader]]  # the choices, best first. Each has one reader for each layer
     max_blocks: int  # the width of the block table
 
-    def batch(self, step: Step, *, with_states: bool) -> Batch: ...
+    def batch(self, step: TargetStep, *, with_states: bool) -> Batch: ...
 
-    def connector_hooks(self, step: Step) -> AbstractContextManager[None]:
+    def connector_hooks(self, step: TargetStep) -> AbstractContextManager[None]:
         """Makes the calls to a KV connector that vLLM's attention layers would make around their work."""
 
     def has_moved(self) -> bool: ...
@@ -39,7 +39,7 @@ class DraftCache(Protocol):
 class Sampler(Picks, Protocol):
     """Stock's own sampler of probabilistic drafts."""
 
-    def take_requests(self, step: Step) -> None:
+    def take_requests(self, step: TargetStep) -> None:
         """Call it before each round, so that the sampler has that step's slots, temperatures and seeds."""
 
     def sample(self, states: Tensor, positions: Tensor, step: int) -> Tensor: ...
@@ -137,19 +137,19 @@ class StockDraft(Protocol):
     def take_weight_change(self) -> bool:
         """Whether weights were loaded into the draft or the target since this last said so."""
 
-    def propose(self, step: Step) -> Tensor:
+    def propose(self, step: TargetStep) -> Tensor:
         """Returns [num_reqs, k] tokens of the target's vocabulary, and brings the draft's cache up to date."""
 
-    def ingest(self, step: Step) -> None:
+    def ingest(self, step: TargetStep) -> None:
         """Only brings the draft's cache up to date."""
 
-    def idle(self, step: Step) -> Tensor:
+    def idle(self, step: TargetStep) -> Tensor:
         """Returns drafts for a dummy step, which nobody reads. Until the next real step, a sampler stores nothing."""
 
-    def last_states(self, step: Step) -> Tensor | None:
+    def last_states(self, step: TargetStep) -> Tensor | None:
         """Returns the states [num_reqs, hidden] that stock's last round fed back, if its draft feeds any back."""
 
-    def requests_of(self, step: Step) -> StepRequests: ...
+    def requests_of(self, step: TargetStep) -> StepRequests: ...
 
     def stored_logits(self) -> StoredLogits | None: ...
 

@@ -16,7 +16,7 @@ from graph_proposer.round.dummy_run import dummy_run
 from graph_proposer.round.operators.ascend import AscendOperators
 from graph_proposer.round.operators.portable import Dense
 from graph_proposer.round.sharding import VocabShard
-from graph_proposer.round.weights import BlockWeights
+from graph_proposer.round.weights import LayerWeights
 from tests.ascend.support import models
 from tests.ascend.support.compilers import runnable
 from tests.ascend.support.engine import VOCAB, K, run_engines, workload
@@ -138,7 +138,7 @@ def full_size_round(method, k, operators, reader=BsndReader, device=DEVICE):
 
     ones, table = torch.ones(hidden, **where), VocabShard(dense(vocab, hidden), 0, vocab)
     blocks = [
-        BlockWeights(
+        LayerWeights(
             qkv_proj=dense(48 * dim, hidden),
             o_proj=dense(hidden, 32 * dim),
             gate_up_proj=dense(2 * mlp, hidden),
@@ -148,7 +148,7 @@ def full_size_round(method, k, operators, reader=BsndReader, device=DEVICE):
         )
         for _ in range(2)
     ]
-    common = {"blocks": blocks, "embed_tokens": table, "lm_head": table, "norm": ones, "hidden_norm": ones, "eps": 1e-6}
+    common = {"layers": blocks, "embed_tokens": table, "lm_head": table, "norm": ones, "hidden_norm": ones, "eps": 1e-6}
     common |= {"fc": dense(hidden, 5 * hidden), "states_width": 5 * hidden, "cos_sin": torch.empty(4096, dim, **where)}
     common |= {"num_heads": 32, "mask_token_id": 151_669, "causal": [False, True]}
     if method == "dflash":

@@ -317,5 +317,5 @@ def test_a_documented_set_up_drafts_on_a_tiny_model_of_its_architecture(engine, 
         assert report["buckets"] == ([] if "NONE" in settings else [1, 2])
         for row, first_ranks in zip(rows(run, rank), rows(run), strict=True):
             assert row["drafts"] == first_ranks["drafts"] and torch.equal(row["states"], first_ranks["states"])
-        assert ("the draft is sharded" in str(report["torchair_obstacle"])) == (len(run["ranks"]) > 1)
+        assert ("the draft is sharded" in str(report["why_not_torchair"])) == (len(run["ranks"]) > 1)
     assert_drafts_match_the_reference(run, dtype=torch.bfloat16, least=4)

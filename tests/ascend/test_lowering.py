@@ -9,8 +9,8 @@ from pathlib import Path
 import pytest
 import torch
 
-from graph_proposer.kernels import triton_lookup
-from graph_proposer.kernels.lookup import Rows, Search
+from graph_proposer.kernels.lookup import triton_lookup
+from graph_proposer.kernels.lookup.torch_lookup import Rows, Search
 from graph_proposer.round.attention import fused_tail
 from graph_proposer.round.attention.ascend import TndReader
 from graph_proposer.round.operators.fused import FusedOperators

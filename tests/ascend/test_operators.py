@@ -12,8 +12,8 @@ from graph_proposer.round.attention.ascend import (
     BsndReader,
     TndReader,
     as_pages,
-    bsnd_obstacle,
-    tnd_obstacle,
+    why_not_bsnd,
+    why_not_tnd,
 )
 from graph_proposer.round.attention.gather import GatherReader
 from graph_proposer.round.attention.reader import Context
@@ -119,7 +119,7 @@ def test_tnd_reads_the_last_block_of_a_cache_past_4_gib_in_place():
     keys, values = interleaved(8200, 128, 8, 128, dtype=torch.float16, device=DEVICE)
     keys[-1], values[-1] = randn(128, 8, 128), 3
     table, lengths = (torch.tensor(x, dtype=torch.int32, device=DEVICE) for x in ([[8199]], [100]))
-    assert bsnd_obstacle(as_pages(keys, values), 8, 128) and not tnd_obstacle(as_pages(keys, values), 8)
+    assert why_not_bsnd(as_pages(keys, values), 8, 128) and not why_not_tnd(as_pages(keys, values), 8)
     out = TndReader(keys, values).open(Context(table, lengths, [100]))(randn(1, 1, 8, 128)).out
     torch.testing.assert_close(out, torch.full_like(out, 3), atol=1e-2, rtol=0)
 
@@ -154,7 +154,7 @@ def test_another_cache_layout_is_refused():
 
 
 @pytest.mark.parametrize(
-    ("change", "obstacle", "layouts"),
+    ("change", "reason", "layouts"),
     [
         ({}, None, ""),
         ({"dtype": torch.float32}, "a cache of torch.float32", "TND BSND"),
@@ -168,13 +168,13 @@ def test_another_cache_layout_is_refused():
         ({"blocks": 16_385}, "a cache of 2 ** 3", "TND BSND"),
     ],
 )
-def test_what_fused_attention_cannot_take(change, obstacle, layouts):
+def test_what_fused_attention_cannot_take(change, reason, layouts):
     case = {"blocks": 8192, "block_size": 128, "kv_heads": 8, "dim": 128, "heads": 32, "context": 262_144} | change
     shape = (case[name] for name in ("blocks", "block_size", "kv_heads", "dim"))
     pages = as_pages(*interleaved(*shape, dtype=case.get("dtype", torch.bfloat16), device="meta"))
-    found = {"TND": tnd_obstacle(pages, case["heads"]), "BSND": bsnd_obstacle(pages, case["heads"], case["context"])}
+    found = {"TND": why_not_tnd(pages, case["heads"]), "BSND": why_not_bsnd(pages, case["heads"], case["context"])}
     assert [layout for layout in found if found[layout]] == layouts.split()
-    assert all(found[layout].startswith(obstacle) for layout in layouts.split())
+    assert all(found[layout].startswith(reason) for layout in layouts.split())
 
 
 def attend(query=(2, 1, 4, 64), cache=(4, 128, 128), dtype=torch.float16, stride=1, **changes):

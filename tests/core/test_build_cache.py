@@ -19,7 +19,7 @@ import torch
 
 from graph_proposer.capture import build_cache, private_folders
 from graph_proposer.capture.backend import create_backend
-from graph_proposer.kernels import cpu
+from graph_proposer.kernels.cpu import build as cpu_build
 from tests.core.test_capture import Inputs
 
 NOBODY = 65534
@@ -185,9 +185,9 @@ def no_room():
 
 
 def build_kernels(monkeypatch, tmp_path, source):
-    (tmp_path / "cpu.cpp").write_text(source)
-    monkeypatch.setattr(cpu, "_HERE", tmp_path)
-    cpu.cpu_kernels.__wrapped__()
+    (tmp_path / "operators.cpp").write_text(source)
+    monkeypatch.setattr(cpu_build, "_HERE", tmp_path)
+    cpu_build.cpu_kernels.__wrapped__()
 
 
 def test_a_full_disk_is_not_blamed_on_the_compiler(folder, monkeypatch, tmp_path):

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 
 from graph_proposer.capture.backend import create_backend
-from graph_proposer.kernels.cpu import cpu_kernels
+from graph_proposer.kernels.cpu.build import cpu_kernels
 from graph_proposer.round.attention.cpu import CpuReader
 from graph_proposer.round.attention.gather import GatherReader
 from graph_proposer.round.attention.reader import Attended

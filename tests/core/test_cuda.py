@@ -14,8 +14,8 @@ from graph_proposer.capture import cuda
 from graph_proposer.capture.host_sync import forbid_host_sync
 from graph_proposer.capture.replay import Recorder
 from graph_proposer.capture.trace import trace
-from graph_proposer.kernels import triton_lookup
-from graph_proposer.kernels.lookup import Rows, Search
+from graph_proposer.kernels.lookup import triton_lookup
+from graph_proposer.kernels.lookup.torch_lookup import Rows, Search
 from graph_proposer.round.attention.cuda import TritonReader
 from graph_proposer.round.attention.reader import Context
 from graph_proposer.selfcheck.lookup import check_lookup

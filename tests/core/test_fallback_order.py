@@ -1,4 +1,4 @@
-"""What drafts, for each way that the self-check's trials can come out."""
+"""What drafts, for each way that the self-check's attempts can come out."""
 
 import pytest
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from graph_proposer.capture.backend import create_backend
-from graph_proposer.kernels.triton_attention import paged_attention
+from graph_proposer.kernels.cuda.attention import paged_attention
 from graph_proposer.round.attention.gather import GatherReader
 from graph_proposer.round.operators.cpu import MAX_INT8_INPUTS, CpuOperators
 from graph_proposer.round.operators.portable import Dense

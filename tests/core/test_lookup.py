@@ -8,14 +8,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from graph_proposer.capture.host_sync import forbid_host_sync
-from graph_proposer.kernels import lookup, triton_lookup
-from graph_proposer.kernels.lookup import Rows, Search
+from graph_proposer.kernels.lookup import torch_lookup, triton_lookup
+from graph_proposer.kernels.lookup.torch_lookup import Rows, Search
 from graph_proposer.selfcheck.lookup import check_lookup
 from tests.support.lookup import looked_up
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 SLOTS, K, VOCAB, HEADS_DRAFT = 5, 4, 40, 39
-both = pytest.mark.parametrize("look_up", [lookup.look_up, triton_lookup.look_up], ids=["torch", "triton"])
+both = pytest.mark.parametrize("look_up", [torch_lookup.look_up, triton_lookup.look_up], ids=["torch", "triton"])
 
 
 def integers(values, dtype=torch.int32):
@@ -53,7 +53,7 @@ def test_drafts_follow_the_rule(look_up, seed, letters, shortest, steps):
 @both
 def test_matches_across_blocks_and_splits(look_up, monkeypatch):
     monkeypatch.setattr(triton_lookup, "PROGRAMS", 10)  # two a text, so that one of them has two blocks
-    monkeypatch.setattr(lookup, "_ELEMENTS", 10_000)
+    monkeypatch.setattr(torch_lookup, "_ELEMENTS", 10_000)
     edge, width = triton_lookup.BLOCK, 2 * triton_lookup.BLOCK + 50
     tokens = [[0] * (width - 3) + [1, 2, 3] for _ in range(SLOTS)]
     for text, end in zip(tokens, (3, edge - 1, edge, edge + 1, 2 * edge + 1), strict=True):
@@ -95,7 +95,7 @@ def like():
 def test_plain_torch_never_waits_for_the_device():
     def watched(*args):
         with forbid_host_sync():
-            lookup.look_up(*args)
+            torch_lookup.look_up(*args)
 
     check_lookup(watched, like())
 

@@ -8,7 +8,7 @@ from graph_proposer.selfcheck.rounding import Error, first_fault, widened
 
 
 @pytest.mark.parametrize(
-    ("size", "shaken", "is_fault"),
+    ("size", "perturbed", "is_fault"),
     [
         (0.09, [0.01, 0.02], False),
         (0.11, [0.01, 0.02], True),
@@ -18,6 +18,6 @@ from graph_proposer.selfcheck.rounding import Error, first_fault, widened
         (math.inf, [0.1, 1.4], True),
     ],
 )
-def test_an_error_is_held_to_what_shaking_does(size, shaken, is_fault):
-    errors = widened([Error("states", size, 0.016)], ([Error("states", each, 0)] for each in shaken))
+def test_an_error_is_held_to_what_perturbing_does(size, perturbed, is_fault):
+    errors = widened([Error("states", size, 0.016)], ([Error("states", each, 0)] for each in perturbed))
     assert (first_fault(errors) is not None) == is_fault

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from graph_proposer.capture.replay import ReplayBackend
-from graph_proposer.kernels.cpu import cpu_kernels
+from graph_proposer.kernels.cpu.build import cpu_kernels
 from graph_proposer.round.attention.cpu import CpuReader
 from graph_proposer.round.operators.cpu import MAX_INT8_INPUTS, SCREENED_ROWS, CpuOperators, ScreenedMax
 from graph_proposer.round.operators.portable import Dense

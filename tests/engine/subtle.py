@@ -38,8 +38,8 @@ def in_weights(change, monkeypatch):
 
 def in_last_block(change, monkeypatch):
     def blocks(weights, draft):
-        *others, last = weights.blocks
-        return {"blocks": [*others, replace(last, **change(last, draft.layers[-1]))]}
+        *others, last = weights.layers
+        return {"layers": [*others, replace(last, **change(last, draft.layers[-1]))]}
 
     in_weights(blocks, monkeypatch)
 

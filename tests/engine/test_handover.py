@@ -177,7 +177,7 @@ class TestALoadedDraft:
         speculator = runner.speculator
         round, draft = dispatcher_of(speculator).round, state_of(speculator).heads.module
         weights, attention = round.head.weights, draft.layers[0].self_attn
-        assert weights.blocks[0].qkv_proj.weight.data_ptr() == attention.qkv_proj.weight.data_ptr()
+        assert weights.layers[0].qkv_proj.weight.data_ptr() == attention.qkv_proj.weight.data_ptr()
         assert weights.embed_tokens.layer.weight.data_ptr() == draft.model.model.embed_tokens.weight.data_ptr()
         assert round.readers[0].keys.data_ptr() == attention.attn.kv_cache.data_ptr()
 

@@ -94,10 +94,10 @@ class TestUnderTheScheduler:
         assert not spec.speculator_config.prefer_dense_token_history
 
     def test_kernels_that_fail_step_down(self, server, monkeypatch, log):
-        from graph_proposer.kernels import lookup, triton_lookup
+        from graph_proposer.kernels.lookup import torch_lookup, triton_lookup
 
         ours = server.speculator.proposer.lookup
-        monkeypatch.setattr(ours, "look_up", lookup.look_up)
+        monkeypatch.setattr(ours, "look_up", torch_lookup.look_up)
         proposer, platform = server.speculator.proposer, server.speculator.platform
         monkeypatch.setattr(proposer.setup, "settings", settings_with(server.speculator, backend="replay"))
         with monkeypatch.context() as meanwhile:
@@ -106,13 +106,13 @@ class TestUnderTheScheduler:
             proposer.load()
         server.set_up_again()
         assert server.state()[:3] == ("replay", "kernels", "stepped_down")
-        assert ours.look_up is lookup.look_up and "steps down to plain torch for lookup" in log.text
+        assert ours.look_up is torch_lookup.look_up and "steps down to plain torch for lookup" in log.text
         assert ours.use_triton() is None
         assert ours.look_up is triton_lookup.look_up
         assert_follows_the_rule(server.serve([(prompt, greedy(30)) for prompt in quoting(server.generate, range(4))]))
 
     def test_on_a_device_it_is_two_kernels_and_a_copy(self, server, monkeypatch):
-        from graph_proposer.kernels import triton_lookup
+        from graph_proposer.kernels.lookup import triton_lookup
 
         ours, launches = server.speculator.proposer.lookup, []
 

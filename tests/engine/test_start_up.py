@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from graph_proposer.engine import plugin, versions
-from graph_proposer.kernels.cpu import cpu_kernels
+from graph_proposer.kernels.cpu.build import cpu_kernels
 from graph_proposer.serving.options import Options
 from tests.engine import models
 from tests.engine.conftest import HEADS

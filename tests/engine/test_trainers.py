@@ -96,14 +96,14 @@ def test_a_target_that_scales_its_embedding(tmp_path, kind, shape, saved, is_sca
     model = save_random(kind, tmp_path / "target", **shape)
     module = model.get_input_embeddings()
     table = module(torch.arange(models.VOCAB)) if is_scaled else module.weight
-    lent = Checkpoint({}, {EMBEDDING: table.detach(), LM_HEAD: model.lm_head.weight.detach()})
-    assert_drafts_as(drafting(tmp_path / "target", saved, tmp_path, "dflash", settings), DFLASH, lent)
+    shared = Checkpoint({}, {EMBEDDING: table.detach(), LM_HEAD: model.lm_head.weight.detach()})
+    assert_drafts_as(drafting(tmp_path / "target", saved, tmp_path, "dflash", settings), DFLASH, shared)
 
 
 def test_a_scale_that_the_config_gives(folders, tmp_path):
     saved = random_block("dflash", dflash_config={"input_embedding_scale": 0.25})
-    lent = with_tensors(TARGET, {f"model.{EMBEDDING}": TARGET.tensors[f"model.{EMBEDDING}"] / 4})
-    assert_drafts_as(drafting(folders["target"], saved, tmp_path, "dflash", OURS), DFLASH, lent)
+    shared = with_tensors(TARGET, {f"model.{EMBEDDING}": TARGET.tensors[f"model.{EMBEDDING}"] / 4})
+    assert_drafts_as(drafting(folders["target"], saved, tmp_path, "dflash", OURS), DFLASH, shared)
 
 
 REDUCED = {"draft_vocab_size": 150, "own": ("lm_head",)}

@@ -2,12 +2,12 @@
 
 import pytest
 
-from graph_proposer.cli.tune.result import Batch, Cost, Result
+from graph_proposer.cli.tune.result import BatchCosts, Cost, Result
 
 
 @pytest.mark.parametrize(("draft", "k"), [({}, 3), ({"modules": 2}, 4), ({"modules": 6}, 3), ({"is_block": True}, 6)])
 def test_its_k_suits_the_draft_while_the_schedule_has_the_best(draft, k):
-    batch = Batch(1, Cost(0), 10, [Cost(10, steps) for steps in range(7)])
+    batch = BatchCosts(1, Cost(0), 10, [Cost(10, steps) for steps in range(7)])
     result = Result({"max_num_seqs": 4}, {}, [0.9, 0.8, 0.7, 0, 0, 0], 100, [batch], [], **draft)
     assert result.speculative_config == {
         "num_speculative_tokens": k,

@@ -11,7 +11,7 @@ from graph_proposer.round.dummy_run import dummy_run
 from graph_proposer.round.operators.portable import Operators
 from graph_proposer.round.sharding import VocabShard
 from tests.support.blocks import BlockReference, random_block
-from tests.support.heads import block_of, dense_of, random_head, weights_of
+from tests.support.heads import dense_of, layer_of, random_head, weights_of
 from tests.support.rig import MAX_NUM_REQS, Rig
 from tests.support.simulation import Simulation
 
@@ -20,11 +20,11 @@ def _head(checkpoint, cos_sin, operators):
     config, tensors = checkpoint
     config = config | config.get("dflash_config", {})
     dense, layers = partial(dense_of, tensors), range(config["num_hidden_layers"])
-    blocks = [block_of(tensors, f"layers.{index}", config.get("sliding_window")) for index in layers]
+    blocks = [layer_of(tensors, f"layers.{index}", config.get("sliding_window")) for index in layers]
     fields = {
         **{name: VocabShard(dense(name), 0, len(dense(name).weight)) for name in ("embed_tokens", "lm_head")},
         **{name: tensors[f"{name}.weight"] for name in ("norm", "hidden_norm")},
-        **{"blocks": blocks, "fc": dense("fc"), "d2t": tensors.get("d2t"), "cos_sin": cos_sin},
+        **{"layers": blocks, "fc": dense("fc"), "d2t": tensors.get("d2t"), "cos_sin": cos_sin},
         **{"eps": config["rms_norm_eps"], "num_heads": config["num_attention_heads"]},
         "states_width": tensors["fc.weight"].shape[1],
         "mask_token_id": config["mask_token_id"],

@@ -7,7 +7,7 @@ from graph_proposer.families.draft_model.maths import DraftModel
 from graph_proposer.round.attention.gather import GatherReader
 from graph_proposer.round.operators.portable import Dense, Operators
 from graph_proposer.round.sharding import VocabShard
-from graph_proposer.round.weights import BlockWeights, HeadWeights
+from graph_proposer.round.weights import HeadWeights, LayerWeights
 from tests.support.heads import TINY, Checkpoint, random_head, weights_of
 from tests.support.reference import Reference
 from tests.support.rig import Rig
@@ -57,7 +57,7 @@ class DeepReference(Reference):
 
 def deep_rig(checkpoint, k, *capture, reader=GatherReader, operators=None, dtype=torch.float32, device="cpu"):
     config, tensors = moved = checkpoint.to(device, dtype)
-    blocks = [
+    layers = [
         {f"{name}_proj": Dense(tensors[f"{layer}.{name}.weight"]) for name in ("qkv", "o", "gate_up", "down")}
         | {"input_layernorm": tensors[f"{layer}.before.weight"], "sliding_window": window}
         | {"post_attention_layernorm": tensors[f"{layer}.after.weight"]}
@@ -69,7 +69,7 @@ def deep_rig(checkpoint, k, *capture, reader=GatherReader, operators=None, dtype
     }
     weights = HeadWeights(
         **vocabulary,
-        blocks=[BlockWeights(**block) for block in blocks],
+        layers=[LayerWeights(**layer) for layer in layers],
         norm=tensors["norm.weight"],
         cos_sin=weights_of(moved).cos_sin,
         eps=config["rms_norm_eps"],

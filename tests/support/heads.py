@@ -8,7 +8,7 @@ import torch
 from graph_proposer.families.eagle3.maths import Eagle3Weights
 from graph_proposer.round.operators.portable import Dense
 from graph_proposer.round.sharding import VocabShard
-from graph_proposer.round.weights import BlockWeights
+from graph_proposer.round.weights import LayerWeights
 
 TINY = {
     "architectures": ["LlamaForCausalLMEagle3"],
@@ -98,8 +98,8 @@ def dense_of(tensors, *names):
     return Dense(*(None if part[0] is None else torch.cat(part) for part in parts))
 
 
-def block_of(tensors, layer, sliding_window=None):
-    return BlockWeights(
+def layer_of(tensors, layer, sliding_window=None):
+    return LayerWeights(
         qkv_proj=dense_of(tensors, *(f"{layer}.self_attn.{name}_proj" for name in "qkv")),
         o_proj=dense_of(tensors, f"{layer}.self_attn.o_proj"),
         gate_up_proj=dense_of(tensors, f"{layer}.mlp.gate_proj", f"{layer}.mlp.up_proj"),
@@ -119,7 +119,7 @@ def weights_of(checkpoint):
     return Eagle3Weights(
         embed_tokens=VocabShard(dense("embed_tokens"), 0, config["vocab_size"]),
         fc=dense("fc") if "fc.weight" in tensors else None,
-        blocks=[block_of(tensors, "midlayer")],
+        layers=[layer_of(tensors, "midlayer")],
         lm_head=VocabShard(dense("lm_head"), 0, config["draft_vocab_size"]),
         d2t=tensors.get("d2t"),
         cos_sin=torch.cat([angles.cos(), angles.sin()], -1).to(tensors["norm.weight"]),

@@ -15,7 +15,7 @@ from prompts import random_prompt
 from torch import Tensor, nn
 from transformers import AttentionInterface, AutoModelForCausalLM, AutoTokenizer
 
-from graph_proposer.kernels.cpu import cpu_kernels
+from graph_proposer.kernels.cpu.build import cpu_kernels
 
 TARGET = "HuggingFaceTB/SmolLM2-135M-Instruct"
 REVISION = "12fd25f77366fa6b3b4b768ec3050bf629380bac"

@@ -22,7 +22,7 @@ from graph_proposer.families.eagle3.maths import Eagle3, Eagle3Weights
 from graph_proposer.round.operators.portable import Dense, Layer, Operators
 from graph_proposer.round.projection import every_row
 from graph_proposer.round.sharding import VocabShard
-from graph_proposer.round.weights import BlockWeights
+from graph_proposer.round.weights import LayerWeights
 
 DRAFT_VOCAB, MLP_WIDTH, ANSWERS_PER_BATCH, HELD_OUT = 4096, 1536, 6, 96
 LEARNING_RATE, WEIGHT_DECAY = 1.5e-3, 0.1
@@ -100,7 +100,7 @@ class Student(nn.Module):
             eps=self.config.rms_norm_eps,
             num_heads=self.config.num_attention_heads,
             states_width=3 * self.config.hidden_size,
-            blocks=[BlockWeights(**{name: x for name, x in tensors.items() if name not in of_head})],
+            layers=[LayerWeights(**{name: x for name, x in tensors.items() if name not in of_head})],
             **{name: tensors[name] for name in of_head},
         )
         return Eagle3(weights, TrainingOperators())
@@ -123,17 +123,17 @@ class Student(nn.Module):
         head, lm_head = self.head(), self.embedding[self.vocab]
         aux = (states[:, :, :3] * self.scales[:3]).flatten(2)
         hidden = head.combine(aux + torch.randn_like(aux) * INPUT_NOISE if self.training else aux)
-        (block,), angles = head.blocks, head.blocks[0].qkv.rotary.angles
+        (layer,), angles = head.layers, head.layers[0].qkv.rotary.angles
         x, residual = head.enter(tokens[:, 1:], hidden, positions)
         at, query_at = angles(positions), angles(positions[:, first:])
-        query, keys, values, _ = block.qkv.project(x, at, lambda rows: rows[:, first:], query_at)
+        query, keys, values, _ = layer.qkv.project(x, at, lambda rows: rows[:, first:], query_at)
         residual, positions = residual[:, first:], positions[:, first:]
         teacher = OneDnnLinear.product(states[:, :, 3], lm_head)
 
         loss, accuracies, drafted = torch.zeros(()), [], []
         right = torch.ones_like(positions, dtype=torch.bool)
         for step in range(steps):
-            x, hidden = head.leave(*block.after_attention(attend(query, keys, values, causal, drafted), residual))
+            x, hidden = head.leave(*layer.after_attention(attend(query, keys, values, causal, drafted), residual))
             ahead = positions + step + 1  # the target's position that predicts the same token
             live = (positions >= starts[:, None] - 1) & (ahead < ends[:, None])
             where = live.nonzero()[:, 0], ahead[live]
@@ -145,7 +145,7 @@ class Student(nn.Module):
             accuracies.append(right[live].float().mean().item())
             if step + 1 < steps:
                 x, residual = head.enter(tokens.gather(1, (ahead + 1).clamp(max=length)), hidden, ahead)
-                query, *key_value, _ = block.qkv.project(x, angles(ahead), every_row, angles(ahead))
+                query, *key_value, _ = layer.qkv.project(x, angles(ahead), every_row, angles(ahead))
                 drafted.append(key_value)
         return loss, accuracies
 

@@ -13,7 +13,7 @@ from tqdm import tqdm
 from graph_proposer.cli.tune.engine import DoesNotFit, Engine, rounds_room
 from graph_proposer.cli.tune.frontend import Prompt, Rules, render
 from graph_proposer.cli.tune.prompts import Sample
-from graph_proposer.cli.tune.result import Batch, Cost, Result
+from graph_proposer.cli.tune.result import BatchCosts, Cost, Result
 from graph_proposer.cli.vllm_flags import ServeLine
 from graph_proposer.methods import PREFIX
 
@@ -97,7 +97,7 @@ def _batch_sizes(asked: Sequence[int] | None, server: Any) -> list[int]:
 
 def _time_batches(
     engine: Engine, sizes: Sequence[int], prompts: Sequence[Prompt], answer_tokens: float, turns: int
-) -> Iterator[Batch]:
+) -> Iterator[BatchCosts]:
     modes, source = [None, *range(engine.k + 1)], cycle(prompts)
     tokens = fmean(prompt.num_tokens for prompt in prompts)
     for size in sizes:
@@ -118,7 +118,7 @@ def _time_batches(
         except DoesNotFit:
             return
         plain, *rounds = map(_median, costs.values())
-        yield Batch(size, Cost(token.target_ms * tokens, token.draft_ms * tokens), plain.ms, rounds)
+        yield BatchCosts(size, Cost(token.target_ms * tokens, token.draft_ms * tokens), plain.ms, rounds)
 
 
 def _median(costs: Sequence[Cost]) -> Cost:

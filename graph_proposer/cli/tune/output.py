@@ -7,7 +7,7 @@ from dataclasses import asdict
 from pathlib import Path
 
 from graph_proposer.cli.output_files import write_chart
-from graph_proposer.cli.tune.result import PAYS, Batch, Result
+from graph_proposer.cli.tune.result import PAYS, BatchCosts, Result
 from graph_proposer.serving.report.advice import LIKELY_CAUSES
 
 BAR = 40  # characters of the longest bar
@@ -56,7 +56,7 @@ def as_text(result: Result) -> str:
     return "\n".join(lines)
 
 
-def _row(result: Result, batch: Batch, k: int | None, top: float) -> str:
+def _row(result: Result, batch: BatchCosts, k: int | None, top: float) -> str:
     if k is None:
         gain, start = 1.0, f"{batch.size:5d}  none  {batch.plain_ms:9.1f}  {'':8}"
     else:

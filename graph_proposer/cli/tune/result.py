@@ -22,7 +22,7 @@ class Cost:
 
 
 @dataclass(frozen=True)
-class Batch:
+class BatchCosts:
     size: int
     prompt: Cost  # of one request
     plain_ms: float  # a step with no speculation
@@ -35,7 +35,7 @@ class Result:
     speculative: dict[str, Any]  # as it was given
     acceptance: list[float]  # by position: the share of rounds in which the drafts were right up to there
     answer_tokens: float
-    batches: list[Batch]
+    batches: list[BatchCosts]
     notes: list[str]
     modules: int = 1  # of an MTP head. vLLM takes a larger k only if it is a multiple of that
     is_block: bool = False  # a block's rows see each other, so only one of the measured length drafts as measured
@@ -44,7 +44,7 @@ class Result:
         """The tokens that a request gets from a round."""
         return 1 + sum(self.acceptance[:k])
 
-    def speed(self, batch: Batch, k: int | None) -> float:
+    def speed(self, batch: BatchCosts, k: int | None) -> float:
         """Tokens a second of a server that always has that many requests. None is no speculation."""
         if k is None:
             prompt_ms, token_ms = batch.prompt.target_ms, batch.plain_ms
@@ -53,10 +53,10 @@ class Result:
         milliseconds = batch.size * prompt_ms + (self.answer_tokens - 1) * token_ms  # the prompt's step gives one
         return 1e3 * batch.size * self.answer_tokens / milliseconds
 
-    def gain(self, batch: Batch, k: int) -> float:
+    def gain(self, batch: BatchCosts, k: int) -> float:
         return self.speed(batch, k) / self.speed(batch, None)
 
-    def best_k(self, batch: Batch) -> int:
+    def best_k(self, batch: BatchCosts) -> int:
         gains = [self.gain(batch, k) for k in range(len(batch.rounds))]
         if max(gains) < PAYS:
             return 0

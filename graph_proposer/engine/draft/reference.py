@@ -47,13 +47,13 @@ class VllmReference(Reference):
         attended = F.scaled_dot_product_attention(queries, keys, values, visible, scale=scale, enable_gqa=True)
         return attended.transpose(0, 1).to(query)
 
-    def stages(self, tokens: Tensor, positions: Tensor, hidden: Tensor | None, ours: Stages, shake: Layer) -> Stages:
+    def stages(self, tokens: Tensor, positions: Tensor, hidden: Tensor | None, ours: Stages, perturb: Layer) -> Stages:
         seen: Stages = {}
 
         def attention(layer: int, query: Tensor, key: Tensor, value: Tensor, **_: Any) -> Tensor:
             for name, tensor in (("queries", query), ("keys", key), ("values", value)):
-                seen[name, layer] = shake(tensor.reshape(len(tokens), -1)).clone()
-            return shake(ours["attention", layer].flatten(1)).clone()
+                seen[name, layer] = perturb(tensor.reshape(len(tokens), -1)).clone()
+            return perturb(ours["attention", layer].flatten(1)).clone()
 
         def before_mlp(layer: int, _: Any, args: tuple[Any, ...]) -> tuple[Any, ...] | None:
             given = ours["the MLP's input", layer]
@@ -62,7 +62,7 @@ class VllmReference(Reference):
                 return None  # a norm has quantized or split it. A fault up to here shows in the next stage
             seen["the MLP's input", layer] = x.reshape(given.shape).clone()
             is_routed = has_experts(self._layers[layer])
-            return (given if is_routed else shake(given)).reshape(x.shape).clone(), *args[1:]
+            return (given if is_routed else perturb(given)).reshape(x.shape).clone(), *args[1:]
 
         inputs = {"input_ids": tokens.int(), "positions": positions.clamp(max=self._last_position())}
         if hidden is not None:
@@ -72,7 +72,7 @@ class VllmReference(Reference):
                 stack.enter_context(Patch.ATTENTION.setting(partial(attention, index), self._attentions[index]))
                 stack.enter_context(layer.mlp.register_forward_pre_hook(partial(before_mlp, index)))
             for module in self._rounding_modules():
-                stack.enter_context(module.register_forward_hook(lambda _, args, result: shake(result)))
+                stack.enter_context(module.register_forward_hook(lambda _, args, result: perturb(result)))
             result = self._model(**inputs)
         states, fed_back = result if isinstance(result, tuple) else (result, result)
         last = len(self._layers) - 1

@@ -22,7 +22,7 @@ from graph_proposer.round.batch import Batch
 from graph_proposer.round.operators.portable import Layer
 from graph_proposer.selfcheck.picks import LOGITS_ROWS, shortfall
 from graph_proposer.selfcheck.rounding import Error, relative_error
-from graph_proposer.serving.step import Step
+from graph_proposer.serving.step import TargetStep
 from graph_proposer.serving.stock import Sampler
 
 # So many requests of a probe sample. Their rows of stored logits are saved meanwhile, and a row is large.
@@ -45,7 +45,7 @@ class VllmSampler(Sampler):
         self._probes = count()
         self._before_probe: Tensor | None = None
 
-    def take_requests(self, step: Step) -> None:
+    def take_requests(self, step: TargetStep) -> None:
         arguments = arguments_of(step)
         copy_inputs = Patch.COPY_REQUEST_INPUTS.get(self._speculator)
         copy_inputs(step.num_reqs, arguments["input_batch"].idx_mapping, arguments["temperature"], arguments["seeds"])

@@ -19,7 +19,7 @@ from graph_proposer.families.view import BlockSetUp, CommonWeights, ModuleView
 from graph_proposer.round.derived import Derived
 from graph_proposer.round.operators.portable import Dense, Layer
 from graph_proposer.round.sharding import VocabShard
-from graph_proposer.round.weights import BlockWeights, HeadWeights
+from graph_proposer.round.weights import HeadWeights, LayerWeights
 
 
 class VllmView(ModuleView):
@@ -91,7 +91,7 @@ class VllmView(ModuleView):
             output = self._output(self._at(lm_head), vocab_size, with_bias=is_transformers_wrapper(model))
             d2t = self.tensor("draft_id_to_target_id") if self.has("draft_id_to_target_id") else None
         return CommonWeights(
-            blocks=[self._decoder_layer(layer) for layer in self.layers],
+            layers=[self._decoder_layer(layer) for layer in self.layers],
             embed_tokens=self._embedding(model.model.embed_tokens),
             lm_head=output,
             d2t=d2t,
@@ -122,10 +122,10 @@ class VllmView(ModuleView):
     def _at(self, path: str) -> Any:
         return attrgetter(path)(self._model)
 
-    def _decoder_layer(self, layer: Any) -> BlockWeights:
+    def _decoder_layer(self, layer: Any) -> LayerWeights:
         """vLLM's decoder layers agree on these names."""
         attention, is_dense = layer.self_attn, not has_experts(layer)
-        return BlockWeights(
+        return LayerWeights(
             input_layernorm=self._norm_if_any(layer.input_layernorm),
             qkv_proj=self._linear(attention.qkv_proj),
             q_norm=self._norm_if_any(getattr(attention, "q_norm", None)),

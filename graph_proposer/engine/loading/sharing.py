@@ -19,7 +19,9 @@ def load_beside(target: Any, load: Callable[[nn.Module], Any], vllm_config: Any)
     # With dummy weights vLLM takes every head for one without an lm_head. One with a reduced vocabulary must have its
     # own, for a later update to fill.
     is_dummy = get_draft_load_config(vllm_config).load_format == "dummy"
-    draft = load(_under_usual_names(target, vocab_size, lends_lm_head=not (is_dummy and _is_reduced(spec, vocab_size))))
+    draft = load(
+        _under_usual_names(target, vocab_size, shares_lm_head=not (is_dummy and _is_reduced(spec, vocab_size)))
+    )
     embedding, lm_head = getattr(draft.model, "embed_tokens", None), getattr(draft, "lm_head", None)
     is_copy = spec.draft_lm_head_quantization is not None
     if lm_head not in names and not (is_copy or is_dummy or getattr(draft, "has_own_lm_head", True)):
@@ -39,13 +41,13 @@ def _is_reduced(spec: Any, vocab_size: int) -> bool:
     return spec.method in ("eagle3", "dflash", "dspark") and size not in (None, vocab_size, config.vocab_size)
 
 
-def _under_usual_names(target: Any, vocab_size: int, *, lends_lm_head: bool) -> Any:
+def _under_usual_names(target: Any, vocab_size: int, *, shares_lm_head: bool) -> Any:
     """The target, or a stand-in that holds its two layers where the loader looks."""
     language = target.get_language_model() if hasattr(target, "get_language_model") else target
     decoder = getattr(language, "model", None)
     embedding = getattr(decoder, "embed_tokens", None) or getattr(decoder, "embedding", None)
     lm_head = get_target_lm_head(target, language)
-    if embedding is not None and lm_head is not None and lends_lm_head:
+    if embedding is not None and lm_head is not None and shares_lm_head:
         return target
 
     tables = [x for x in language.modules() if isinstance(x, VocabParallelEmbedding) and x.org_vocab_size >= vocab_size]
@@ -55,7 +57,7 @@ def _under_usual_names(target: Any, vocab_size: int, *, lends_lm_head: bool) -> 
     stand_in: Any = nn.Module()
     stand_in.model = nn.Module()
     stand_in.model.embed_tokens = embedding or _only(inputs)
-    stand_in.lm_head = (lm_head or _only(outputs)) if lends_lm_head else None
+    stand_in.lm_head = (lm_head or _only(outputs)) if shares_lm_head else None
     stand_in.model.topk_indices_buffer = getattr(decoder, "topk_indices_buffer", None)  # the loader shares this too
     return stand_in
 

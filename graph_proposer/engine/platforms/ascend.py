@@ -176,9 +176,9 @@ class AscendPlatform(VllmPlatform):
                     self._readers.reserve(self._workspace, module)
 
     def _start_torchair(self, calls_layers_whole: bool) -> StepDown | None:
-        if obstacle := self.torchair_obstacle(calls_layers_whole):
+        if reason := self.why_not_torchair(calls_layers_whole):
             self._backends = ["acl"]
-            return StepDown(Failure.UNSUPPORTED_DRAFT, "acl", obstacle)
+            return StepDown(Failure.UNSUPPORTED_DRAFT, "acl", reason)
         try:
             self.create_backend("torchair")  # now: it cannot set itself up once npugraph_ex has compiled the target
             fault = None
@@ -223,7 +223,7 @@ class AscendPlatform(VllmPlatform):
         with attention_transfer_window():
             yield
 
-    def torchair_obstacle(self, calls_layers_whole: bool = False) -> str | None:
+    def why_not_torchair(self, calls_layers_whole: bool = False) -> str | None:
         speculator, modules = self.speculator, list(self.speculator.model.modules())
         if not all(self.is_matrix(each) for each in modules if isinstance(each, LinearBase | VocabParallelEmbedding)):
             return "the draft has quantized or NZ-format layers, which only stream capture can call whole"

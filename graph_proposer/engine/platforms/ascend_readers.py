@@ -15,8 +15,8 @@ from graph_proposer.round.attention.ascend import (
     Pages,
     TndReader,
     as_pages,
-    bsnd_obstacle,
-    tnd_obstacle,
+    why_not_bsnd,
+    why_not_tnd,
 )
 from graph_proposer.round.attention.reader import Context, Reader
 
@@ -57,22 +57,22 @@ class Readers:
         if keys.shape[2:] != (attention.num_kv_heads, attention.head_size) or not (pages := as_pages(keys, values)):
             return []
 
-        readers, obstacle = list[Reader](), tnd_obstacle(pages, attention.num_heads)
+        readers, reason = list[Reader](), why_not_tnd(pages, attention.num_heads)
         if runs_on_fa3(attention):  # beside which the runner leaves the host's lengths as upper bounds
-            if not obstacle:
+            if not reason:
                 from graph_proposer.round.attention.fa3 import Fa3Reader
 
                 readers.append(Fa3Reader(keys, values, self._planner))
         elif self._host_misses_rejections(attention):
-            obstacle = "host lengths that are only upper bounds"
+            reason = "host lengths that are only upper bounds"
         else:
-            if not obstacle and not is_compiled:  # Ascend's compilers would copy the strided cache
+            if not reason and not is_compiled:  # Ascend's compilers would copy the strided cache
                 readers.append(TndReader(keys, values))
-            if not (obstacle := bsnd_obstacle(pages, attention.num_heads, self._speculator.max_model_len)):
+            if not (reason := why_not_bsnd(pages, attention.num_heads, self._speculator.max_model_len)):
                 readers.append(BsndReader(keys, values))
 
         if not readers:
-            logger.info("graph-proposer cannot read the draft's cache in place: attention cannot take %s.", obstacle)
+            logger.info("graph-proposer cannot read the draft's cache in place: attention cannot take %s.", reason)
         # A sliding window gathers its blocks under any reader.
         if self._has_window or (attention.sliding_window and not readers):
             readers.append(AscendGatherReader(keys, values))
@@ -87,9 +87,9 @@ class Readers:
         block = zeros(1, BLOCK_SIZE, attention.num_kv_heads, attention.head_size)
         pages = Pages(block, block, step=1)
         reader: Reader
-        if not tnd_obstacle(pages, attention.num_heads):
+        if not why_not_tnd(pages, attention.num_heads):
             reader = TndReader(block, block)
-        elif not bsnd_obstacle(pages, attention.num_heads, speculator.max_model_len):
+        elif not why_not_bsnd(pages, attention.num_heads, speculator.max_model_len):
             reader = BsndReader(block, block)
         else:
             return

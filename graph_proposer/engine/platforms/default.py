@@ -30,7 +30,7 @@ class VllmPlatform(Platform):
 
     def __init__(self, speculator: Any, settings: Settings) -> None:
         ranks = tensor_parallel_ranks()
-        peers = with_data_parallel_ranks(ranks, speculator) if settings.drafts_in_step else ranks
+        peers = with_data_parallel_ranks(ranks, speculator) if settings.drafts_in_lockstep else ranks
         super().__init__(settings, ranks, peers)
         self.speculator = speculator
 

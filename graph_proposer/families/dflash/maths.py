@@ -61,7 +61,7 @@ class DFlash(Head[WeightsT]):
             x = torch.where(tokens[..., None] == weights.mask_token_id, weights.mask_embedding, x)
         if weights.input_embedding_scale is not None:
             x = x * weights.input_embedding_scale
-        return self.blocks[0].before_attention(x)
+        return self.layers[0].before_attention(x)
 
     def scale(self, values: Tensor) -> Tensor:
         factor = self.weights.attention_value_scale

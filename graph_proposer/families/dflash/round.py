@@ -26,16 +26,16 @@ def block_round(
     head: DFlash[DFlashWeights], readers: Sequence[Reader], inputs: RoundInputs, host_lengths: list[int]
 ) -> RoundOutputs:
     """With one reader a layer."""
-    k, operators, rotary = inputs.token_ids.shape[1] - 1, head.operators, head.blocks[0].qkv.rotary
+    k, operators, rotary = inputs.token_ids.shape[1] - 1, head.operators, head.layers[0].qkv.rotary
     fresh, anchors = operators.unpack(inputs, shift=1), inputs.next_tokens[:, None]
-    context = Context(inputs.block_table, fresh.context_lens, host_lengths, num_layers=len(head.blocks))
+    context = Context(inputs.block_table, fresh.context_lens, host_lengths, num_layers=len(head.layers))
     hidden, tokens = head.combine(fresh.states), head.block_tokens(anchors, k)
     length, last_survivor = tokens.shape[1], fresh.ahead[0]
     positions = last_survivor + torch.arange(1, length + 1, device=tokens.device, dtype=torch.int32)
     at, shape = rotary.angles(positions), TailShape(fresh.num_visible, fresh.context_lens, room=length)
 
     x, residual = head.enter(tokens, hidden, positions)
-    layers = zip(head.blocks, head.weights.causal, readers, keys_values(head, hidden, fresh.positions), strict=True)
+    layers = zip(head.layers, head.weights.causal, readers, keys_values(head, hidden, fresh.positions), strict=True)
     written = []
     for depth, (block, causal, reader, (fresh_keys, fresh_values)) in enumerate(layers):
         if depth:
@@ -57,8 +57,8 @@ def keys_values(head: DFlash[DFlashWeights], hidden: Tensor, positions: Tensor) 
 
     They depend on no token and no other position, so at any depth a prompt needs no attention and no MLP.
     """
-    at = head.blocks[0].qkv.rotary.angles(positions)
-    for block in head.blocks:
+    at = head.layers[0].qkv.rotary.angles(positions)
+    for block in head.layers:
         keys, values = block.qkv.keys_values(hidden, at)
         yield keys, head.scale(values)
 

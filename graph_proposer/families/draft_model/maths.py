@@ -10,4 +10,4 @@ class DraftModel(Head[HeadWeights]):
     shift = 0
 
     def enter(self, tokens: Tensor, hidden: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
-        return self.blocks[0].before_attention(self._embed(tokens))
+        return self.layers[0].before_attention(self._embed(tokens))

@@ -1,7 +1,7 @@
 """EAGLE: decoder layers over the target's last state, between the target's own embedding and output layer.
 
-x = blocks(fc([embed(t), h]))     h is the target's state at p, and t the token at p + 1
-argmax(lm_head(x))                there is no norm before the first block or after the last; x is the next step's h
+x = layers(fc([embed(t), h]))     h is the target's state at p, and t the token at p + 1
+argmax(lm_head(x))                there is no norm before the first layer or after the last; x is the next step's h
 """
 
 from dataclasses import dataclass
@@ -27,4 +27,4 @@ class Eagle(Head[EagleWeights]):
         self._fc = column_parallel(weights.fc, operators)
 
     def enter(self, tokens: Tensor, hidden: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
-        return self.blocks[0].before_attention(self._fc(torch.cat([self._embed(tokens), hidden], -1)))
+        return self.layers[0].before_attention(self._fc(torch.cat([self._embed(tokens), hidden], -1)))

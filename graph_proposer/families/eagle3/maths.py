@@ -35,8 +35,8 @@ class Eagle3Weights(HeadWeights):
 class Eagle3(Head[Eagle3Weights]):
     def __init__(self, weights: Eagle3Weights, operators: Operators, ranks: RankGroup = ALONE) -> None:
         super().__init__(weights, operators, ranks)
-        if (norm := weights.blocks[0].input_layernorm) is None:
-            raise ValueError("EAGLE-3's first block needs its input_layernorm, for the embedding.")
+        if (norm := weights.layers[0].input_layernorm) is None:
+            raise ValueError("EAGLE-3's first layer needs its input_layernorm, for the embedding.")
         self._embedding_norm = norm
         self._fc = None if weights.fc is None else column_parallel(weights.fc, operators)
 

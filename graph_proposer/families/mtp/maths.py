@@ -1,6 +1,6 @@
 """Multi-token prediction: one more layer of the target's own kind, shipped in its checkpoint.
 
-x = block(fc([norm(embed(t)), norm(h)]))     h is the target's state at p, and t the token at p + 1
+x = layer(fc([norm(embed(t)), norm(h)]))     h is the target's state at p, and t the token at p + 1
 argmax(lm_head(norm(x)))                     norm(x) is the next step's h
 """
 
@@ -36,4 +36,4 @@ class Mtp(Head[MtpWeights]):
             embedded = torch.where(positions[..., None] > 0, embedded, 0)
         parts = (embedded, weights.embedding_norm), (hidden, weights.hidden_norm)
         left, right = parts[::-1] if weights.hidden_first else parts
-        return self.blocks[0].before_attention(self._fc(self.operators.joined_norms(left, right, weights.eps)))
+        return self.layers[0].before_attention(self._fc(self.operators.joined_norms(left, right, weights.eps)))

@@ -35,28 +35,28 @@ def as_pages(keys: Tensor, values: Tensor) -> Pages | None:
     return Pages(keys.as_strided(shape, strides), values.as_strided(shape, strides), step)
 
 
-def tnd_obstacle(pages: Pages, num_heads: int) -> str | None:
+def why_not_tnd(pages: Pages, num_heads: int) -> str | None:
     """The limit of fused attention's TND layout that this cache breaks, if any. FA3 shares its kernel and limits."""
     # The kernel's offsets have 32 bits.
-    return _obstacle(pages, num_heads, max_dim=256, element_bits=32)
+    return _why_not(pages, num_heads, max_dim=256, element_bits=32)
 
 
-def bsnd_obstacle(pages: Pages, num_heads: int, max_context: int) -> str | None:
+def why_not_bsnd(pages: Pages, num_heads: int, max_context: int) -> str | None:
     if max_context > MAX_CONTEXT:
         return f"contexts of {max_context} positions"
-    return _obstacle(pages, num_heads, max_dim=512, element_bits=31)
+    return _why_not(pages, num_heads, max_dim=512, element_bits=31)
 
 
-def _obstacle(pages: Pages, num_heads: int, max_dim: int, element_bits: int) -> str | None:
+def _why_not(pages: Pages, num_heads: int, max_dim: int, element_bits: int) -> str | None:
     _, block_size, kv_heads, dim = pages.keys.shape
-    obstacles = {
+    reasons = {
         f"a cache of {pages.keys.dtype}": pages.keys.dtype not in (torch.float16, torch.bfloat16),
         f"blocks of {block_size} positions": block_size % 16 or block_size > 512,
         f"heads of size {dim}": dim > max_dim or kv_heads * dim > 65_535,
         f"{num_heads} heads over {kv_heads} KV heads": num_heads > min(MAX_HEADS, MAX_GROUP * kv_heads),
         f"a cache of 2 ** {element_bits} elements or more": pages.keys.numel() >= 2**element_bits,
     }
-    return next((obstacle for obstacle, applies in obstacles.items() if applies), None)
+    return next((reason for reason, applies in reasons.items() if applies), None)
 
 
 class _PagedReader(Reader):

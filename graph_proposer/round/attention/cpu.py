@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from graph_proposer.kernels.cpu import cpu_kernels
+from graph_proposer.kernels.cpu.build import cpu_kernels
 from graph_proposer.round.attention.gather import GatherReader
 from graph_proposer.round.attention.reader import Attended, Context, Read
 from graph_proposer.round.attention.tail import group_heads, ungroup_heads

@@ -24,7 +24,7 @@ class Call(NamedTuple):
     dtype: torch.dtype
 
 
-class Plan(NamedTuple):
+class WorkSplit(NamedTuple):
     lengths: Tensor  # [num_reqs] int32, at least 1
     query_starts: Tensor  # [num_reqs + 1] int32
     tiling: Tensor  # bytes: how FA3 shares the work among the cores
@@ -37,11 +37,11 @@ class Planner:
     """
 
     def __init__(self) -> None:
-        self._in_graphs: dict[Call, Plan] = {}
+        self._in_graphs: dict[Call, WorkSplit] = {}
         self._context: Context | None = None  # of the last eager round, whose plans these are:
-        self._eager: dict[Call, Plan] = {}
+        self._eager: dict[Call, WorkSplit] = {}
 
-    def plan(self, call: Call, context: Context) -> Plan:
+    def plan(self, call: Call, context: Context) -> WorkSplit:
         if torch_npu.npu.is_current_stream_capturing():  # which follows an eager round of the same shapes
             return self._in_graphs.setdefault(call, self._eager[call])
         if context is not self._context:
@@ -49,7 +49,7 @@ class Planner:
         if call not in self._eager:
             lengths, tokens = context.lengths.clamp(min=1), call.num_reqs * call.query_len
             starts = torch.arange(0, tokens + 1, call.query_len, dtype=torch.int32, device=lengths.device)
-            self._eager[call] = Plan(lengths, starts, _tiling(call, lengths, starts))
+            self._eager[call] = WorkSplit(lengths, starts, _tiling(call, lengths, starts))
         return self._eager[call]
 
     def before_replay(self, lengths: Tensor, size: int) -> None:

@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from graph_proposer.kernels.cpu import cpu_kernels
+from graph_proposer.kernels.cpu.build import cpu_kernels
 from graph_proposer.round.attention.tail import PlainTail, Tail, TailShape
 from graph_proposer.round.operators.portable import Dense, MaxLayer, Operators
 
@@ -39,7 +39,7 @@ class PackedLinear:
         self._a_word: int = {torch.int8: 4, torch.bfloat16: bfloat16_a_word}.get(stored, 1)  # inputs
         depth = -(-dense.weight.shape[1] // self._a_word)
         shape = -(-self._columns // panel), depth, panel * self._a_word
-        self.panels = torch.empty(shape, dtype=stored, device="cpu")  # as kernels/linear.h describes them
+        self.panels = torch.empty(shape, dtype=stored, device="cpu")  # as kernels/cpu/linear.h describes them
         self.is_narrow = torch.zeros(1, dtype=torch.bool, device="cpu")
         self.scales = torch.empty(self._columns, dtype=torch.float32, device="cpu") if int8 else None
         # Where the CPU multiplies bfloat16 natively, oneDNN does a prompt's arithmetic faster than float32 sums can.
@@ -76,7 +76,7 @@ class PackedLinear:
 
 
 class ScreenedMax:
-    """A layer's exact maximum, for the bytes of int8. kernels/screen.h says how."""
+    """A layer's exact maximum, for the bytes of int8. kernels/cpu/screen.h says how."""
 
     def __init__(self, weight: Tensor) -> None:
         self._weight, self.copy = weight, PackedLinear(Dense(weight), int8=True)

@@ -9,7 +9,7 @@ from torch import Tensor
 from graph_proposer.reasons import Fallback
 from graph_proposer.round.dispatcher import Dispatcher
 from graph_proposer.serving.route import Demand
-from graph_proposer.serving.step import Step
+from graph_proposer.serving.step import TargetStep
 from graph_proposer.serving.stock import DraftCache, Sampler, StockDraft
 
 
@@ -25,15 +25,15 @@ class RoundDrafter:
         """Whether `demand` may ever say that a step needs stock. The round embeds only token ids, and no images."""
         return self.stock.takes_media
 
-    def demand(self, step: Step) -> Demand:
+    def demand(self, step: TargetStep) -> Demand:
         if step.is_dummy:
             return Demand(step.num_reqs, num_drafts=0)
         return Demand(step.num_reqs, step.num_drafts, Fallback.MULTIMODAL if step.has_media else None)
 
-    def propose(self, step: Step) -> Tensor:
+    def propose(self, step: TargetStep) -> Tensor:
         return self.stock.idle(step) if step.is_dummy else self._run_round(step)
 
-    def _run_round(self, step: Step, min_rows: int = 0) -> Tensor:
+    def _run_round(self, step: TargetStep, min_rows: int = 0) -> Tensor:
         dispatcher = self.dispatcher
         if self.sampler:
             self.sampler.take_requests(step)

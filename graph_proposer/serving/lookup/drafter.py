@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from graph_proposer.errors import cause
-from graph_proposer.kernels.lookup import Rows, Search, look_up
+from graph_proposer.kernels.lookup.torch_lookup import Rows, Search, look_up
 from graph_proposer.reasons import Failure
 from graph_proposer.round.counts import Counts
 from graph_proposer.round.devices import device_of
@@ -20,7 +20,7 @@ from graph_proposer.selfcheck.fallback_order import StepDown
 from graph_proposer.selfcheck.lookup import check_lookup
 from graph_proposer.serving.lookup.tally import LookupTally
 from graph_proposer.serving.settings import Settings
-from graph_proposer.serving.step import Step
+from graph_proposer.serving.step import TargetStep
 from graph_proposer.serving.stock import NewRequest, StockDraft
 
 _MAX_SCORE = 2**31 - 1  # a match's length and position are packed into one int32
@@ -64,7 +64,7 @@ class Lookup:
     def use_triton(self) -> StepDown | None:
         """Ranks need not agree on this, since both implementations give the same drafts."""
         try:
-            from graph_proposer.kernels import triton_lookup
+            from graph_proposer.kernels.lookup import triton_lookup
 
             check_lookup(triton_lookup.look_up, self.search)
         except Exception as error:  # a compiler may raise anything
@@ -84,7 +84,7 @@ class Lookup:
             self._barred_slots.add(request.slot)
             self._stock.copy_to_device(ends, out=self.search.barred[request.slot, : len(ends)])
 
-    def improve(self, step: Step, drafts: Tensor) -> None:
+    def improve(self, step: TargetStep, drafts: Tensor) -> None:
         """Replaces rows of `drafts` [num_reqs, k] in place."""
         requests = self._stock.requests_of(step)
         replaced_at = (self._replaced_at if step.num_drafts else self._nothing_replaced)[: step.num_reqs]

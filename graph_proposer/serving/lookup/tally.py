@@ -10,7 +10,7 @@ from torch import Tensor
 from graph_proposer.round.readback import Readback
 
 
-class _Step(NamedTuple):
+class _Pending(NamedTuple):
     slots: NDArray[np.intp]  # [num_reqs]
     verified_drafts: NDArray[np.bool_]  # [num_reqs]: whether the step verified drafts of that request
     new_limits: dict[int, int]  # slot -> the length at which its text ends, for each request added since the last step
@@ -26,7 +26,7 @@ class LookupTally:
 
     def __init__(self, max_num_reqs: int, device: torch.device, *, async_scheduling: bool) -> None:
         self._async_scheduling = async_scheduling
-        self._readback = Readback[_Step](max_num_reqs, device)
+        self._readback = Readback[_Pending](max_num_reqs, device)
         self._new_limits: dict[int, int] = {}
         # By request slot, as of the last step that has arrived.
         self._limit = np.zeros(max_num_reqs, np.int32)
@@ -38,14 +38,14 @@ class LookupTally:
 
     def note_step(self, slots: NDArray[np.intp], verified_drafts: NDArray[np.bool_], replaced_at: Tensor) -> None:
         """`replaced_at` [num_reqs] is the length of each text whose new drafts were looked up, and otherwise 0."""
-        self._readback.send(replaced_at, _Step(slots.copy(), verified_drafts, self._new_limits))
+        self._readback.send(replaced_at, _Pending(slots.copy(), verified_drafts, self._new_limits))
         self._new_limits = {}
 
     def take(self) -> int:
         """Returns how many looked-up drafts were verified in the steps that have arrived since the last call."""
         return sum(self._count(step, replaced_at) for replaced_at, step in self._readback.arrived())
 
-    def _count(self, step: _Step, replaced_at: NDArray[np.int32]) -> int:
+    def _count(self, step: _Pending, replaced_at: NDArray[np.int32]) -> int:
         for slot, limit in step.new_limits.items():
             self._limit[slot] = limit
             self._replaced_at[slot] = 0

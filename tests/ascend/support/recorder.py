@@ -77,9 +77,9 @@ def _refusals(speculator):
     found["VWN head"], model.__class__ = None if architecture_of(model) else "this draft architecture", loaded_class
     routes = {"select_draft_moe_comm_routes": lambda tokens, _: (MoECommType.ALLTOALL if tokens > 8 else None, {})}
     with mock.patch.multiple(ascend, **routes):
-        obstacle = speculator.platform.why_no_graph_holds
+        reason = speculator.platform.why_no_graph_holds
         token_counts = dispatcher_of(speculator).round.token_counts
-        found["all-to-all from 9 tokens"] = [size for size in (2, 3, 8, 9) if any(map(obstacle, token_counts(size)))]
+        found["all-to-all from 9 tokens"] = [size for size in (2, 3, 8, 9) if any(map(reason, token_counts(size)))]
     heads_first = tuple(cache[:2].transpose(1, 2).contiguous() for cache in attention.kv_cache)
     with mock.patch.object(attention, "kv_cache", heads_first):
         found["reader for heads first"] = next(iter(speculator.platform.readers(attention)), None)
@@ -222,7 +222,7 @@ class Recorder:
             report |= {
                 "refusals": _refusals(speculator) if report["draft_class"].startswith("AscendEagle3") else None,
                 "backend": getattr(state, "backend", "eager"),
-                "torchair_obstacle": speculator.platform.torchair_obstacle(),
+                "why_not_torchair": speculator.platform.why_not_torchair(),
                 "operators": type(head_of(speculator).operators).__name__,
                 "reader": type(reader).__name__,
                 "peak_bytes": state.heads.module.peak_bytes(),

@@ -16,7 +16,7 @@ from graph_proposer.round.operators.portable import Dense
 from graph_proposer.round.ranks import RankGroup
 from graph_proposer.round.sharding import VocabShard
 from graph_proposer.round.stepwise import StepwiseRound
-from graph_proposer.round.weights import BlockWeights, HeadWeights
+from graph_proposer.round.weights import HeadWeights, LayerWeights
 from tests.ascend.support.no_device import DEVICE
 from tests.ascend.support.rigs import BLOCK_SIZE, interleaved
 
@@ -56,7 +56,7 @@ def full_size_dispatcher(setup, k, max_num_reqs=8, operators=None, reader=BsndRe
     def shard(size):
         return VocabShard(dense(size // ranks, hidden), size - size // ranks, size // ranks, size)
 
-    block = BlockWeights(
+    layer = LayerWeights(
         qkv_proj=dense((heads + 2 * kv_heads) * dim, 2 * hidden),
         o_proj=dense(hidden, heads * dim),
         gate_up_proj=dense(2 * mlp, hidden),
@@ -66,7 +66,7 @@ def full_size_dispatcher(setup, k, max_num_reqs=8, operators=None, reader=BsndRe
     weights = Eagle3Weights(
         embed_tokens=shard(vocab),
         fc=dense(hidden, 3 * hidden),
-        blocks=[block],
+        layers=[layer],
         lm_head=shard(DRAFT_VOCAB),
         d2t=torch.zeros(DRAFT_VOCAB, dtype=torch.int64, device=device),
         cos_sin=torch.empty(max_model_len, dim, **where),
@@ -82,32 +82,32 @@ def full_size_dispatcher(setup, k, max_num_reqs=8, operators=None, reader=BsndRe
 
 
 def family_dispatcher(family, k, operators=None, reader=BsndReader, device=DEVICE):
-    """Two layers unless it is MTP. Between them, the families have every variant of a block."""
+    """Two layers unless it is MTP. Between them, the families have every variant of a layer."""
     operators, dense, where = operators or AscendOperators(), partial(_dense, device=device), WHERE | {"device": device}
     hidden, heads, kv_heads, dim = 1024, 16, 2, 256 if family == "MTP" else 128
     ones, vocab = torch.ones(hidden, **where), VocabShard(dense(DRAFT_VOCAB, hidden), 0, DRAFT_VOCAB)
 
-    def block(width=hidden, queries=heads, **more):
+    def layer(width=hidden, queries=heads, **more):
         layers = {"qkv_proj": dense((queries + 2 * kv_heads) * dim, width), "o_proj": dense(hidden, heads * dim)}
         layers |= {"gate_up_proj": dense(6 * hidden, hidden), "down_proj": dense(hidden, 3 * hidden)}
-        return BlockWeights(**layers | {"input_layernorm": ones, "post_attention_layernorm": ones} | more)
+        return LayerWeights(**layers | {"input_layernorm": ones, "post_attention_layernorm": ones} | more)
 
     qk_norms = dict.fromkeys(["q_norm", "k_norm"], torch.ones(dim, **where))
     common = {"embed_tokens": vocab, "lm_head": vocab, "norm": ones, "eps": 1e-6, "num_heads": heads, "head_dim": dim}
     common |= {"cos_sin": torch.empty(4096, 64 if family == "MTP" else dim, **where), "states_width": hidden}
     if family == "EAGLE-3":
-        common |= {"blocks": [block(2 * hidden), block(sliding_window=512)]}
+        common |= {"layers": [layer(2 * hidden), layer(sliding_window=512)]}
         head = Eagle3(Eagle3Weights(**common, fc=None, hidden_norm=ones), operators)
     elif family == "EAGLE":
-        common |= {"blocks": [block(input_layernorm=None), block()], "interleaved_rotary": True}
+        common |= {"layers": [layer(input_layernorm=None), layer()], "interleaved_rotary": True}
         head = Eagle(EagleWeights(**common | {"norm": None}, fc=dense(hidden, 2 * hidden)), operators)
     elif family == "MTP":
-        common |= {"blocks": [block(queries=2 * heads, **qk_norms)], "gated_attention": True, "blank_first_token": True}
+        common |= {"layers": [layer(queries=2 * heads, **qk_norms)], "gated_attention": True, "blank_first_token": True}
         weights = MtpWeights(**common, fc=dense(hidden, 2 * hidden), embedding_norm=ones, hidden_norm=ones)
         head = Mtp(weights, operators)
     else:
-        common |= {"blocks": [block(**qk_norms), block(**qk_norms)], "states_width": 0}
+        common |= {"layers": [layer(**qk_norms), layer(**qk_norms)], "states_width": 0}
         head = DraftModel(HeadWeights(**common), operators)
-    caches = [interleaved(333, BLOCK_SIZE, kv_heads, dim, **where) for _ in head.blocks]
+    caches = [interleaved(333, BLOCK_SIZE, kv_heads, dim, **where) for _ in head.layers]
     readers = [reader(*cache) for cache in caches]
     return Dispatcher(StepwiseRound(head, readers, k=k, max_num_reqs=8, max_blocks=32)), caches

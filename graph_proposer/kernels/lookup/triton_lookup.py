@@ -1,4 +1,4 @@
-"""The rule of lookup.py in two launches, for GPUs and Ascend.
+"""The rule of torch_lookup.py in two launches, for GPUs and Ascend.
 
 Ascend's compiler shapes it: vectors are 32 bits wide and contiguous, and no mask depends on what was loaded.
 """
@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 
 if TYPE_CHECKING:  # Ascend's compiler is tested where there is no torch
-    from graph_proposer.kernels.lookup import Rows, Search
+    from graph_proposer.kernels.lookup.torch_lookup import Rows, Search
 
 PROGRAMS = 128  # a small batch reaches about as many by splitting each text
 MAX_SPLITS = 32

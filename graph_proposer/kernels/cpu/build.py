@@ -32,7 +32,7 @@ def _build(folder: Path) -> None:
     from torch.utils.cpp_extension import include_paths, library_paths  # slow to import
 
     paths = [*(f"-I{path}" for path in include_paths()), *(f"-L{path}" for path in library_paths()), *_LIBRARIES]
-    command = [compiler(), *_FLAGS, str(_HERE / "cpu.cpp"), *paths, "-o", str(folder / "kernels.so")]
+    command = [compiler(), *_FLAGS, str(_HERE / "operators.cpp"), *paths, "-o", str(folder / "kernels.so")]
     result = subprocess.run(command, capture_output=True, text=True, errors="replace")
     if result.returncode:
         raise RuntimeError(f"{command[0]} cannot build the CPU kernels, which need C++20 and OpenMP:\n{result.stderr}")
@@ -45,7 +45,7 @@ def _load(folder: Path) -> None:
 @cache
 def cpu_kernels() -> Any:
     """The operators' namespace."""
-    sources = [path.read_text() for path in [_HERE / "cpu.cpp", *sorted(_HERE.glob("*.h"))]]
+    sources = [path.read_text() for path in [_HERE / "operators.cpp", *sorted(_HERE.glob("*.h"))]]
     cached_build("the CPU kernels", "".join(sources + _FLAGS + _LIBRARIES), _build, _load)
     torch.library.register_fake("graph_proposer::packed_linear", _linear)
     torch.library.register_fake("graph_proposer::packed_linear_max", _best)

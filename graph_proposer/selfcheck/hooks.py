@@ -1,4 +1,4 @@
-"""Looks into a head, or shakes it, while it runs eagerly. The maths is not touched, and nothing stays behind."""
+"""Looks into a head, or perturbs it, while it runs eagerly. The maths is not touched, and nothing stays behind."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator
@@ -11,7 +11,7 @@ from torch import Tensor
 from graph_proposer.round.base import RoundOutputs
 from graph_proposer.round.head import Head
 from graph_proposer.round.weights import HeadWeights
-from graph_proposer.selfcheck.rounding import Shake
+from graph_proposer.selfcheck.rounding import Perturb
 from graph_proposer.swap import swapped
 
 Stage = tuple[str, int]  # what a tensor is, and its layer
@@ -23,7 +23,7 @@ def _wrap(stack: ExitStack, owner: object, name: str, wrapper: Callable[..., Any
 
 
 @contextmanager
-def tapped(head: Head[HeadWeights]) -> Iterator[dict[Stage, list[Tensor]]]:
+def hooked(head: Head[HeadWeights]) -> Iterator[dict[Stage, list[Tensor]]]:
     """Each stage's tensor [num_reqs, length, ...] in each step."""
     seen: dict[Stage, list[Tensor]] = defaultdict(list)
 
@@ -45,38 +45,38 @@ def tapped(head: Head[HeadWeights]) -> Iterator[dict[Stage, list[Tensor]]]:
         return result
 
     with ExitStack() as stack:
-        for layer, block in enumerate(head.blocks):
+        for layer, block in enumerate(head.layers):
             _wrap(stack, block.qkv, "project", partial(project, layer))
             _wrap(stack, block, "after_attention", partial(after_attention, layer))
-        _wrap(stack, head, "leave", partial(result_of, ("the next step's input", len(head.blocks) - 1), 1))
+        _wrap(stack, head, "leave", partial(result_of, ("the next step's input", len(head.layers) - 1), 1))
         yield seen
 
 
-def shaken_runs(head: Head[HeadWeights], run: Callable[[], RoundOutputs], count: int) -> list[RoundOutputs]:
+def perturbed_runs(head: Head[HeadWeights], run: Callable[[], RoundOutputs], count: int) -> list[RoundOutputs]:
     """Each is held to the drafts of a plain run, so that all its steps can be compared with that one's."""
-    shake, picker = Shake(head.weights.cos_sin.dtype), "sampler" if head.sampler else "pick"
+    perturb, picker = Perturb(head.weights.cos_sin.dtype), "sampler" if head.sampler else "pick"
     drafts: list[Tensor] = []
 
     def noting(method: Callable[..., Tensor], *args: Any) -> Tensor:
         drafts.append(method(*args))
         return drafts[-1]
 
-    def shaken(method: Callable[..., Any], *args: Any) -> Any:
-        return shake(method(*args))
+    def perturbed(method: Callable[..., Any], *args: Any) -> Any:
+        return perturb(method(*args))
 
-    def shaken_run() -> RoundOutputs:
+    def perturbed_run() -> RoundOutputs:
         remaining = iter(drafts)
         with ExitStack() as stack:
             _wrap(stack, head, picker, lambda *_: next(remaining))
             for owner, name in (head, "combine"), (head, "enter"), (head.operators, "add_rms_norm"):
-                _wrap(stack, owner, name, shaken)
-            _wrap(stack, head.operators, "swiglu", lambda method, x: shake(method(shake(x))))
-            for block in head.blocks:
-                _wrap(stack, block.qkv, "project", shaken)
-                _wrap(stack, block, "after_attention", lambda method, x, *rest: shake(method(shake(x), *rest)))
+                _wrap(stack, owner, name, perturbed)
+            _wrap(stack, head.operators, "swiglu", lambda method, x: perturb(method(perturb(x))))
+            for block in head.layers:
+                _wrap(stack, block.qkv, "project", perturbed)
+                _wrap(stack, block, "after_attention", lambda method, x, *rest: perturb(method(perturb(x), *rest)))
             return run()
 
     with ExitStack() as stack:
         _wrap(stack, head, picker, noting)
         run()
-    return [shaken_run() for _ in range(count)]
+    return [perturbed_run() for _ in range(count)]

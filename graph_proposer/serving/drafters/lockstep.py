@@ -16,17 +16,17 @@ from graph_proposer.round.attention.state import Progress
 from graph_proposer.round.batch import Batch
 from graph_proposer.serving.drafters.alone import RoundDrafter
 from graph_proposer.serving.route import Demand
-from graph_proposer.serving.step import Step
+from graph_proposer.serving.step import TargetStep
 
 
 @dataclass(frozen=True)
-class InStepDrafter(RoundDrafter):
+class LockstepDrafter(RoundDrafter):
     @property
     def leaves_some_steps_to_stock(self) -> bool:
         """Stock's pass over a prompt has collectives that the round has not. If one rank may need it, all take it."""
         return self.dispatcher.round.needs_prefill or self.stock.takes_media
 
-    def demand(self, step: Step) -> Demand:
+    def demand(self, step: TargetStep) -> Demand:
         assert step.agreement is not None
         needs_stock = None
         if self.leaves_some_steps_to_stock and not step.agreement.all_decode:
@@ -35,7 +35,7 @@ class InStepDrafter(RoundDrafter):
             needs_stock = Fallback.NO_DRAFTS
         return Demand(step.agreement.num_reqs, step.num_drafts, needs_stock)
 
-    def propose(self, step: Step) -> Tensor:
+    def propose(self, step: TargetStep) -> Tensor:
         assert step.agreement is not None
         if not step.is_dummy:
             return self._run_round(step, min_rows=step.agreement.num_reqs)

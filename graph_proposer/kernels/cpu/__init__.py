@@ -1,0 +1,1 @@
+"""C++ kernels for CPUs: matrix products of few rows, and paged attention."""

@@ -1,0 +1,1 @@
+"""Lookup, once in plain torch and once in Triton."""
