@@ -20,12 +20,12 @@ from graph_proposer.round.weights import LayerWeights
 from tests.ascend.support import models
 from tests.ascend.support.compilers import runnable
 from tests.ascend.support.engine import VOCAB, K, run_engines, workload
+from tests.ascend.support.ge import ge_graphs as ge_graphs, shape_of, until_the_device
+from tests.ascend.support.lowering import launches as launches, parts, refusals
 from tests.ascend.support.no_device import DEVICE, HAS_NPU
 from tests.ascend.support.rigs import BLOCK_SIZE, interleaved, needs_stand_in, unfused
+from tests.ascend.support.runs import NUM_DEVICES, rows
 from tests.ascend.support.setups import WHERE
-from tests.ascend.test_engine import NUM_DEVICES, rows
-from tests.ascend.test_lowering import launches, parts, refusals  # noqa: F401
-from tests.ascend.test_torchair import ge_graphs, shape_of, until_the_device  # noqa: F401
 from tests.support import matrix
 from tests.support.block_rig import block_simulation
 from tests.support.blocks import BlockReference, random_block
@@ -162,7 +162,7 @@ def full_size_round(method, k, operators, reader=BsndReader, device=DEVICE):
 
 # In BSND a call takes 256 heads, which is 8 rows of the block.
 @pytest.mark.parametrize(("method", "k", "calls"), [("dflash", 15, 4), ("dspark", 7, 2)])
-def test_the_round_is_one_static_ge_graph_that_reads_the_cache_in_place(method, k, calls, ge_graphs, tmp_path):  # noqa: F811
+def test_the_round_is_one_static_ge_graph_that_reads_the_cache_in_place(method, k, calls, ge_graphs, tmp_path):
     dispatcher = Dispatcher(full_size_round(method, k, AscendOperators()))
     with until_the_device():
         dummy_run(dispatcher, TorchairBackend("ge", tmp_path), [4], show_progress=False)
@@ -188,6 +188,6 @@ def test_the_compiled_round_matches_the_reference(method, mode, tmp_path):
 
 
 @needs_stand_in
-def test_huaweis_compiler_lowers_the_rounds_kernels(launches):  # noqa: F811
+def test_huaweis_compiler_lowers_the_rounds_kernels(launches):
     full_size_round("dflash", 15, **parts()).run_eagerly([100] * 8)
     assert refusals(launches) == {(name, None) for name in ("unpack", "rotate", "attend")}

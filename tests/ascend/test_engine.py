@@ -11,11 +11,10 @@ from tests.ascend.support import kernels, models
 from tests.ascend.support.engine import MAX_MODEL_LEN, K, run_engines, workload
 from tests.ascend.support.no_device import HAS_NPU
 from tests.ascend.support.rigs import needs_stand_in
+from tests.ascend.support.runs import NUM_DEVICES, assert_drafts_match_the_reference, rows
 from tests.support.heads import TINY
-from tests.support.reference import Reference
 
 DOCS = Path(__file__).parents[2] / "docs" / "ascend.md"
-NUM_DEVICES = torch.npu.device_count() if HAS_NPU else 4
 SAMPLED, GREEDY = {"temperature": 0.8, "top_p": 0.95}, {"temperature": 0}
 
 EXAMPLES = {  # the target's architecture, ranks, sampling, (k, max_model_len, graphs)
@@ -74,25 +73,6 @@ def engine(tmp_path_factory):
         if example.startswith("offline") and not HAS_NPU:  # four ranks are slow on a CPU, and another example has them
             jobs[example]["overrides"] = {"tensor_parallel_size": 1}
     return run_engines(jobs, folder)
-
-
-def rows(run, rank=0):
-    return [row for step in run["ranks"][rank]["steps"] for row in step["rows"]]
-
-
-def assert_drafts_match_the_reference(run, tie=None, dtype=torch.float16, least=12, head=None):
-    reference, states, checked = Reference(head or models.head().to(dtype)), {}, 0
-    tie = tie or 24 * torch.finfo(dtype).eps
-    for row in rows(run):
-        history = states.setdefault(row["request"], [])
-        history[row["context"] :] = row["states"]
-        text = run["texts"][row["request"]]
-        if row["drafts"] and len(history) < len(text):  # async scheduling runs a step past a request's end
-            scores = reference.scores(torch.stack(history), text[: len(history) + 1], row["drafts"][:-1])
-            shortfall = scores.max(1).values - scores[range(len(scores)), row["drafts"]]
-            assert shortfall.max() <= tie, f"after {len(history)}: {row['drafts']}, not {scores.argmax(1).tolist()}"
-            checked += 1
-    assert checked >= least
 
 
 def steady_costs(run):

@@ -1,58 +1,17 @@
 """Huawei's compiler on every Triton kernel that a round launches, with the arguments that real heads give it."""
 
-import json
-import os
-import subprocess
-import sys
-from pathlib import Path
-
-import pytest
 import torch
 
 from graph_proposer.kernels.lookup import triton_lookup
 from graph_proposer.kernels.lookup.torch_lookup import Rows, Search
 from graph_proposer.round.attention import fused_tail
-from graph_proposer.round.attention.ascend import TndReader
-from graph_proposer.round.operators.fused import FusedOperators
+from tests.ascend.support.lowering import launches as launches, parts, refusals
 from tests.ascend.support.rigs import needs_stand_in
 from tests.ascend.support.setups import SETUPS, family_dispatcher, full_size_dispatcher
 
 pytestmark = needs_stand_in  # on a device the other tests compile them for real
 
-LOWER = Path(sys.prefix, "triton-ascend/bin/python"), "-I", Path(__file__).parent / "support/lower.py"
-POINTERS = {
-    torch.bfloat16: "*bf16",
-    torch.float32: "*fp32",
-    torch.int32: "*i32",
-    torch.int64: "*i64",
-    torch.int8: "*i8",
-}
 RANKS = {"Qwen3-32B": 4, "Qwen3-30B-A3B": 4, "Llama-3.1-8B": 1}
-
-
-@pytest.fixture
-def launches(monkeypatch):
-    """Each is noted and not run."""
-    noted = []
-
-    def note(kernel, *args, grid, warmup, **constants):
-        arguments = [POINTERS[x.dtype] if isinstance(x, torch.Tensor) else x for x in args]
-        source = {"file": kernel.fn.__code__.co_filename, "name": kernel.fn.__name__}
-        noted.append(source | {"arguments": arguments, "constants": constants})
-
-    monkeypatch.setattr("triton.runtime.interpreter.InterpretedFunction.run", note)
-    return noted
-
-
-def parts():
-    return {"operators": FusedOperators(40), "reader": TndReader, "device": "meta"}
-
-
-def refusals(launches):
-    environment = os.environ | {"TRITON_INTERPRET": "0"}
-    done = subprocess.run(LOWER, env=environment, input=json.dumps(launches), capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    return {(launch["name"], refusal) for launch, refusal in zip(launches, json.loads(done.stdout), strict=True)}
 
 
 def test_every_kernel_is_lowered_at_the_real_shapes(launches):

@@ -1,18 +1,17 @@
 """The real torchair and npugraph_ex on the round. Without a device they go as far as the first call to CANN."""
 
 from collections import Counter
-from contextlib import nullcontext
 
 import pytest
 import torch
 from torch._dynamo.utils import counters
-from torchair.core._backend import TorchNpuGraph
 
 from graph_proposer.capture.torchair_backend import TorchairBackend
 from graph_proposer.round.attention.ascend import AscendGatherReader
 from graph_proposer.round.dummy_run import dummy_run
 from graph_proposer.round.operators.ascend import AscendInt8Operators
 from tests.ascend.support.compilers import runnable
+from tests.ascend.support.ge import ReachedDevice, ge_graphs as ge_graphs, shape_of, until_the_device
 from tests.ascend.support.no_device import HAS_NPU
 from tests.ascend.support.rigs import ascend_rig, small_head, unfused
 from tests.ascend.support.setups import SETUPS, family_dispatcher, full_size_dispatcher
@@ -20,40 +19,13 @@ from tests.support import matrix
 from tests.support.simulation import Simulation
 
 
-class ReachedDevice(BaseException):
-    """Not an Exception, so that nothing between here and the test takes it for a failed compile."""
-
-
 def plain_rig(*args, **overrides):
     return ascend_rig(*args, **unfused() | overrides)
-
-
-def until_the_device():
-    return nullcontext() if HAS_NPU else pytest.raises(ReachedDevice)
 
 
 @pytest.fixture(scope="module", autouse=True)
 def _torchair_before_npugraph_ex():
     TorchairBackend("ge")
-
-
-@pytest.fixture
-def ge_graphs(monkeypatch):
-    """Each graph that torchair hands to GE."""
-    graphs, load = [], TorchNpuGraph.load
-
-    def record(self, graph, *args, **kwargs):
-        graphs.append(graph)
-        if not HAS_NPU:
-            raise ReachedDevice
-        load(self, graph, *args, **kwargs)
-
-    monkeypatch.setattr(TorchNpuGraph, "load", record)
-    return graphs
-
-
-def shape_of(op):
-    return list(op.output_desc[0].shape.dim)
 
 
 @pytest.mark.parametrize(("name", "k"), [("Qwen3-32B", 1), *((name, setup.k) for name, setup in SETUPS.items())])

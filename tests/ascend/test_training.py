@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from tests.ascend.support.engine import K, run_engines
+from tests.ascend.support.runs import assert_drafts_match_the_reference
 from tests.ascend.support.sequels import Trainer
-from tests.ascend.test_engine import assert_drafts_match_the_reference
 
 
 @pytest.fixture(scope="module")

@@ -5,9 +5,10 @@ import pytest
 from graph_proposer.capture import cuda
 from graph_proposer.capture.replay import ReplayBackend
 from graph_proposer.round.attention.cuda import TritonReader
-from tests.core.test_cuda import needs_gpu, stand_in  # noqa: F401
 from tests.support import matrix
 from tests.support.block_rig import block_simulation
+from tests.support.cuda import needs_gpu, stand_in as stand_in
+from tests.support.matrix import play_every_scenario
 
 SLIDING = {"layer_types": ["sliding_attention"] * 2, "sliding_window": 12}
 CASES = {
@@ -19,14 +20,6 @@ CASES = {
 }
 
 
-def play_every_scenario(simulation):
-    blocks = simulation.free_blocks
-    for scenario in matrix.SCENARIOS:
-        simulation.rig.wipe()
-        simulation.free_blocks = list(blocks)
-        scenario(simulation)
-
-
 @pytest.mark.parametrize("case", CASES)
 def test_drafts_and_cache_equal_the_reference(case):
     method, k, settings = CASES[case]
@@ -36,7 +29,7 @@ def test_drafts_and_cache_equal_the_reference(case):
 
 
 @pytest.mark.parametrize("method", ["dflash", "dspark"])
-def test_the_traced_round_on_a_stand_in_for_a_cuda_graph(stand_in, method):  # noqa: F811
+def test_the_traced_round_on_a_stand_in_for_a_cuda_graph(stand_in, method):
     matrix.every_accepted_count(block_simulation(method, 2, cuda.CudaBackend(), [3], reader=TritonReader, host_slack=2))
 
 

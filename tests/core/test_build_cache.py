@@ -20,7 +20,7 @@ import torch
 from graph_proposer.capture import build_cache, private_folders
 from graph_proposer.capture.backend import create_backend
 from graph_proposer.kernels.cpu import build as cpu_build
-from tests.core.test_capture import Inputs
+from tests.support.capture_inputs import Inputs
 
 NOBODY = 65534
 needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="only root can give a file away")

@@ -1,20 +1,14 @@
 """The backends' own contract, on functions that have nothing to do with drafting."""
 
-from typing import NamedTuple
-
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 
 from graph_proposer.capture.backend import create_backend, resolve_backend
 from graph_proposer.capture.buckets import fit_buckets, select_bucket, thin_buckets
 from graph_proposer.capture.buffers import StaticBuffers
 from graph_proposer.capture.host_sync import HostSyncError
-
-
-class Inputs(NamedTuple):
-    x: torch.Tensor
+from tests.support.capture_inputs import Inputs
 
 
 def test_a_replay_reads_memory_and_not_python():

@@ -15,17 +15,9 @@ from graph_proposer.round.attention.tail import TailShape
 from graph_proposer.round.operators.cpu import FEW_PRODUCTS, MAX_INT8_INPUTS, CpuOperators, quantize_rows
 from graph_proposer.round.operators.portable import Dense, Operators
 from tests.support.readers import READER_CASES, assert_reads_as_gathering_does
+from tests.support.threads import two_threads as two_threads
 
 pytestmark = pytest.mark.slow  # the first use compiles them
-
-
-@pytest.fixture(autouse=True)
-def two_threads():
-    torch.manual_seed(0)
-    before = torch.get_num_threads()
-    torch.set_num_threads(2)
-    yield
-    torch.set_num_threads(before)
 
 
 def dequantized(x):

@@ -4,8 +4,7 @@ import random
 
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 
 from graph_proposer.capture.host_sync import forbid_host_sync
 from graph_proposer.kernels.lookup import torch_lookup, triton_lookup

@@ -1,8 +1,7 @@
 """Who drafts a step, as a table."""
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 
 from graph_proposer.capture.buckets import select_bucket, thin_buckets
 from graph_proposer.reasons import Fallback

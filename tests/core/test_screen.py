@@ -10,9 +10,9 @@ from graph_proposer.kernels.cpu.build import cpu_kernels
 from graph_proposer.round.attention.cpu import CpuReader
 from graph_proposer.round.operators.cpu import MAX_INT8_INPUTS, SCREENED_ROWS, CpuOperators, ScreenedMax
 from graph_proposer.round.operators.portable import Dense
-from tests.core.test_block_round import play_every_scenario
-from tests.core.test_cpu_kernels import two_threads  # noqa: F401
 from tests.support.block_rig import block_simulation
+from tests.support.matrix import play_every_scenario
+from tests.support.threads import two_threads as two_threads
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("with_vnni")]  # the first use compiles the kernels
 

@@ -1,27 +1,13 @@
 import gc
 import logging
-import os
-import sys
 from functools import cache
-from types import ModuleType
 from unittest.mock import patch
 
 import pytest
 
-from tests.engine import forks, models
+from tests.engine import in_process, models
 from tests.engine.harness import run_engine
-from tests.support.heads import EVERY_VARIANT, random_head
-
-# The engine runs in this process, which saves importing vLLM for each one.
-os.environ.update(GRAPH_PROPOSER_HOST="1", VLLM_ENABLE_V1_MULTIPROCESSING="0", VLLM_WORKER_MULTIPROC_METHOD="fork")
-forks.install()
-
-HEADS = {
-    "none": random_head(),  # with its own embedding and a reduced vocabulary
-    "some": models.partial_head(),
-    "all": models.perfect_head(),
-    "variants": random_head(**EVERY_VARIANT),
-}
+from tests.engine.heads import HEADS
 
 
 @pytest.fixture(autouse=True, scope="module")
@@ -51,18 +37,7 @@ def host_worker_first():
 
 @pytest.fixture(autouse=True, scope="session")
 def models_import_here():
-    """vLLM inspects each new architecture in a process of its own, which takes as long as ten tiny engines.
-
-    Its Qwen3.5 also imports two image processors that need torchvision. No test calls them.
-    """
-    from vllm.model_executor.models import registry
-
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(registry, "_run_in_subprocess", lambda function: function())
-        for name in ("qwen2_vl.image_processing_qwen2_vl", "qwen3_vl.video_processing_qwen3_vl"):
-            module = ModuleType(f"transformers.models.{name}")
-            module.smart_resize = None
-            patch.setitem(sys.modules, module.__name__, module)
+    with in_process.models_import_here():
         yield
 
 

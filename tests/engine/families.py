@@ -175,3 +175,11 @@ FAMILIES = {
     "draft model, Qwen2": partial(draft_model, "Qwen2ForCausalLM", "qwen2", head_dim=16, bias=True),
     "draft model, Qwen3": partial(draft_model, "Qwen3ForCausalLM", "qwen3", qk_norm=True),
 }
+
+
+def qwen3_next():
+    """Its head has the tensors of Qwen3.5's."""
+    pair = qwen3_5(experts=True)
+    config = pair.target.config | {"architectures": ["Qwen3NextForCausalLM"], "model_type": "qwen3_next"}
+    config["rope_parameters"] = {name: x for name, x in config["rope_parameters"].items() if "mrope" not in name}
+    return pair._replace(target=pair.target._replace(config=config))

@@ -124,3 +124,8 @@ def run_workload(llm, waves=None):
 def run_engine(*args, **kwargs):
     with engine(*args, **kwargs) as llm:
         return run_workload(llm)
+
+
+def assert_replayed(run):
+    steady = [step for step in run.report["steps"] if step["steady"] and step["num_reqs"] <= 4]
+    assert len(steady) > 5 and all((step["replays"], step["fallbacks"]) == (1, 0) for step in steady)

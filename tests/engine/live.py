@@ -9,7 +9,7 @@ from prometheus_client import REGISTRY
 
 from tests.engine.harness import Run, engine
 from tests.engine.models import VOCAB
-from tests.support.inside import set_up_again
+from tests.support.inside import set_up_again, settings_with
 
 
 def text(length, seed=0):
@@ -76,3 +76,8 @@ def live(*args, **kwargs):
     gauges = {name: metric(name) for name in ("backend", "self_check", "graphs")}
     with patch("tests.engine.recorder.forbid_host_sync", nullcontext), engine(*args, **kwargs) as llm:
         yield Live(llm, gauges)
+
+
+def with_options(server, monkeypatch, **options):
+    settings = settings_with(server.speculator, **{"backend": "replay"} | options)
+    monkeypatch.setattr(server.speculator.proposer.setup, "settings", settings)

@@ -9,7 +9,7 @@ from dataclasses import replace
 import torch
 import torch.nn.functional as F
 
-from graph_proposer.families.dflash import loop as block_round
+from graph_proposer.families.dflash import round as block_round
 from graph_proposer.round.attention.layer import LayerAttention
 from graph_proposer.round.operators.portable import Operators
 from graph_proposer.swap import swapped

@@ -9,32 +9,25 @@ import pytest
 import torch
 
 from graph_proposer.cli import main
-from tests.engine import harness, models
+from tests.engine import models
+from tests.engine.block_drafts import (
+    DRAFTS,
+    REDUCED,
+    SLIDING,
+    STRICT,
+    assert_drafts_as,
+    poison_the_cache_and_steer_acceptance,
+)
 from tests.engine.harness import MAX_MODEL_LEN, K, engine, run_workload
 from tests.engine.live import metric, text
-from tests.engine.test_sampling import PROBABILISTIC, sampled_run
+from tests.engine.sampling import PROBABILISTIC, sampled_run
 from tests.support.blocks import TARGET_LAYERS, BlockReference, in_speculators_format, random_block
 from tests.support.heads import Checkpoint
 
 # The interpreter computes both sides of a select, and numpy warns of the one that is not taken.
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:invalid value encountered")]
 
-TARGET, STRICT = models.target(), {"strict": True}
-SLIDING = {"layer_types": ["sliding_attention"] * 2, "sliding_window": 20, "use_sliding_window": True}
-REDUCED = {"draft_vocab_size": 150, "own": ("embed_tokens", "lm_head")}
 MASK_EMBEDDING = torch.randn(models.HIDDEN, generator=torch.Generator().manual_seed(0))
-# A name starts with the method.
-DRAFTS = {
-    "dflash": random_block("dflash", is_causal=False),
-    "dflash, speculators": random_block(
-        "dflash", **REDUCED, **SLIDING, dflash_config={"causal": True}, attention_bias=True, is_neox_style=False
-    ),
-    "dflash, mask file": random_block(
-        "dflash", **SLIDING, dflash_config={"causal": False, "attention_value_scale": 0.6, "sample_from_anchor": True}
-    ),
-    "dspark": random_block("dspark", architectures=["DSparkDraftModel"], logit_scale=0.5),
-    "dspark, speculators": random_block("dspark", **REDUCED, sample_from_anchor=False),
-}
 
 
 def method_of(name):
@@ -52,27 +45,6 @@ def saved(tmp_path_factory):
     return folders
 
 
-def poison_the_cache_and_steer_acceptance(worker):
-    """A random draft is never accepted. So once its drafts are recorded, the target verifies others: the first 0 to k
-    are the tokens that it will choose, as the last token decides."""
-    runner = worker.model_runner
-    for layer in runner.kv_caches:
-        layer.fill_(torch.nan)
-    following = (TARGET.tensors["model.embed_tokens.weight"] @ TARGET.tensors["lm_head.weight"].T).argmax(1)
-    sample_tokens = runner.sample_tokens
-
-    @torch.inference_mode()
-    def steered(*args):
-        output = sample_tokens(*args)
-        token = last = runner.req_states.last_sampled_tokens[:, 0].clamp(0, models.VOCAB - 1)
-        for step in range(K):
-            token = following[token]
-            runner.req_states.draft_tokens[:, step] = token ^ (last % (K + 1) == step)
-        return output
-
-    runner.sample_tokens = steered
-
-
 def run_steered(target, draft, method, options=None, waves=None, **settings):
     with engine(target, draft, method, STRICT | (options or {}), **settings) as llm:
         llm.collective_rpc(poison_the_cache_and_steer_acceptance)
@@ -82,11 +54,6 @@ def run_steered(target, draft, method, options=None, waves=None, **settings):
 @pytest.fixture(scope="module")
 def shared(folders, saved):
     return cache(lambda name, prefix="graph_": run_steered(folders["target"], saved[name], prefix + method_of(name)))
-
-
-def assert_drafts_as(run, draft, target=TARGET, mask_embedding=None, tie=0.0):
-    with patch.object(harness, "Reference", lambda _: BlockReference(draft, target, K, mask_embedding)):
-        run.assert_matches_reference(None, tie)
 
 
 def assert_same_drafts(run, other):

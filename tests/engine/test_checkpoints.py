@@ -9,11 +9,12 @@ import torch
 
 from tests.engine import families, models
 from tests.engine.harness import assert_same_drafts, engine, run_engine
-from tests.engine.test_configs import mxfp8_on_the_host, quantized  # noqa: F401
+from tests.engine.hub import hub as hub
+from tests.engine.mxfp8 import mxfp8_on_the_host as mxfp8_on_the_host, quantized
 from tests.engine.wiring import run_strictly
 from tests.product.checkpoints import AUX, DFLASH, EAGLE1, HEAD, TARGET, changed, ones, qkv_biases
 from tests.support.heads import random_head
-from tests.support.hub import NAME, Handler, serve_hub
+from tests.support.hub import NAME, Handler
 
 pytestmark = pytest.mark.slow
 
@@ -27,16 +28,6 @@ def configure(target, head, method="graph_eagle3", speculative=None, **arguments
     speculative = {"method": method, "model": head, "num_speculative_tokens": 3} | (speculative or {})
     engine = EngineArgs(target, skip_tokenizer_init=True, speculative_config=speculative, **arguments)
     return engine.create_speculative_config(engine.create_model_config(), ParallelConfig())
-
-
-@pytest.fixture
-def hub(tmp_path, monkeypatch):
-    from vllm.transformers_utils import repo_utils
-
-    with serve_hub(tmp_path) as hub:
-        monkeypatch.setattr(repo_utils.hf_api(), "endpoint", huggingface_hub.constants.ENDPOINT)
-        repo_utils.list_repo_files.cache_clear()
-        yield hub
 
 
 def test_a_miswired_head_drafts_as_it_was_trained(folders, tmp_path):
@@ -162,7 +153,7 @@ def test_every_wrong_method_is_refused(folders, tmp_path, family):
 
 
 @pytest.mark.parametrize("family", [families.qwen3_5, families.mimo, families.ernie])
-def test_an_unquantized_mtp_head_in_a_quantized_checkpoint(mxfp8_on_the_host, tmp_path, family):  # noqa: F811
+def test_an_unquantized_mtp_head_in_a_quantized_checkpoint(mxfp8_on_the_host, tmp_path, family):
     whole = family().target
     stored, plain = quantized(changed(whole, without=["mtp", "lm_head"]))
     stored.config["quantization_config"]["config_groups"]["all"]["targets"] = ["Linear"]

@@ -7,16 +7,16 @@ import torch
 from huggingface_hub import save_torch_state_dict
 
 from tests.engine import models
-from tests.engine.conftest import HEADS
 from tests.engine.harness import MAX_MODEL_LEN, K, run_engine, run_workload
+from tests.engine.heads import HEADS
 from tests.engine.models import HIDDEN
+from tests.engine.mxfp8 import mxfp8_on_the_host as mxfp8_on_the_host, quantized
 from tests.engine.wiring import EMBEDDING, assert_served, run_strictly, strict_engine, with_tensors
 from tests.support.heads import Checkpoint, random_head
 
 pytestmark = pytest.mark.slow
 
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
-MXFP8 = {"num_bits": 8, "type": "float", "strategy": "group", "group_size": 32, "scale_dtype": "torch.uint8"}
 
 
 def save_as(checkpoint, folder, **how):
@@ -108,32 +108,6 @@ def test_tensors_are_used_as_the_loader_left_them(folders, tmp_path, monkeypatch
 
     monkeypatch.setattr(Eagle3LlamaForCausalLM, "load_weights", load_and_correct)
     run_strictly(folders["target"], folders["none"]).assert_matches_reference(with_tensors(head, corrected))
-
-
-@pytest.fixture
-def mxfp8_on_the_host(monkeypatch):
-    """vLLM's own emulation, which keeps the weights in 8 bits and widens them on each call."""
-    from vllm.model_executor.kernels import linear
-    from vllm.platforms import current_platform
-
-    monkeypatch.setitem(linear._POSSIBLE_MXFP8_KERNELS, current_platform._enum, [linear.EmulationMxfp8LinearKernel])
-    monkeypatch.setenv("VLLM_MXFP8_EMULATION_DEQUANT_AT_LOAD", "0")
-
-
-def quantized(checkpoint):
-    """Every matrix but the embedding in MXFP8, and a plain checkpoint of the values that this stands for."""
-    packed, plain = {}, {}
-    for name, tensor in checkpoint.tensors.items():
-        if tensor.dim() == 2 and "embed" not in name:
-            groups = tensor.unflatten(1, (-1, 32))
-            exponents = (groups.abs().amax(-1, keepdim=True).clamp(min=1e-6) / 448).log2().ceil()
-            values = (groups / 2**exponents).to(torch.float8_e4m3fn)
-            packed |= {name: values.flatten(1), f"{name}_scale": (exponents[..., 0] + 127).to(torch.uint8)}
-            plain[name] = (values.float() * 2**exponents).flatten(1)
-    group = {"targets": ["Linear", "re:.*lm_head"], "weights": MXFP8}
-    scheme = {"quant_method": "compressed-tensors", "format": "mxfp8-quantized", "config_groups": {"all": group}}
-    stored = Checkpoint(checkpoint.config | {"quantization_config": scheme}, checkpoint.tensors | packed)
-    return stored, with_tensors(checkpoint, plain)
 
 
 def dtypes(worker):

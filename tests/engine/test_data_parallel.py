@@ -10,9 +10,8 @@ import torch
 from graph_proposer.round.attention.gather import GatherReader
 from tests.engine import families, faults, models
 from tests.engine.harness import MAX_MODEL_LEN, K, Run, engine, run_workload
+from tests.engine.images import SETTINGS, taking_images, waves as waves_with_an_image
 from tests.engine.live import text
-from tests.engine.test_images import SETTINGS, taking_images
-from tests.engine.test_images import waves as waves_with_an_image
 from tests.engine.wiring import save_random
 from tests.support.inside import set_up_again
 

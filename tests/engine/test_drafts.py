@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from tests.engine import models
-from tests.engine.conftest import HEADS
 from tests.engine.harness import K, assert_same_drafts, run_engine
+from tests.engine.heads import HEADS
 from tests.support.heads import random_head
 
 pytestmark = pytest.mark.slow

@@ -10,7 +10,7 @@ import torch
 
 from tests.engine import families, models
 from tests.engine.families import FAMILIES
-from tests.engine.harness import K, assert_same_drafts, engine, run_engine, run_workload
+from tests.engine.harness import K, assert_replayed, assert_same_drafts, engine, run_engine, run_workload
 from tests.engine.live import live
 
 pytestmark = pytest.mark.slow
@@ -31,11 +31,6 @@ def run(tmp_path_factory):
 
     ours.stock = cache(lambda family: run_engine(*saved(family)))
     return ours
-
-
-def assert_replayed(run):
-    steady = [step for step in run.report["steps"] if step["steady"] and step["num_reqs"] <= 4]
-    assert len(steady) > 5 and all((step["replays"], step["fallbacks"]) == (1, 0) for step in steady)
 
 
 @pytest.mark.parametrize("family", FAMILIES)

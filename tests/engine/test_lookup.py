@@ -12,15 +12,15 @@ from graph_proposer.capture.host_sync import forbid_host_sync
 from graph_proposer.round import devices
 from graph_proposer.serving.options import Options
 from tests.engine import models
-from tests.engine.conftest import HEADS
 from tests.engine.deepseek import deepseek_v3, plain_attention
 from tests.engine.families import FAMILIES
 from tests.engine.harness import K, engine, run_workload
+from tests.engine.heads import HEADS
+from tests.engine.images import IMAGE, SETTINGS, START, target as target, waves
 from tests.engine.live import greedy, live, metric, text
 from tests.engine.models import save
-from tests.engine.test_images import IMAGE, SETTINGS, START, target, waves  # noqa: F401
-from tests.engine.test_sampling import CHI_SQUARE_LIMIT, PROBABILISTIC, TEMPERATURE, chi_square
-from tests.engine.test_scheduler import SMALL_CACHE, was_preempted
+from tests.engine.preemption import SMALL_CACHE, was_preempted
+from tests.engine.sampling import CHI_SQUARE_LIMIT, PROBABILISTIC, TEMPERATURE, chi_square
 from tests.engine.wiring import strict_engine
 from tests.support.inside import settings_with
 from tests.support.lookup import looked_up
@@ -176,7 +176,7 @@ def test_under_a_hand_over(tmp_path):
     assert [ours[each] for each in shared] == [theirs[each] for each in shared]
 
 
-def test_an_images_placeholders_are_never_proposed(target):  # noqa: F811
+def test_an_images_placeholders_are_never_proposed(target):
     """The prompt ends as the text before its image does. Then a request with the same tokens as text takes the slot."""
     prompt = waves()[1][0][0]
     prompt["prompt_token_ids"] += [30, 31]

@@ -2,19 +2,10 @@
 
 import pytest
 
-from tests.engine import families
-from tests.engine.harness import run_engine
-from tests.engine.test_families import assert_replayed
+from tests.engine.families import qwen3_next
+from tests.engine.harness import assert_replayed, run_engine
 
 pytestmark = pytest.mark.slow
-
-
-def qwen3_next():
-    """Its head has the tensors of Qwen3.5's."""
-    pair = families.qwen3_5(experts=True)
-    config = pair.target.config | {"architectures": ["Qwen3NextForCausalLM"], "model_type": "qwen3_next"}
-    config["rope_parameters"] = {name: x for name, x in config["rope_parameters"].items() if "mrope" not in name}
-    return pair._replace(target=pair.target._replace(config=config))
 
 
 def test_drafts_equal_stocks(tmp_path):

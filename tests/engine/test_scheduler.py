@@ -6,22 +6,15 @@ import pytest
 import torch
 
 from tests.engine import models
-from tests.engine.conftest import HEADS
 from tests.engine.harness import MAX_MODEL_LEN, K
+from tests.engine.heads import HEADS
 from tests.engine.live import greedy, live, text
+from tests.engine.preemption import SMALL_CACHE, was_preempted
 from tests.support.inside import attentions_of
 
 pytestmark = pytest.mark.slow
 
 HEAD, BLOCK, PATTERN = HEADS["some"], 16, "([a-f]{3}[0-9]){9}"
-# Ten blocks hold any one request, and not three long ones.
-SMALL_CACHE = {"num_gpu_blocks_override": 11, "scheduler_reserve_full_isl": False}
-
-
-def was_preempted(run):
-    proposals = run.report["proposals"]
-    starts = [[p.start for p in proposals if p.request_id == name] for name in {p.request_id for p in proposals}]
-    return any(positions != sorted(positions) for positions in starts)
 
 
 def constrained():

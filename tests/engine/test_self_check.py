@@ -10,11 +10,11 @@ import torch
 
 from graph_proposer.round.head import Head
 from tests.engine import faults, models
-from tests.engine.conftest import HEADS
 from tests.engine.harness import run_engine
-from tests.engine.live import greedy, live, metric, text
+from tests.engine.heads import HEADS
+from tests.engine.live import greedy, live, metric, text, with_options
 from tests.support.heads import random_head
-from tests.support.inside import attentions_of, dispatcher_of, head_of, set_up_again, settings_with
+from tests.support.inside import attentions_of, dispatcher_of, head_of, set_up_again
 
 pytestmark = pytest.mark.slow
 
@@ -34,11 +34,6 @@ IN_THE_ROUND = {
     "norm_before_fc": faults.ignored("norm_before_fc", None),
     "fc_norm": faults.ignored("fc_norm", ()),
 }
-
-
-def with_options(server, monkeypatch, **options):
-    settings = settings_with(server.speculator, **{"backend": "replay"} | options)
-    monkeypatch.setattr(server.speculator.proposer.setup, "settings", settings)
 
 
 def replayed(server):

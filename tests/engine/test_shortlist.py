@@ -8,14 +8,14 @@ import torch
 from graph_proposer.round.operators.cpu import CpuOperators
 from graph_proposer.selfcheck.picks import shortfall
 from tests.engine import faults, models
-from tests.engine.conftest import HEADS
 from tests.engine.deepseek import deepseek_v3, plain_attention
 from tests.engine.families import FAMILIES
 from tests.engine.harness import engine, run_engine, run_workload
+from tests.engine.heads import HEADS
 from tests.engine.live import live, metric
 from tests.engine.models import VOCAB
-from tests.engine.test_reloads import OWN, SHARED, load, paths, reload, target  # noqa: F401
-from tests.engine.test_sampling import MIXED, PROBABILISTIC, generate
+from tests.engine.reloads import OWN, SHARED, load, paths as paths, reload, target
+from tests.engine.sampling import MIXED, PROBABILISTIC, generate
 from tests.support.heads import Checkpoint
 from tests.support.inside import head_of
 
@@ -83,7 +83,7 @@ def test_on_top_of_a_heads_own_vocabulary(folders, options):
 class TestAHeadThatSharesTheTargetsLayer:
     @pytest.fixture(scope="class")
     @staticmethod
-    def server(paths, options):  # noqa: F811
+    def server(paths, options):
         from vllm.v1.worker.gpu import model_runner
 
         class Profiler(model_runner.DeviceMemoryProfiler):
@@ -110,7 +110,7 @@ class TestAHeadThatSharesTheTargetsLayer:
     def test_the_copy_is_made_while_vllm_measures_the_weights(self, server):
         assert server.profiled == [head_of(server.speculator).weights.lm_head.layer.weight.data_ptr()]
 
-    def test_a_deep_sleep_and_a_reload_need_no_new_graphs(self, server, paths):  # noqa: F811
+    def test_a_deep_sleep_and_a_reload_need_no_new_graphs(self, server, paths):
         captures = metric("captures_total")
         server.serve().assert_matches_reference(self.head("old"))
         server.llm.sleep(level=2)
@@ -122,7 +122,7 @@ class TestAHeadThatSharesTheTargetsLayer:
         server.serve().assert_matches_reference(self.head("new"))
         assert metric("captures_total") == captures
 
-    def test_int8_follows_a_reload_too(self, server, paths, monkeypatch):  # noqa: F811
+    def test_int8_follows_a_reload_too(self, server, paths, monkeypatch):
         monkeypatch.setattr(faults.OPERATORS_FOR, lambda *args: CpuOperators(int8=True))
         server.set_up_again()
         for name in ("old", "new"):

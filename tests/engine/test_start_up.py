@@ -11,8 +11,8 @@ from graph_proposer.engine import plugin, versions
 from graph_proposer.kernels.cpu.build import cpu_kernels
 from graph_proposer.serving.options import Options
 from tests.engine import models
-from tests.engine.conftest import HEADS
 from tests.engine.harness import run_engine
+from tests.engine.heads import HEADS
 from tests.engine.live import live
 from tests.support.heads import random_head
 

@@ -7,8 +7,7 @@ import pytest
 
 from graph_proposer.round.operators.cpu import CpuOperators
 from tests.engine import margins, subtle
-from tests.engine.live import greedy, metric, text
-from tests.engine.test_self_check import with_options
+from tests.engine.live import greedy, metric, text, with_options
 
 pytestmark = pytest.mark.slow
 

@@ -3,8 +3,8 @@
 import pytest
 
 from tests.engine import families
-from tests.engine.conftest import HEADS
 from tests.engine.harness import engine, run_workload
+from tests.engine.heads import HEADS
 from tests.engine.wiring import assert_served, run_strictly, save_random, strict_engine
 from tests.support.inside import attentions_of, hand_over_of
 

@@ -19,8 +19,7 @@ import yaml
 from graph_proposer.cli import main
 from graph_proposer.cli.tune.result import Cost
 from tests.engine import models
-from tests.product.test_alerts import MONITORING
-from tests.product.test_example import DEMO, users_environment
+from tests.support.examples import DEMO, MONITORING, users_environment
 
 pytestmark = pytest.mark.slow
 

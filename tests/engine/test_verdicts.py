@@ -11,11 +11,11 @@ import torch
 from graph_proposer.cli import main
 from tests.engine import families, models
 from tests.engine.deepseek import deepseek_v3, plain_attention
+from tests.engine.families import qwen3_next
+from tests.engine.handovers import CHECKPOINTS, FLAGS, with_config
 from tests.engine.harness import MAX_MODEL_LEN, K
+from tests.engine.hub import hub as hub
 from tests.engine.live import greedy, live, text
-from tests.engine.test_checkpoints import hub  # noqa: F401
-from tests.engine.test_handover import CHECKPOINTS, FLAGS, with_config
-from tests.engine.test_qwen3_next import qwen3_next
 from tests.product.checkpoints import (
     AUX,
     BIASED_MTP,
@@ -29,9 +29,9 @@ from tests.product.checkpoints import (
     TARGET,
     changed,
     only_problem,
+    save_shards,
     speculators,
 )
-from tests.product.test_check_files import save_shards
 from tests.support.hub import NAME
 
 pytestmark = pytest.mark.slow
@@ -287,7 +287,7 @@ def test_a_quantized_cache(folders):
     assert check(folders["target"], folders["none"], *flags, "-sc.kv_cache_dtype", "auto")["served"]["by"] == "graph"
 
 
-def test_a_speculators_head_alone(hub, tmp_path):  # noqa: F811
+def test_a_speculators_head_alone(hub, tmp_path):
     models.save(TARGET, hub.folder("main"))
     proposal = {"proposal_methods": [{"speculative_tokens": 2}], "verifier": {"name_or_path": NAME}}
     head = models.save(speculators(norm_before_residual=True, speculators_config=proposal), tmp_path / "head")

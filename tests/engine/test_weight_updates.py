@@ -19,12 +19,12 @@ from graph_proposer.capture import inductor
 from graph_proposer.capture.host_sync import forbid_host_sync
 from graph_proposer.round.operators.cpu import CpuOperators
 from tests.engine import families, faults, models
+from tests.engine.block_drafts import DRAFTS, REDUCED, assert_drafts_as, poison_the_cache_and_steer_acceptance
 from tests.engine.harness import run_engine, run_workload
 from tests.engine.live import greedy, live, metric, text
-from tests.engine.test_blocks import DRAFTS, REDUCED, assert_drafts_as, poison_the_cache_and_steer_acceptance
 from tests.engine.training import SHARED, Trainer, nudged, rollouts, serving
-from tests.product.test_example import EXAMPLE
 from tests.support.blocks import random_block
+from tests.support.examples import EXAMPLE
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:invalid value encountered")]
 

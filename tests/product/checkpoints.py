@@ -1,6 +1,9 @@
 """Sound and faulty checkpoints, as `graph-proposer check` may be given them."""
 
+import json
+
 import torch
+from safetensors.torch import save_file
 
 from tests.engine import models
 from tests.support.blocks import in_speculators_format, random_block
@@ -223,3 +226,11 @@ PROBLEMS = [
         changed(with_dflash_config(sample_from_anchor=True), sample_from_anchor=False),
     ),
 ]
+
+
+def save_shards(checkpoint, folder, is_first):
+    (folder / "config.json").write_text(json.dumps(checkpoint.config))
+    index = {name: f"model-{2 - is_first(name)}.safetensors" for name in checkpoint.tensors}
+    for file in set(index.values()):
+        save_file({name: x for name, x in checkpoint.tensors.items() if index[name] == file}, folder / file)
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": index}))

@@ -3,12 +3,12 @@
 import json
 import shutil
 import subprocess
-from pathlib import Path
 
 import pytest
 import yaml
 
-MONITORING = Path(__file__).parents[2] / "examples" / "monitoring"
+from tests.support.examples import MONITORING
+
 VLLM, OURS = "vllm:spec_decode_num", "graph_proposer"
 
 

@@ -7,7 +7,6 @@ from pathlib import Path
 
 import pytest
 import torch
-from safetensors.torch import save_file
 
 from graph_proposer.checkpoint import check as checking
 from tests.engine import models
@@ -18,6 +17,7 @@ from tests.product.checkpoints import (
     T2D,
     changed,
     only_problem,
+    save_shards,
 )
 from tests.support.heads import random_head
 from tests.support.hub import NAME, serve_hub
@@ -104,14 +104,6 @@ def test_no_code_runs(check, target, tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(config))
     assert "could run code" in only_problem(check(target, tmp_path))[2]
     assert not (tmp_path / "ran").exists()
-
-
-def save_shards(checkpoint, folder, is_first):
-    (folder / "config.json").write_text(json.dumps(checkpoint.config))
-    index = {name: f"model-{2 - is_first(name)}.safetensors" for name in checkpoint.tensors}
-    for file in set(index.values()):
-        save_file({name: x for name, x in checkpoint.tensors.items() if index[name] == file}, folder / file)
-    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": index}))
 
 
 def test_shards_and_what_befalls_them(check, target, tmp_path):

@@ -3,29 +3,19 @@
 import json
 import os
 import re
-import runpy
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
-from pathlib import Path
 
 import psutil
 import pytest
 import torch
 
 from graph_proposer.host import activate
+from tests.support.examples import DEMO, EXAMPLE, users_environment
 
-EXAMPLE = Path(__file__).parents[2] / "examples" / "smollm2-135m-eagle3"
 PROMPTS = (EXAMPLE / "unseen_prompts.txt").read_text().splitlines()
-DEMO = runpy.run_path(EXAMPLE / "demo.py")
-
-
-def users_environment():
-    """Without what the tests export, and with vllm on the path as in an activated environment."""
-    exported = "VLLM_ENABLE_V1_MULTIPROCESSING", "VLLM_HOST_IP", "GLOO_SOCKET_IFNAME"
-    environment = {name: value for name, value in os.environ.items() if name not in exported}
-    return environment | {"PATH": os.pathsep.join([str(Path(sys.executable).parent), environment["PATH"]])}
 
 
 def run(script, *arguments):

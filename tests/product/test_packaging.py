@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 from tests.engine import models
-from tests.product.test_example import EXAMPLE
+from tests.support.examples import EXAMPLE
 from tests.support.heads import random_head
 
 pytestmark = pytest.mark.slow

@@ -16,10 +16,9 @@ from unittest.mock import patch
 import pytest
 import torch
 
-from tests.engine import conftest, margins, subtle  # conftest selects the host platform
-from tests.engine.families import FAMILIES
+from tests.engine import in_process, margins, subtle  # in_process selects the host platform
+from tests.engine.families import FAMILIES, qwen3_next
 from tests.engine.live import greedy, live
-from tests.engine.test_qwen3_next import qwen3_next
 
 SEEDS, OUTLIER_SEEDS, MAX_COST = 20, 3, 0.03
 EXAMPLE = Path(__file__).parents[2] / "examples" / "smollm2-135m-eagle3"
@@ -169,11 +168,9 @@ def example():
 def main():
     os.environ.update(VLLM_NO_USAGE_STATS="1", VLLM_LOGGING_LEVEL="ERROR")
     parts = {part.__name__: part for part in (families, models, example, memory)}
-    next(setting_up := conftest.models_import_here.__wrapped__())
-    with patch("gc.collect", lambda generation=2: 0):
+    with in_process.models_import_here(), patch("gc.collect", lambda generation=2: 0):
         for name in sys.argv[1:] or parts:
             parts[name]()
-    setting_up.close()
     if failures:
         sys.exit("\n".join(["The self-check's soak failed:", *failures]))
     print("The self-check's soak passed.")

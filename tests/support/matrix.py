@@ -91,3 +91,11 @@ def play(sim, schedule):
                 drafts = sim.k if size % 4 else size % (sim.k + 1)
                 rows.append(request.verify(drafts, min(accepted, drafts)))
         sim.step(*rows)
+
+
+def play_every_scenario(simulation):
+    blocks = simulation.free_blocks
+    for scenario in SCENARIOS:
+        simulation.rig.wipe()
+        simulation.free_blocks = list(blocks)
+        scenario(simulation)
