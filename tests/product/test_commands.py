@@ -14,7 +14,7 @@ from graph_proposer.cli import bench, main
 from graph_proposer.cli.report import Case
 from graph_proposer.cli.timing import Timing
 from graph_proposer.cli.tune.output import draw
-from graph_proposer.cli.tune.result import Batch, Cost, Result
+from graph_proposer.cli.tune.result import BatchCosts, Cost, Result
 from tests.product.tiny_tokenizer import WORDS, save_tokenizer, write
 
 SHORTLIST = ["shortlist", "model", "a.txt", "--size", "90", "--output"]
@@ -56,7 +56,7 @@ def test_a_failed_write_keeps_the_old_file(capsys, command):
 
 
 def test_a_failed_write_leaves_no_stump_of_tunes_chart():
-    batch = Batch(1, Cost(0), 10, [Cost(10), Cost(11)])
+    batch = BatchCosts(1, Cost(0), 10, [Cost(10), Cost(11)])
     result = Result({"target": "T", "device": "cpu"}, {}, [0.9], 100, [batch], [])
     with pytest.raises(ValueError, match=r"Cannot write 'new\.png'"), full_disk():
         draw(result, Path("new.png"))
