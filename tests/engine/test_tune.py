@@ -183,6 +183,7 @@ def test_its_line_starts_a_server_that_answers_every_query(tuned, target, tmp_pa
         assert (labels["method"], labels["k"]) == ("graph_eagle3", "2")
         assert json.loads(labels["options"]) == {"backend": "replay", "audit": 4}
         (group,) = ask("rules")["groups"]
-        assert {(rule["health"], rule["state"]) for rule in group["rules"]} == {("ok", "inactive")}
+        assert {rule["health"] for rule in group["rules"]} == {"ok"}
+        assert {rule["state"] for rule in group["rules"] if rule["type"] == "alerting"} == {"inactive"}
         for name in set(re.findall(r"(?:vllm:|graph_proposer_)\w+", " ".join(r["query"] for r in group["rules"]))):
             assert values(name), name
