@@ -2,6 +2,8 @@
 
 import logging
 import textwrap
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 logger = logging.getLogger("vllm.graph_proposer")
 
@@ -16,3 +18,12 @@ def describe(error: Exception) -> str:
     logger.debug("graph-proposer caught an error.", exc_info=True)
     first_line = next(iter(str(error).strip().splitlines()), "")
     return f"{type(error).__name__}: {first_line[:200]}"
+
+
+@contextmanager
+def naming_failure(what: str) -> Iterator[None]:
+    """Turns an error of any class into a ValueError that starts with `what`. A command prints that as one line."""
+    try:
+        yield
+    except Exception as error:
+        raise ValueError(f"{what}: {cause(error)}") from error

@@ -9,7 +9,9 @@ from importlib.util import find_spec
 from typing import Any
 
 from graph_proposer.checkpoint.report import Report
-from graph_proposer.cli.vllm_flags import ServeLine, add_pair_arguments, choose_platform, keeping_stdout_clean
+from graph_proposer.cli.vllm_flags import add_pair_arguments
+from graph_proposer.engine.commands.environment import keeping_stdout_clean, load_vllm
+from graph_proposer.engine.commands.serve_line import ServeLine
 from graph_proposer.errors import cause
 from graph_proposer.methods import PREFIX
 
@@ -76,14 +78,6 @@ def quietly() -> Iterator[None]:
             yield
     finally:
         logging.disable(before)
-
-
-def load_vllm() -> None:
-    from graph_proposer.engine.versions import check_versions
-
-    check_versions()
-    choose_platform()
-    import vllm.entrypoints.common.cli_args  # noqa: F401
 
 
 def trained_k(report: Report) -> int | None:

@@ -19,7 +19,7 @@ from graph_proposer.cli.report import Case, Report
 from graph_proposer.cli.shapes import SHAPES, save_models
 from graph_proposer.cli.timing import Floor, Stopwatch, Timing
 from graph_proposer.cli.update_bench import time_update
-from graph_proposer.cli.vllm_flags import naming_failure
+from graph_proposer.errors import naming_failure
 from graph_proposer.serving.setup import Setup
 from graph_proposer.serving.states import HandedOver
 from graph_proposer.swap import swapped

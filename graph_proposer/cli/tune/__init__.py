@@ -1,16 +1,17 @@
 """Measure on your prompts whether speculation pays, and print the --speculative-config with the best k."""
 
 import argparse
-import os
 import sys
 from importlib.util import find_spec
 from pathlib import Path
 
 from graph_proposer.cli.arguments import count, temperature
-from graph_proposer.cli.check import ask_vllm, check_files, load_vllm, quietly, trained_k
+from graph_proposer.cli.check import ask_vllm, check_files, quietly, trained_k
 from graph_proposer.cli.output_files import check_chart
 from graph_proposer.cli.tune.prompts import read_prompts
-from graph_proposer.cli.vllm_flags import ServeLine, add_pair_arguments, keeping_stdout_clean
+from graph_proposer.cli.vllm_flags import add_pair_arguments
+from graph_proposer.engine.commands.environment import keeping_stdout_clean, load_vllm, prepare_to_measure
+from graph_proposer.engine.commands.serve_line import ServeLine
 
 USUAL_K = 6  # which suits an MTP head of two or three modules too
 
@@ -38,8 +39,7 @@ def run(args: argparse.Namespace) -> None:
     check_chart(args.chart, others=[args.prompts])
     sample = read_prompts(args.prompts, args.num_prompts)
 
-    os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"  # the scheduler has to be in this process
-    os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
+    prepare_to_measure()
     with quietly():
         load_vllm()
         line = ServeLine.of(args)

@@ -17,7 +17,8 @@ from graph_proposer.capture.buckets import select_bucket
 from graph_proposer.cli.tune import clock
 from graph_proposer.cli.tune.frontend import Prompt
 from graph_proposer.cli.tune.result import Cost
-from graph_proposer.cli.vllm_flags import ServeLine, naming_failure
+from graph_proposer.engine.commands.serve_line import ServeLine
+from graph_proposer.errors import naming_failure
 
 TIMED = 5  # rounds in one timing
 

@@ -25,8 +25,7 @@ from vllm.v1.engine.input_processor import InputProcessor
 from graph_proposer.cli.records.messages import JsonObject, text_of
 from graph_proposer.cli.records.shapes import Endpoint, Request
 from graph_proposer.cli.tune.prompts import Sample
-from graph_proposer.cli.vllm_flags import naming_failure
-from graph_proposer.errors import cause
+from graph_proposer.errors import cause, naming_failure
 
 # These say where a request goes and how its answers are delivered. `tune` takes one answer, from its own engine.
 _DELIVERY = (

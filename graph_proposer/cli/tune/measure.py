@@ -14,7 +14,7 @@ from graph_proposer.cli.tune.engine import DoesNotFit, Engine, rounds_room
 from graph_proposer.cli.tune.frontend import Prompt, Rules, render
 from graph_proposer.cli.tune.prompts import Sample
 from graph_proposer.cli.tune.result import BatchCosts, Cost, Result
-from graph_proposer.cli.vllm_flags import ServeLine
+from graph_proposer.engine.commands.serve_line import ServeLine
 from graph_proposer.methods import PREFIX
 
 PROMPTS_A_STEP = 16  # in the timing of prompts. More would cost each about the same
