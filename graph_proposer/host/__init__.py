@@ -12,11 +12,12 @@ def activate() -> str | None:
         return None
     import torch
 
-    # vLLM keeps a Triton that has no driver only while the device list is empty.
+    # vLLM disables a Triton that has no driver, unless the list of visible devices is empty.
     os.environ.update(TRITON_INTERPRET="1", CUDA_VISIBLE_DEVICES="")
-    # Left alone, vLLM and gloo listen on the machine's outward address, with no authentication.
+    # By default, vLLM and gloo listen on the machine's outward address, with no authentication.
     address = os.environ["VLLM_HOST_IP"] = os.environ.get("VLLM_HOST_IP") or "127.0.0.1"
-    if address.startswith("127.") or address in ("::1", "localhost"):  # any other asks for ranks on other machines
+    # A user who names any other address wants ranks on other machines.
+    if address.startswith("127.") or address in ("::1", "localhost"):
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
     # The engine calls both at shutdown, and both raise without an accelerator.
     for name in ("empty_cache", "empty_host_cache"):

@@ -1,10 +1,12 @@
 """Paged attention for vLLM's own layers. A layer's cache is [blocks, kv_heads, block_size, key | value]."""
 
+from itertools import pairwise
 from typing import Any, ClassVar
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from vllm.utils.math_utils import cdiv
 from vllm.v1.attention import backend
 from vllm.v1.kv_cache_interface import KVCacheLayout
 
@@ -20,7 +22,7 @@ class SdpaBackend(backend.AttentionBackend):
 
 
 class SdpaBuilder(backend.AttentionMetadataBuilder):
-    _cudagraph_support = backend.AttentionCGSupport.UNIFORM_BATCH  # keeps FULL_DECODE_ONLY as asked
+    _cudagraph_support = backend.AttentionCGSupport.UNIFORM_BATCH  # so that vLLM allows FULL_DECODE_ONLY
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:  # abstract in vLLM
         super().__init__(*args, **kwargs)
@@ -45,13 +47,18 @@ class SdpaImpl(backend.AttentionImpl):
     ) -> None:
         if alibi_slopes is not None or logits_soft_cap or kv_cache_dtype != "auto":
             raise NotImplementedError("The host platform has no ALiBi, soft cap or quantized KV cache.")
-        self.num_heads, self.head_size, self.scale, self.kv_cache_dtype = num_heads, head_size, scale, kv_cache_dtype
-        self.num_kv_heads, self._window = num_kv_heads, sliding_window  # vLLM prints the first
+        self.num_heads = num_heads
+        self.num_kv_heads = num_kv_heads
+        self.head_size = head_size
+        self.scale = scale
+        self.kv_cache_dtype = kv_cache_dtype
+        self._window = sliding_window
 
     def do_kv_cache_update(self, layer: Any, key: Tensor, value: Tensor, kv_cache: Tensor, slots: Tensor) -> None:
-        block_size, live = kv_cache.shape[2], (slots >= 0).nonzero()[:, 0]
-        slots = slots[live]
-        kv_cache[slots // block_size, :, slots % block_size] = torch.cat([key, value], -1)[live]
+        block_size = kv_cache.shape[2]
+        written = (slots >= 0).nonzero()[:, 0]  # a padded token has slot -1
+        slots = slots[written]
+        kv_cache[slots // block_size, :, slots % block_size] = torch.cat([key, value], -1)[written]
 
     def forward(
         self,
@@ -69,19 +76,25 @@ class SdpaImpl(backend.AttentionImpl):
             return output
         self.do_kv_cache_update(layer, key, value, kv_cache, attn_metadata.slot_mapping)
 
-        block_size = kv_cache.shape[2]
-        starts, lengths = attn_metadata.query_start_loc.tolist(), attn_metadata.seq_lens.tolist()
-        for table, length, start, end in zip(
-            attn_metadata.block_table_tensor, lengths, starts, starts[1:], strict=False
-        ):
-            if length and end > start:
-                # Blocks behind the window have been freed, and may hold anything.
-                first = max(0, length - (end - start) - (self._window or length) + 1)
-                pages = kv_cache.index_select(0, table[: -(-length // block_size)])
-                keys, values = pages.transpose(0, 1).flatten(1, 2)[None, :, first:length].chunk(2, -1)
-                distance = torch.arange(length - (end - start), length)[:, None] - torch.arange(first, length)
-                visible = (distance.abs() < (self._window or length)) & ((distance >= 0) | (not attn_metadata.causal))
-                output[start:end] = F.scaled_dot_product_attention(
-                    query[None, start:end].transpose(1, 2), keys, values, visible, scale=self.scale, enable_gqa=True
-                )[0].transpose(0, 1)
+        queries = pairwise(attn_metadata.query_start_loc.tolist())
+        lengths = attn_metadata.seq_lens.tolist()
+        for (start, end), length, table in zip(queries, lengths, attn_metadata.block_table_tensor, strict=False):
+            if length and end > start:  # a padded request has neither context nor query
+                output[start:end] = self._attend(query[start:end], kv_cache, table, length, causal=attn_metadata.causal)
         return output
+
+    def _attend(self, query: Tensor, kv_cache: Tensor, table: Tensor, length: int, *, causal: bool) -> Tensor:
+        """Returns one request's attention. `query` [num_tokens, heads, dim] is the end of its `length` positions."""
+        window = self._window or length
+        first_query = length - len(query)
+        first_key = max(0, first_query - window + 1)  # blocks behind the window have been freed, and may hold anything
+        pages = kv_cache.index_select(0, table[: cdiv(length, kv_cache.shape[2])])
+        keys, values = pages.transpose(0, 1).flatten(1, 2)[None, :, first_key:length].chunk(2, -1)
+        distance = torch.arange(first_query, length)[:, None] - torch.arange(first_key, length)
+        visible = distance.abs() < window
+        if causal:
+            visible &= distance >= 0
+        attended = F.scaled_dot_product_attention(
+            query[None].transpose(1, 2), keys, values, visible, scale=self.scale, enable_gqa=True
+        )
+        return attended[0].transpose(0, 1)

@@ -42,7 +42,7 @@ class HostExperts(UnquantizedFusedMoEMethod):
 
 
 def _without_the_opaque_operator(runner: Any) -> Any:
-    """A device graph records the kernels inside vLLM's MoE operator. Our recorders would rerun its Python."""
+    """Returns the function inside vLLM's MoE operator, so that our graphs record its kernels as a device's would."""
     return moe_runner._moe_forward if runner.shared_experts is None else moe_runner._moe_forward_shared
 
 

@@ -1,4 +1,4 @@
-"""Makes vLLM's sampling kernels bearable in Triton's interpreter."""
+"""Makes vLLM's sampling kernels work in Triton's interpreter, and run faster there."""
 
 from collections.abc import Callable
 from functools import cache
@@ -8,6 +8,7 @@ import torch
 import triton
 from triton.runtime import interpreter
 from vllm.triton_utils.dispatcher import register_kernels
+from vllm.utils.math_utils import next_power_of_2
 from vllm.v1.sample.ops import topk_topp_sampler
 from vllm.v1.worker.gpu.sample import gumbel
 from vllm.v1.worker.gpu.spec_decode import rejection_sampler_utils as rejection
@@ -15,27 +16,35 @@ from vllm.v1.worker.gpu.spec_decode.dflash import speculator as dflash
 
 
 class WholeRow:
-    """Launches a (row, vocabulary block) kernel with one block a row: the interpreter's cost is per block.
+    """Launches a kernel whose grid is (rows, vocabulary blocks) with one large block for each row.
 
-    `neutral` maps the position of each per-block output to the value that the skipped blocks get.
+    The interpreter's time grows with the number of blocks, and hardly with their size. Some of the kernel's arguments
+    are outputs with an entry for each block. `neutral` maps their positions to the value that the skipped blocks get.
     """
 
     def __init__(self, kernel: Any, neutral: dict[int, float]) -> None:
-        self._kernel, self._neutral = kernel, neutral
+        self._kernel = kernel
+        self._neutral = neutral
 
     def __getitem__(self, grid: tuple[int, int]) -> Callable[..., None]:
         def launch(*args: Any, BLOCK_SIZE: int, **kwargs: Any) -> None:
             for position, value in self._neutral.items():
                 args[position].fill_(value)
-            self._kernel[grid[0], 1](*args, BLOCK_SIZE=BLOCK_SIZE << (grid[1] - 1).bit_length(), **kwargs)
+            num_rows, num_blocks = grid
+            self._kernel[num_rows, 1](*args, BLOCK_SIZE=BLOCK_SIZE * next_power_of_2(num_blocks), **kwargs)
 
         return launch
 
 
 def _set_up_once_a_launch() -> None:
-    """The interpreter rebinds all of triton.language on each call of a helper, which is most of a kernel's time."""
-    function_class, modules_done = interpreter.InterpretedFunction, set[str]()
-    launch, call = function_class.run, function_class.__call__
+    """Has the interpreter rebind triton.language once for each module in a launch.
+
+    By default it does so on each call of a helper function, which takes most of a kernel's time.
+    """
+    function_class = interpreter.InterpretedFunction
+    launch = function_class.run
+    call = function_class.__call__
+    modules_done: set[str] = set()
 
     def run(function: Any, *args: Any, **kwargs: Any) -> Any:
         modules_done.clear()  # the end of a launch undoes the rebinding
@@ -47,7 +56,8 @@ def _set_up_once_a_launch() -> None:
         modules_done.add(function.fn.__module__)
         return call(function, *args, **kwargs)
 
-    function_class.run, function_class.__call__ = run, call_helper
+    function_class.run = run
+    function_class.__call__ = call_helper
 
 
 @cache  # a process may start several engines
@@ -57,12 +67,13 @@ def install() -> None:
     _set_up_once_a_launch()
     topk_topp_sampler.HAS_TRITON = False  # that kernel crashes the interpreter
     rejection.tldevice.log1p = lambda x: triton.language.log(1 + x)  # the interpreter has no libdevice
-    dflash._NUM_PAD_PROGRAMS = 1  # the 32 that share this work on a device would run one after the other
+    dflash._NUM_PAD_PROGRAMS = 1  # a device runs 32 programs at once, and the interpreter one after the other
     best = {0: 0, 2: -torch.inf}  # a block's best token and its score
+    softmax_terms = {4: 0, 6: -torch.inf, 8: 0}  # the target's sum of exponentials, and the draft's maximum and sum
     kernels = [
         (gumbel, "_gumbel_sample_kernel", best),
         (rejection, "_resample_kernel", best),
-        (rejection, "_compute_local_logits_stats_kernel", best | {4: 0, 6: -torch.inf, 8: 0}),
+        (rejection, "_compute_local_logits_stats_kernel", best | softmax_terms),
     ]
     register_kernels(
         {f"{module.__name__}.{name}": WholeRow(getattr(module, name), neutral) for module, name, neutral in kernels}

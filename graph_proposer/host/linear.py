@@ -16,7 +16,10 @@ from graph_proposer.round.operators.portable import Dense, Layer
 
 
 class PackedTarget:
-    """A draft may share layers with the target, so loading its weights counts as a change too."""
+    """Keeps a packed copy of each of the target's unquantized layers, and packs again after a weight update.
+
+    A draft may share layers with the target, so an update of the draft counts too.
+    """
 
     def __init__(self, target: nn.Module, draft: nn.Module | None) -> None:
         self._watch = WeightWatch(target, draft)

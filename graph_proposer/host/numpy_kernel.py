@@ -24,7 +24,8 @@ class _Pointer:
     __slots__ = ("index", "itemsize")
 
     def __init__(self, itemsize: int, index: Any) -> None:
-        self.itemsize, self.index = itemsize, index
+        self.itemsize = itemsize
+        self.index = index
 
     def __add__(self, offset: Any) -> "_Pointer":
         return _Pointer(self.itemsize, self.index + offset)
@@ -34,6 +35,8 @@ class _Pointer:
 
 
 class _Integer(int):
+    """A loaded scalar. Kernels cast those with `to`, which changes nothing here."""
+
     def to(self, itemsize: int) -> int:
         return self
 
@@ -73,18 +76,18 @@ _LANGUAGE = {
 }
 
 
-def _speaking(language: SimpleNamespace, kernel: InterpretedFunction) -> Callable[..., Any]:
-    """The kernel's Python function, with `language` as `tl` in it and in the helpers that it calls."""
+def _with_language(language: SimpleNamespace, kernel: InterpretedFunction) -> Callable[..., Any]:
+    """Returns the kernel's Python function, with `language` as `tl` in it and in the helpers that it calls."""
     source = kernel.fn
     used = {name: source.__globals__.get(name) for name in source.__code__.co_names}
-    helpers = {name: _speaking(language, x) for name, x in used.items() if isinstance(x, InterpretedFunction)}
+    helpers = {name: _with_language(language, x) for name, x in used.items() if isinstance(x, InterpretedFunction)}
     return FunctionType(source.__code__, source.__globals__ | helpers | {"tl": language}, argdefs=source.__defaults__)
 
 
 class NumpyKernel:
     def __init__(self, kernel: InterpretedFunction) -> None:
         self._language = SimpleNamespace(**_LANGUAGE)
-        self._program = _speaking(self._language, kernel)
+        self._program = _with_language(self._language, kernel)
 
     def __getitem__(self, grid: tuple[int, ...]) -> Callable[..., None]:
         return partial(self.launch, grid)

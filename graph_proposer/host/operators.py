@@ -8,7 +8,7 @@ from vllm.model_executor.layers.rotary_embedding import RotaryEmbedding
 
 
 def _rms_norm(out: Tensor, x: Tensor, weight: Tensor, eps: float) -> None:
-    """A weight of two dimensions has a row for each index of the input's first."""
+    """`weight` is [width], or [len(x), width] to give each of the first dimension's entries its own."""
     if weight.dim() == 2:
         weight = weight.view(len(weight), *[1] * (x.dim() - 2), -1)
     torch.mul(F.rms_norm(x, x.shape[-1:], eps=eps), weight, out=out)
@@ -24,4 +24,5 @@ def _rotary_embedding(
 
 
 def install() -> None:
-    _custom_ops.rms_norm, _custom_ops.rotary_embedding = _rms_norm, _rotary_embedding
+    _custom_ops.rms_norm = _rms_norm
+    _custom_ops.rotary_embedding = _rotary_embedding

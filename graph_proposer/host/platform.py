@@ -18,8 +18,9 @@ class HostPlatform(Platform):
 
         from graph_proposer.host import stores
 
-        stores.install()  # the front end holds one too
-        compilation, parallel = vllm_config.compilation_config, vllm_config.parallel_config
+        stores.install()  # the front end opens a store too, and runs no worker
+        compilation = vllm_config.compilation_config
+        parallel = vllm_config.parallel_config
         compilation.mode = CompilationMode.NONE
         compilation.custom_ops = ["none"]
         if compilation.cudagraph_mode != CUDAGraphMode.NONE:  # piecewise graphs would need a compiled target

@@ -36,6 +36,7 @@ def _argmax(logits: torch.Tensor) -> torch.Tensor:
 
 
 def _sample(call: SimpleNamespace) -> Any:
+    """Returns what `gumbel_sample` would, if every request is greedy."""
     # A draft's call may be part of a graph, which cannot branch on a temperature.
     if call.is_drafting or call.bias is not None or call.temperature[call.expanded_idx_mapping].any():
         return None
@@ -43,11 +44,15 @@ def _sample(call: SimpleNamespace) -> Any:
 
 
 def _verify(call: SimpleNamespace) -> Any:
+    """Returns what `rejection_sample` would, if every request is greedy: the tokens of each, and how many they are."""
     if call.synthetic_conditional_rates is not None or call.fly_window_size or call.temperature[call.idx_mapping].any():
         return None
-    best, drafts = _argmax(call.target_logits).tolist(), call.draft_sampled[1:].tolist()
-    rows, counts = [], []
+    best = _argmax(call.target_logits).tolist()
+    drafts = call.draft_sampled[1:].tolist()  # the draft that each row of logits verifies
+    rows = []
+    counts = []
     for start, end in pairwise(call.cu_num_logits.tolist()):
+        # The last token is the target's own choice: in place of the first wrong draft, or after all of them.
         last = next((i for i in range(start, end - 1) if best[i] != drafts[i]), end - 1)
         counts.append(last + 1 - start)
         rows.append(best[start : last + 1] + [0] * (call.num_speculative_steps + 1 - counts[-1]))
@@ -69,7 +74,7 @@ def _with_shortcut(shortcut: Callable[[SimpleNamespace], Any], stock: Callable[.
 
 @cache  # a process may start several engines
 def install() -> dict[str, tuple[Any, Any]]:
-    """Returns what it replaced and the replacement, by name."""
+    """Returns each of vLLM's kernels and its replacement, by name, so that a test can compare them."""
     replacers: dict[str, Callable[[Any], Any]] = dict.fromkeys(_BOOKKEEPING, NumpyKernel)
     replacers["sample.gumbel.gumbel_sample"] = partial(_with_shortcut, _sample)
     replacers["spec_decode.rejection_sampler_utils.rejection_sample"] = partial(_with_shortcut, _verify)

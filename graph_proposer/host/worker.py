@@ -48,9 +48,10 @@ class HostCommunicator(DeviceCommunicatorBase):
 
 
 def _rows_of_other_ranks(is_sequence_parallel: bool) -> tuple[Any, int, int]:
-    """The group that pools its tokens, and how many come before and after this rank's."""
+    """Returns the group of ranks that pool their tokens, and how many tokens come before and after this rank's."""
     group = get_ep_group() if is_sequence_parallel else get_dp_group()
-    sizes, rank = get_forward_context().dp_metadata.get_chunk_sizes_across_dp_rank(), group.rank_in_group
+    sizes = get_forward_context().dp_metadata.get_chunk_sizes_across_dp_rank()
+    rank = group.rank_in_group
     return group, sum(sizes[:rank]), sum(sizes[rank + 1 :])
 
 
@@ -93,11 +94,11 @@ class HostWorker(gpu_worker.Worker):
         model = self.model_runner.model
         discarded = self._discardable_parameters(model) if level == 2 else set()
         weights = [x for x in self._get_sleep_parameters(model).values() if x.untyped_storage().data_ptr() in discarded]
-        for tensor in (*weights, *self.model_runner.kv_caches):
+        for tensor in [*weights, *self.model_runner.kv_caches]:
             tensor.untyped_storage().fill_(0)
 
     def wake_up(self, tags: list[str] | None = None) -> None:
-        """The memory never left."""
+        """There is nothing to restore, because `sleep` frees no memory."""
 
     def _pack_linears(self) -> None:
         if not self.model_config.enforce_eager:
