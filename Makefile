@@ -3,12 +3,15 @@ EXAMPLE := examples/smollm2-135m-eagle3
 PIP := .venv/bin/python -m pip install --quiet --no-compile
 # A test that times out takes its process down. That ends the run, with the test's name.
 PARALLEL := --numprocesses 2 --dist loadfile --no-loadscope-reorder --max-worker-restart 0
+# The newer supported vLLM is a folder of the few packages that differ, which goes in front of .venv.
+NEXT := .venv-next
+ON_NEXT := PYTHONPATH="$(CURDIR)/$(NEXT)"
 
 export PATH := $(CURDIR)/.venv/bin:$(PATH)
 # Without cached bytecode every start of vLLM takes twice as long.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo serve test test-fast soak lint setup
+.PHONY: demo serve test test-fast test-next test-next-all soak lint setup setup-next
 
 demo: setup
 	.venv/bin/python $(EXAMPLE)/demo.py
@@ -22,7 +25,13 @@ test: lint
 test-fast: setup
 	.venv/bin/pytest -m 'not slow' $(ARGS)
 
-soak: setup
+test-next: setup-next
+	$(ON_NEXT) .venv/bin/pytest tests/engine -m next_vllm $(PARALLEL) $(ARGS)
+
+test-next-all: setup-next
+	$(ON_NEXT) .venv/bin/pytest tests/engine $(PARALLEL) $(ARGS)
+
+soak: test-next-all
 	.venv/bin/python -m tests.soak
 	.venv/bin/python -m tests.soak.margins
 	SOAK_CYCLES=20 SOAK_ROUNDS=1000 .venv/bin/pytest tests/engine/test_weight_updates.py tests/engine/test_data_parallel.py \
@@ -42,6 +51,13 @@ setup: .venv/.ready
 	$(PIP) --constraint requirements/vllm.txt torch
 	$(PIP) --no-deps --requirement requirements/vllm.txt --requirement requirements/dev.txt
 	$(PIP) --no-deps --no-build-isolation --editable .
+	touch $@
+
+setup-next: $(NEXT)/.ready
+
+$(NEXT)/.ready: requirements/vllm-next.txt | .venv/.ready
+	rm -rf $(NEXT)
+	$(PIP) --no-deps --target $(NEXT) --requirement $<
 	touch $@
 
 include ascend.mk

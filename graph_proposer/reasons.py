@@ -35,6 +35,11 @@ class HandOver(Reason):
     LATENT_ATTENTION = "latent attention (MLA)", "The round has plain and grouped-query attention only."
     CACHE_GROUPS = "draft layers in several KV cache groups", "Try `--disable-hybrid-kv-cache-manager`."
     CONTEXT_ONLY = "prefill_context_kv_only", "Such an engine only stores a block draft's context for another."
+    NO_VERIFICATION = "prefill_skip_draft_verification", "Such an engine only fills the draft's cache for another."
+    OTHER_DTYPE = (
+        "a draft in another dtype than the target",
+        "vLLM keeps a bfloat16 block draft so beside a float16 target. Serve with `--dtype bfloat16` to get our graph.",
+    )
     DRAFT_TOPK = "dspark_draft_topk", "Leave that setting out to get our graph."
     ASCEND_310P = "the Ascend 310P", "That chip lacks the operators that the round needs."
 

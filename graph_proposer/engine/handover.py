@@ -57,6 +57,8 @@ def reason_in_settings(vllm_config: Any) -> HandOver | None:
                 and not vllm_config.scheduler_config.disable_hybrid_kv_cache_manager
             ),
             HandOver.CONTEXT_ONLY: spec.prefill_context_kv_only,
+            HandOver.NO_VERIFICATION: getattr(spec, "prefill_skip_draft_verification", False),  # new in vLLM 0.36
+            HandOver.OTHER_DTYPE: spec.draft_model_config.dtype != vllm_config.model_config.dtype,
             HandOver.DRAFT_TOPK: getattr(draft_config, "dspark_draft_topk", None),
         }
     )

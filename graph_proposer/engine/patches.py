@@ -22,6 +22,7 @@ _HEAR_OF_UPDATES = "vLLM tells nobody of new weights, and packed copies must fol
 _PICK_FROM_THE_LIST = "With `shortlist`, stock must pick from the same list as the round."
 _COUNT_ROUNDS = "To count which of stock's rounds ran in a graph."
 _FAIL_TOGETHER = "So that a fault on one rank does not leave the others waiting in a collective."
+_SEE_KEYS = "With FlashInfer, a fused kernel writes a block draft's keys straight to the cache, unseen by the check."
 _FOLLOW_D2T = "Stock's sampler works out its columns only at load, and an update may change `d2t`."
 
 
@@ -35,7 +36,10 @@ class How(Enum):
 
 
 class Patch(Enum):
-    """Each row has an owner, an attribute of that owner or of its instances, what we do with it, and why."""
+    """Each row has an owner, an attribute of that owner or of its instances, what we do with it, and why.
+
+    If the oldest supported vLLM lacks the attribute, the row ends with the release that added it.
+    """
 
     # fmt: off
     # The front end and the metrics.
@@ -125,6 +129,14 @@ class Patch(Enum):
         "vllm.v1.attention.backends.triton_attn:TritonAttentionImpl", "do_kv_cache_update", How.IN_THE_CHECK,
         "On any attention backend, to see what a block draft would write to its cache.",
     )
+    FUSED_BLOCK_WRITE = (
+        f"{_MODELS}.qwen3_dflash:DFlashQwen3Attention", "fuse_qknorm_rope_kv_insert", How.IN_THE_CHECK,
+        _SEE_KEYS, "0.36",
+    )
+    FUSED_CONTEXT_WRITE = (
+        f"{_MODELS}.qwen3_dflash:DFlashQwen3Model", "_fused_context_kv_writer", How.IN_THE_CHECK,
+        _SEE_KEYS, "0.36",
+    )
     ALL_REDUCE = _GROUP, "_all_reduce_out_place", How.IN_THE_CHECK, _FAIL_TOGETHER
     ALL_GATHER = _GROUP, "_all_gather_out_place", How.IN_THE_CHECK, _FAIL_TOGETHER
     REDUCE_SCATTER = _GROUP, "_reduce_scatter_out_place", How.IN_THE_CHECK, _FAIL_TOGETHER
@@ -144,11 +156,12 @@ class Patch(Enum):
     )
     # fmt: on
 
-    def __init__(self, owner: str, attribute: str, how: How, reason: str) -> None:
+    def __init__(self, owner: str, attribute: str, how: How, reason: str, since: str | None = None) -> None:
         self.owner = owner
         self.attribute = attribute
         self.how = how
         self.reason = reason
+        self.since = since
 
     def get(self, instance: object = None) -> Any:
         """Reads the attribute of `instance`, or of the row's own owner."""

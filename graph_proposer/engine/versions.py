@@ -5,8 +5,8 @@ from importlib.metadata import version
 from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 
-# vLLM calls its speculator interface experimental, so each minor release is a port.
-SUPPORTED = {"vllm": "==0.35.*", "torch": ">=2.13"}
+# vLLM calls its speculator interface experimental, so each minor release is a port: see docs/extending.md.
+SUPPORTED = {"vllm": ">=0.35,<0.37", "torch": ">=2.13"}
 
 
 def check_versions() -> None:

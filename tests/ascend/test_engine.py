@@ -13,6 +13,7 @@ from tests.ascend.support.no_device import HAS_NPU
 from tests.ascend.support.rigs import needs_stand_in
 from tests.ascend.support.runs import NUM_DEVICES, assert_drafts_match_the_reference, rows
 from tests.support.heads import TINY
+from tests.support.patches import OF_ASCEND
 
 DOCS = Path(__file__).parents[2] / "docs" / "ascend.md"
 SAMPLED, GREEDY = {"temperature": 0.8, "top_p": 0.95}, {"temperature": 0}
@@ -42,7 +43,7 @@ def engine(tmp_path_factory):
     timed = (1, 2), 8, 8
     jobs = {
         "ours": job(kernel_config={"enable_jit_warmup": True}, timed=timed),  # the warm-up proposes before graphs
-        "stock": job("eagle3", timed=timed),
+        "stock": job("eagle3", timed=timed, then="patches_that_hold"),
         "nz": job(
             options={"speculator_options": {"backend": "torchair", "window": MAX_MODEL_LEN}},
             additional_config={"weight_nz_mode": 2},
@@ -85,6 +86,10 @@ def test_vllm_ascend_builds_loads_and_captures_ours(engine):
     assert {step["batch_class"] for step in report["steps"]} == {"AscendInputBatch"}
     assert (report["handed_over"], report["backend"], report["buckets"]) == (None, "acl", [1, 4])
     assert report["on_runners_stream"] == [True, True] and report["stock_graphs"] == 0
+
+
+def test_each_patch_of_vllm_ascend_has_something_to_patch(engine):
+    assert engine("stock")["then"] == [patch.name for patch in OF_ASCEND] != []
 
 
 @pytest.mark.parametrize("name", ["ours", "nz", "int8", *EXAMPLES])

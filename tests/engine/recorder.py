@@ -21,7 +21,7 @@ class Proposal(NamedTuple):
 class Recorder:
     def start_recording(self):
         speculator = self.model_runner.speculator
-        self.proposals, self.steps, self.idle_steps = [], [], 0
+        self.proposals, self.steps, self.idle_steps = [], [], []
         propose = type(speculator).propose.__get__(speculator)
 
         def recording(batch, metadata, slots, last, aux, num_sampled, num_rejected, *args, **kwargs):
@@ -54,8 +54,10 @@ class Recorder:
             return drafts
 
         def unless_idle(*args, **kwargs):
-            self.idle_steps += kwargs.get("dummy_run", False)
-            return (propose if kwargs.get("dummy_run") else recording)(*args, **kwargs)
+            if not kwargs.get("dummy_run"):
+                return recording(*args, **kwargs)
+            self.idle_steps.append(kwargs.get("num_speculative_tokens"))
+            return propose(*args, **kwargs)
 
         speculator.propose = unless_idle
 

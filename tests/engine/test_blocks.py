@@ -65,6 +65,7 @@ def assert_same_drafts(run, other):
 
 
 @pytest.mark.parametrize("name", DRAFTS)
+@pytest.mark.next_vllm
 def test_drafts_equal_the_reference_and_stock(shared, name):
     assert_drafts_as(shared(name), DRAFTS[name], mask_embedding=MASK_EMBEDDING if "mask file" in name else None)
     assert_same_drafts(shared(name), shared(name, ""))

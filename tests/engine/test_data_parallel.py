@@ -14,6 +14,7 @@ from tests.engine.images import SETTINGS, taking_images, waves as waves_with_an_
 from tests.engine.live import text
 from tests.engine.wiring import save_random
 from tests.support.inside import set_up_again
+from tests.support.versions import vllm_is_at_least
 
 pytestmark = pytest.mark.slow
 
@@ -163,6 +164,12 @@ class TestAHeadWithExperts:
         assert all("oversize_batch" in rank["fallbacks"] for rank in ranks), "a rank took its bucket from its own batch"
         assert all(x["counts"]["audits", "passed"] and not x["counts"]["audits", "mismatch"] for x in ranks)
 
+    @pytest.mark.next_vllm
+    def test_a_chunked_prompt_beside_an_idle_rank(self, pair):
+        """From vLLM 0.36 on, both ranks skip the drafts of an unfinished prompt. An idle one that drafts hangs both."""
+        _, idle = pair.serve([(2, 0)])
+        assert (0 in idle["idle_steps"]) == vllm_is_at_least("0.36")
+
     def test_nothing_hangs_in_mixed_rounds(self, pair):
         rng, rounds = random.Random(0), 0
         while rounds < ROUNDS / 2:  # of each kind of head
@@ -176,6 +183,7 @@ class TestAHeadWithExperts:
         assert [rank["buckets"] for rank in server.serve(*EVERY_KIND[1:3])] == [buckets] * 2
 
 
+@pytest.mark.next_vllm
 def test_a_stand_alone_draft(tmp_path):
     target, draft = families.glm4_moe().target, families.FAMILIES["draft model, Qwen3"]().draft
     folders = models.save(target, tmp_path / "target"), models.save(draft, tmp_path / "draft")

@@ -12,6 +12,7 @@ pytestmark = pytest.mark.slow
 
 
 @pytest.mark.parametrize("head", HEADS)
+@pytest.mark.next_vllm
 def test_drafts_equal_the_reference_and_stock(shared_run, head):
     ours, stock = shared_run(head, "graph_eagle3"), shared_run(head, "eagle3")
     assert ours.report["handed_over"] is None
@@ -24,6 +25,7 @@ def test_the_heads_get_none_some_and_all_accepted(shared_run, head, counts):
     assert set(shared_run(head, "graph_eagle3").accepted_counts()) == counts
 
 
+@pytest.mark.next_vllm
 def test_a_steady_round_is_one_replay_and_no_host_sync(shared_run):
     """The recorder runs every propose of ours under forbid_host_sync."""
     steady = [step for step in shared_run("none", "graph_eagle3").report["steps"] if step["steady"]]

@@ -100,14 +100,14 @@ def test_with_no_compiler_and_a_cold_cache_it_steps_down_and_says_why(folders, m
 
 
 def test_an_unsupported_vllm_stops_only_runs_that_ask_for_us(folders, monkeypatch):
-    monkeypatch.setattr(versions, "version", lambda package: "0.36.1")
+    monkeypatch.setattr(versions, "version", lambda package: "0.37.0")
     monkeypatch.delitem(sys.modules, "graph_proposer.engine.config.classes", raising=False)
-    with pytest.raises(ValueError, match=r"needs vllm==0\.35\.\*, and vllm 0\.36\.1 is installed\. Install"):
+    with pytest.raises(ValueError, match=r"needs vllm>=0\.35,<0\.37, and vllm 0\.37\.0 is installed\. Install"):
         configure(folders)
     assert configure(folders, method="eagle3").speculative_config.custom_method is None
 
 
-@pytest.mark.parametrize("version", ["0.35.0", "0.35.1+empty", "0.35.0rc1", "0.35.1.dev7+g1234"])
+@pytest.mark.parametrize("version", ["0.35.0", "0.35.1+empty", "0.35.0rc1", "0.35.1.dev7+g1234", "0.36.0"])
 def test_builds_of_a_supported_release_pass(monkeypatch, version):
     installed = {"vllm": version, "torch": "2.13.0+cpu"}
     monkeypatch.setattr(versions, "version", installed.get)
@@ -123,7 +123,7 @@ def test_a_vllm_without_the_hook(monkeypatch, log):
     plugin.register()
     (record,) = log.records
     assert record.levelname == "WARNING" and "cannot offer graph_eagle3" in record.message
-    assert "needs vllm==0.35.*, and vllm 0.11.0 is installed" in record.message
+    assert "needs vllm>=0.35,<0.37, and vllm 0.11.0 is installed" in record.message
 
 
 def test_the_entry_points_do_nothing_unless_asked():

@@ -4,6 +4,7 @@ import inspect
 import re
 
 from graph_proposer.engine.patches import How, Patch
+from tests.support.versions import vllm_is_at_least
 
 OF_ASCEND = [patch for patch in Patch if patch.owner.startswith("vllm_ascend")]
 OF_VLLM = [patch for patch in Patch if patch not in OF_ASCEND]
@@ -22,5 +23,7 @@ def assert_holds(patch):
     owner = patch.resolve_owner()
     if patch.how is How.ADDED:  # an engine may have added it already, so only vLLM's own source can tell
         assert patch.attribute not in inspect.getsource(owner)
+    elif patch.since and not vllm_is_at_least(patch.since):
+        assert not has(owner, patch.attribute)
     else:
         assert has(owner, patch.attribute) and not has(owner, f"{patch.attribute}_renamed")

@@ -69,6 +69,7 @@ class VllmReference(Reference):
             inputs["hidden_states"] = hidden.clone()
         with ExitStack() as stack, forward_context(self._vllm_config, len(tokens)):
             for index, layer in enumerate(self._layers):
+                stack.enter_context(Patch.FUSED_BLOCK_WRITE.setting(False, layer.self_attn))
                 stack.enter_context(Patch.ATTENTION.setting(partial(attention, index), self._attentions[index]))
                 stack.enter_context(layer.mlp.register_forward_pre_hook(partial(before_mlp, index)))
             for module in self._rounding_modules():
@@ -93,6 +94,7 @@ class VllmReference(Reference):
             written[attention] = keys.clone(), values.clone()
 
         with ExitStack() as stack, forward_context(self._vllm_config, len(hidden)):
+            stack.enter_context(Patch.FUSED_CONTEXT_WRITE.setting(None, self._model.model))
             for attention in self._attentions:
                 stack.enter_context(Patch.WRITE_CACHE.setting(note, attention.impl))
             self._model.precompute_and_store_context_kv(hidden, positions, torch.full_like(positions, -1))

@@ -15,6 +15,7 @@ _PLAIN = {
     "HpcAttentionBackend",
     "RocmRdnaAttentionBackend",
     "TritonAttentionBackend",
+    "XpuAttentionBackend",
     "SdpaBackend",  # the host platform's
 }
 _PLAIN_UNLESS_SHUFFLED = {"AiterFlashAttentionBackend", "RocmAiterUnifiedAttentionBackend"}

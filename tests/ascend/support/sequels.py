@@ -12,6 +12,7 @@ from tests.engine import training
 from tests.engine.models import without_shared
 from tests.support.heads import random_head
 from tests.support.inside import dispatcher_of, head_of, set_up_again, settings_with
+from tests.support.patches import OF_ASCEND, has
 
 ROLLOUTS = [(prompt[:20], 5) for prompt, _ in workload()[:2]]
 
@@ -112,3 +113,8 @@ def _set_up_on_auto(worker):
 
 def with_no_backend_named(llm):
     return {"stock_graphs": llm.collective_rpc(_set_up_on_auto)[0], "metrics": _state(llm)}
+
+
+def patches_that_hold(llm):
+    """It needs no engine, but with no NPU only an engine's process can import vllm-ascend."""
+    return [patch.name for patch in OF_ASCEND if has(patch.resolve_owner(), patch.attribute)]
