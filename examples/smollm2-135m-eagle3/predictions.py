@@ -15,6 +15,7 @@ from contextlib import redirect_stdout
 from functools import partial
 from itertools import cycle, islice
 from typing import Any
+from unittest.mock import patch
 
 import httpx
 from acceptance import HERE, PROMPTS, REVISIONS, TARGET
@@ -48,18 +49,17 @@ def load(server: httpx.Client, size: int, prompts: Iterator[str]) -> Counter[str
 
 def tune(server_turn: Any) -> Any:
     from graph_proposer.cli import main
-    from graph_proposer.cli.tune.engine import Engine
-    from graph_proposer.swap import swapped
+    from graph_proposer.engine.commands.tune_engine import TuneEngine
 
-    time_round = Engine.time_round
+    time_round = TuneEngine.time_round
 
-    def after_the_server(engine: Engine, k: int | None) -> Any:
+    def after_the_server(engine: TuneEngine, k: int | None) -> Any:
         if k == 1:
             server_turn(engine.batch_size)
         return time_round(engine, k)
 
     own = ["--prompts", str(HERE / "unseen_prompts.txt"), "--temperature", "0", "--max-tokens", str(MAX_TOKENS)]
-    with swapped(Engine, "time_round", after_the_server), redirect_stdout(io.StringIO()) as report:
+    with patch.object(TuneEngine, "time_round", after_the_server), redirect_stdout(io.StringIO()) as report:
         main(["tune", TARGET, str(HERE), *own, "-k", "3", "--turns", str(TURNS), "--json", *FLAGS])
     return json.loads(report.getvalue())
 

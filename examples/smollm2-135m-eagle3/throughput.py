@@ -4,10 +4,11 @@ import argparse
 import json
 import os
 from collections import Counter, defaultdict
-from contextlib import ExitStack
 from typing import Any
 
 from acceptance import EDITS, PROMPTS, as_text, start_engine
+
+from graph_proposer.host import clock
 
 OURS = "graph_eagle3"
 
@@ -41,23 +42,19 @@ def main() -> None:
 
 def race(engines: dict[str, Any], kinds: dict[str, list[str]], max_tokens: int) -> tuple[dict[Any, Any], list[bool]]:
     """Tokens, steps and seconds by kind of prompt and engine, and for each prompt whether the texts agree."""
-    from graph_proposer.cli.engine_bench import clock_without_interpreter
-
     totals, same, names = defaultdict(Counter), [], list(engines)
-    with ExitStack() as stack:
-        clock = clock_without_interpreter(stack)
-        for llm in engines.values():
-            answer(llm, "Warm up.", 8)
-        for turn, (kind, prompt) in enumerate((key, each) for key in kinds for each in kinds[key]):
-            texts = set()
-            for name in (names[(turn + place) % len(names)] for place in range(len(names))):
-                start = clock()
-                tokens, steps = answer(engines[name], prompt, max_tokens)
-                seconds = clock() - start
-                texts.add(tuple(tokens))
-                for key in ((kind, name), ("both", name)):
-                    totals[key].update(tokens=len(tokens), seconds=seconds, steps=steps)
-            same.append(len(texts) == 1)
+    for llm in engines.values():
+        answer(llm, "Warm up.", 8)
+    for turn, (kind, prompt) in enumerate((key, each) for key in kinds for each in kinds[key]):
+        texts = set()
+        for name in (names[(turn + place) % len(names)] for place in range(len(names))):
+            start = clock.now()
+            tokens, steps = answer(engines[name], prompt, max_tokens)
+            seconds = clock.now() - start
+            texts.add(tuple(tokens))
+            for key in ((kind, name), ("both", name)):
+                totals[key].update(tokens=len(tokens), seconds=seconds, steps=steps)
+        same.append(len(texts) == 1)
     return totals, same
 
 

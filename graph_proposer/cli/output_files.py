@@ -4,14 +4,23 @@ import io
 import os
 import secrets
 import shutil
-from collections.abc import Iterable
-from contextlib import suppress
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from matplotlib.figure import Figure
+    from matplotlib.axes import Axes
+
+_CHART_STYLE = {
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.titlelocation": "left",
+    "axes.titlesize": 10,
+    "legend.frameon": False,
+    "legend.fontsize": 8,
+}
 
 
 def check_output(path: Path | None, others: Iterable[Path | None] = ()) -> None:
@@ -45,10 +54,21 @@ def write_whole(path: Path, content: bytes) -> None:
         raise ValueError(f"Cannot write {str(path)!r}: {error.strerror}.") from None
 
 
-def write_chart(path: Path, figure: "Figure") -> None:
-    image = io.BytesIO()
-    image_format = path.suffix.lower().removeprefix(".")
-    figure.savefig(image, format=image_format, metadata={"Date": None} if image_format == "svg" else None)
+@contextmanager
+def chart(
+    path: Path, title: str, inches: tuple[float, float], rows: int = 1, columns: int = 1
+) -> Iterator[list["Axes"]]:
+    """Yields the plots to draw on, and then writes the picture."""
+    from matplotlib import style
+    from matplotlib.figure import Figure
+
+    with style.context(_CHART_STYLE):
+        figure = Figure(figsize=inches, layout="constrained")
+        figure.suptitle(title, parse_math=False, fontsize=10)
+        yield list(figure.subplots(rows, columns, squeeze=False).flat)
+        image = io.BytesIO()
+        image_format = path.suffix.lower().removeprefix(".")
+        figure.savefig(image, format=image_format, metadata={"Date": None} if image_format == "svg" else None)
     write_whole(path, image.getvalue())
 
 

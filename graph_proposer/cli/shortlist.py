@@ -8,13 +8,17 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 from graph_proposer.cli.output_files import check_output, write_whole
 from graph_proposer.cli.records import read_records
 from graph_proposer.cli.records.left_out import LeftOut
 from graph_proposer.cli.records.shapes import Record
+from graph_proposer.errors import naming_failure
 from graph_proposer.serving.shortlist import TOKEN_MAP_SUFFIXES, format_shortlist
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase as Tokenizer
 
 HELD_OUT = 10  # one record in so many
 PIECE = 20_000  # characters. A tokenizer takes hundreds of bytes for each character that it is given at once
@@ -40,7 +44,7 @@ class Usage:
     prompts: Counter[int] = field(default_factory=Counter)
 
     def ranking(self, always: set[int], tokens: Iterable[int]) -> list[int]:
-        """Tokens that no text has come by id, which for most tokenizers is the order of their frequency."""
+        """Returns the tokens, best first. Unused ones go by id, which for most tokenizers is by frequency."""
         return sorted(tokens, key=lambda each: (each not in always, -self.answers[each], -self.prompts[each], each))
 
 
@@ -48,7 +52,8 @@ def run(args: argparse.Namespace) -> None:
     _check_paths(args.texts, args.output)
     tokenizer = _load_tokenizer(args)
     vocabulary = tokenizer.get_vocab()
-    always, tokens = _always_kept(tokenizer, vocabulary), set(vocabulary.values())
+    tokens = set(vocabulary.values())
+    always = _always_kept(tokenizer, vocabulary)
     if not len(always) <= args.size <= len(tokens):
         raise ValueError(
             f"--size is {args.size}, and must be from {len(always)}, the special and byte tokens, "
@@ -80,23 +85,19 @@ def _check_paths(texts: list[Path], output: Path) -> None:
         raise ValueError(f"The list is plain text, and a name in {output.suffix} would be read as an SGLang token map.")
 
 
-def _load_tokenizer(args: argparse.Namespace) -> Any:
+def _load_tokenizer(args: argparse.Namespace) -> "Tokenizer":
     from transformers import AutoTokenizer
 
-    from graph_proposer.errors import cause
-
-    try:
+    with naming_failure(f"Cannot load the tokenizer of {args.model!r}"):
         tokenizer = AutoTokenizer.from_pretrained(
             args.model, revision=args.revision, trust_remote_code=args.trust_remote_code
         )
-    except Exception as error:
-        raise ValueError(f"Cannot load the tokenizer of {args.model!r}: {cause(error)}") from None
     if len(tokenizer) <= len(tokenizer.all_special_ids):  # what transformers makes of a config alone
         raise ValueError(f"{args.model!r} has no tokenizer files.")
     return tokenizer
 
 
-def _always_kept(tokenizer: Any, vocabulary: dict[str, int]) -> set[int]:
+def _always_kept(tokenizer: "Tokenizer", vocabulary: dict[str, int]) -> set[int]:
     """Special tokens end and structure an answer though no text shows them. Bytes spell what has no token."""
     from transformers.convert_slow_tokenizer import bytes_to_unicode
 
@@ -122,7 +123,7 @@ def _records(paths: list[Path]) -> Iterator[Record]:
             print(f"{str(path)!r}: {left_out}")
 
 
-def _count(tokenizer: Any, records: Iterable[Record]) -> tuple[Usage, Usage]:
+def _count(tokenizer: "Tokenizer", records: Iterable[Record]) -> tuple[Usage, Usage]:
     """A record is held out by its content, so that its copies are too."""
     seen, held_out = Usage(), Usage()
     for record in records:
@@ -148,4 +149,4 @@ def _print_coverage(ranking: list[int], held_out: Counter[int], size: int) -> No
     print(f"Share of {held_out.total():,} held-out tokens on a list made from the other texts:")
     for each in sorted({size // 4, size // 2, size, min(2 * size, len(ranking))} - {0}):
         share = sum(held_out[token] for token in ranking[:each]) / held_out.total()
-        print(f"{each:>9,}  {share:6.1%}" + "  <- --size" * (each == size))
+        print(f"{each:>9,}  {share:6.1%}" + ("  <- --size" if each == size else ""))

@@ -33,6 +33,7 @@ class How(Enum):
     WHILE_LOADING = "changed while the draft loads"
     IN_THE_CHECK = "changed during the self-check"
     WHILE_WE_DRAFT = "changed while our round drafts"
+    IN_A_COMMAND = "changed in the engine of `bench` or `tune`"
 
 
 class Patch(Enum):
@@ -143,6 +144,20 @@ class Patch(Enum):
     EXPERTS = (
         f"{_MODELS}.qwen3_moe:Qwen3MoeSparseMoeBlock", "forward", How.IN_THE_CHECK,
         f"On any layer of experts. {_FAIL_TOGETHER}",
+    )
+
+    # The commands.
+    PROPOSE = (
+        f"{_GPU}.spec_decode.speculator:BaseSpeculator", "propose", How.IN_A_COMMAND,
+        "To time a step's drafting, to repeat it, or to leave it out.",
+    )
+    SCHEDULE = (
+        "vllm.v1.core.sched.scheduler:Scheduler", "dynamic_sd_lookup", How.IN_A_COMMAND,
+        "So that `tune` can run every k in one engine.",
+    )
+    DRAFT_CLOCK = (
+        "vllm.v1.worker.worker_base:WorkerBase", "graph_proposer_clock", How.ADDED,
+        "Under `tune`, it keeps a worker's timings from one call to the next.",
     )
 
     # vllm-ascend.

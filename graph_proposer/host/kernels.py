@@ -14,6 +14,8 @@ from vllm.v1.worker.gpu.sample import gumbel
 from vllm.v1.worker.gpu.spec_decode import rejection_sampler_utils as rejection
 from vllm.v1.worker.gpu.spec_decode.dflash import speculator as dflash
 
+from graph_proposer.host import clock
+
 
 class WholeRow:
     """Launches a kernel whose grid is (rows, vocabulary blocks) with one large block for each row.
@@ -46,6 +48,7 @@ def _set_up_once_a_launch() -> None:
     call = function_class.__call__
     modules_done: set[str] = set()
 
+    @clock.emulating()
     def run(function: Any, *args: Any, **kwargs: Any) -> Any:
         modules_done.clear()  # the end of a launch undoes the rebinding
         return launch(function, *args, **kwargs)

@@ -14,6 +14,8 @@ import numpy as np
 from torch import Tensor
 from triton.runtime.interpreter import InterpretedFunction
 
+from graph_proposer.host import clock
+
 # Kernels also follow addresses that they read from tables, so a pointer is an index into the whole address space.
 _FIRST_ADDRESS = 8
 _ADDRESS_SPACE = memoryview((ctypes.c_byte * (1 << 57)).from_address(_FIRST_ADDRESS))
@@ -92,6 +94,7 @@ class NumpyKernel:
     def __getitem__(self, grid: tuple[int, ...]) -> Callable[..., None]:
         return partial(self.launch, grid)
 
+    @clock.emulating()
     def launch(self, grid: tuple[int, ...], *args: Any, num_warps: int = 1, **constants: Any) -> None:
         pointers = [_point_at(x.data_ptr(), x.itemsize) if isinstance(x, Tensor) else x for x in args]
         self._language.num_programs = grid.__getitem__

@@ -1,6 +1,7 @@
 """Batch -> attention state -> bucket -> filled buffers -> one replay, or eager work with a reason. It needs no vLLM."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 
 import torch
@@ -27,6 +28,7 @@ class Dispatcher:
     def __init__(self, round: Round, counts: Counts | None = None, overflow: OverflowWatch | None = None) -> None:
         self.round, self.counts, self.overflow = round, counts or Counts(), overflow
         self.audit: AuditHook | None = None
+        self.replay_timer: AbstractContextManager[object] = nullcontext()  # `tune` sets one
         self._graphs: dict[int, Replay] = {}
         self._steps: dict[int, int] = {}  # of each graph
         self._serving: list[list[int]] = [[] for _ in range(round.k + 1)]  # by number of drafts, the buckets with them
@@ -85,7 +87,7 @@ class Dispatcher:
 
     def replay(self, host_lengths: HostLengths) -> RoundOutputs:
         """The round on what its buffers hold, by the graph of that size. It writes no cache."""
-        with profiler_range("graph_proposer: replay"):
+        with profiler_range("graph_proposer: replay"), self.replay_timer:
             return RoundOutputs(*self._graphs[len(host_lengths)](host_lengths))
 
     def run_eagerly(self, host_lengths: HostLengths, steps: int | None = None) -> RoundOutputs:

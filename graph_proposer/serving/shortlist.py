@@ -7,7 +7,7 @@ import zipfile
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Protocol
 
 TOKEN_MAP_SUFFIXES = ".pt", ".pth", ".bin"
 MAX_BYTES = 64 << 20  # a list of 250,000 tokens takes 5 MiB
@@ -16,14 +16,18 @@ _LINE = re.compile(r'(-?[0-9]{1,18})(?:\s+(".*"))?')
 _Entry = tuple[int, str | None]  # a token's id, and its text if the file has that
 
 
-def format_shortlist(ids: Iterable[int], tokenizer: Any) -> str:
+class Tokenizer(Protocol):
+    def decode(self, ids: list[int], /, *, skip_special_tokens: bool) -> str: ...
+
+
+def format_shortlist(ids: Iterable[int], tokenizer: Tokenizer) -> str:
     """Returns the file's content. The ids ascend, so that it does not show which words users write most."""
     lines = [f"{each}\t{json.dumps(_text(tokenizer, each), ensure_ascii=False)}\n" for each in sorted(ids)]
     return "# A shortlist for graph-proposer: a token's id, then its text.\n" + "".join(lines)
 
 
-def read_shortlist(path: Path, vocab_size: int, tokenizer: Any = None) -> list[int]:
-    """The distinct ids, in ascending order. With a tokenizer, the texts in the file must be its own."""
+def read_shortlist(path: Path, vocab_size: int, tokenizer: Tokenizer | None = None) -> list[int]:
+    """Returns the distinct ids, in ascending order. With a tokenizer, the texts in the file must be its own."""
     try:
         with path.open("rb") as file:
             content = file.read(MAX_BYTES + 1)
@@ -48,8 +52,8 @@ def _check_count(num_ids: int) -> None:
         raise ValueError(f"it has more than the limit of {MAX_IDS:,} ids")
 
 
-def _text(tokenizer: Any, token: int) -> str:
-    return str(tokenizer.decode([token], skip_special_tokens=False))
+def _text(tokenizer: Tokenizer, token: int) -> str:
+    return tokenizer.decode([token], skip_special_tokens=False)
 
 
 def _read_plain(content: bytes) -> list[_Entry]:
@@ -106,14 +110,16 @@ def _check_are_ids(entries: list[_Entry]) -> None:
         )
 
 
-def _check_fit(texts: dict[int, str | None], vocab_size: int, tokenizer: Any) -> None:
+def _check_fit(texts: dict[int, str | None], vocab_size: int, tokenizer: Tokenizer | None) -> None:
     rebuild = "Build one for this model with `graph-proposer shortlist`"
     if outside := [each for each in texts if not 0 <= each < vocab_size]:
         raise ValueError(
             f"{len(outside)} of its ids, such as {outside[0]}, are outside the vocabulary, "
             f"which ends at {vocab_size - 1}. {rebuild}"
         )
-    for token, text in texts.items() if tokenizer else ():
+    if tokenizer is None:
+        return
+    for token, text in texts.items():
         # Implementations of one tokenizer differ in the spaces around a token that stands alone.
         if text is not None and (own := _text(tokenizer, token)).strip() != text.strip():
             raise ValueError(

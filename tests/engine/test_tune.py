@@ -17,8 +17,9 @@ import pytest
 import yaml
 
 from graph_proposer.cli import main
-from graph_proposer.cli.tune.result import Cost
+from graph_proposer.engine.commands.cost import Cost
 from tests.engine import models
+from tests.support.blocks import random_block
 from tests.support.examples import DEMO, MONITORING, users_environment
 
 pytestmark = pytest.mark.slow
@@ -48,9 +49,9 @@ def tuned(target, folders):
     """Its output where a round costs little at batch 1 and much at 4, and the steps that each timing really took."""
     from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 
-    from graph_proposer.cli.tune.engine import TIMED, Engine
+    from graph_proposer.engine.commands.tune_engine import TIMED, TuneEngine
 
-    steps, timed, time_round, sample = [], {}, Engine.time_round, GPUModelRunner.sample_tokens
+    steps, timed, time_round, sample = [], {}, TuneEngine.time_round, GPUModelRunner.sample_tokens
 
     def watched_step(runner, *arguments):
         counts, batch = runner.speculator.proposer.counts, runner.execute_model_state.input_batch
@@ -69,7 +70,7 @@ def tuned(target, folders):
 
     with (
         patch.object(GPUModelRunner, "sample_tokens", watched_step),
-        patch.object(Engine, "time_round", with_set_costs),
+        patch.object(TuneEngine, "time_round", with_set_costs),
     ):
         return tune(target, folders["all"], "--chart", f"{target}/chart.svg"), timed
 
@@ -119,6 +120,14 @@ def test_what_it_refuses_before_the_engine_starts(target, folders, capfd, more, 
         tune(target, folders["all"], *more)
     message = capfd.readouterr().err
     assert words in message and "Starting" not in message
+
+
+def test_a_prefill_instance_has_no_drafts_to_measure(target, tmp_path, capfd):
+    producer = json.dumps({"kv_connector": "ExampleConnector", "kv_role": "kv_producer"})
+    flags = "-sc.prefill_context_kv_only", "true", "--kv-transfer-config", producer
+    with pytest.raises(SystemExit, match="1"):
+        tune(target, models.save(random_block("dflash"), tmp_path), *flags)
+    assert '"prefill_context_kv_only" makes no drafts' in capfd.readouterr().err.splitlines()[-1]
 
 
 @contextmanager

@@ -156,8 +156,8 @@ def test_the_servers_flags_do_not_bend_the_clock(target, folders, tmp_path, monk
 
     clock = SimpleNamespace(perf_counter=lambda: sum(seconds))
     monkeypatch.setattr(GPUModelRunner, "sample_tokens", step)
-    monkeypatch.setattr("graph_proposer.cli.tune.engine.time", clock)
-    monkeypatch.setattr("graph_proposer.cli.tune.clock.time", clock)
+    monkeypatch.setattr("graph_proposer.engine.commands.tune_engine.time", clock)
+    monkeypatch.setattr("graph_proposer.engine.commands.draft_clock.time", clock)
     flags = "--stream-interval 8 --prefill-schedule-interval 16 --async-scheduling-depth 6 --max-num-active-seqs 1"
     report = tune(target, folders["all"], [{"messages": [USER], "stream_interval": 8}], tmp_path, *flags.split())
     (batch,) = report["batches"]

@@ -244,8 +244,8 @@ class TestTheKOfABlockDraft:
 
     @pytest.mark.parametrize(("flags", "k"), [([], 5), (["-k", "2"], 2)])
     def test_tune(self, paths, tmp_path, monkeypatch, capfd, flags, k):
-        def measure(args, line, server, prompts):
-            raise ValueError(f"measured at {server.num_speculative_tokens}")
+        def measure(args, server, sample):
+            raise ValueError(f"measured at {server.k}")
 
         monkeypatch.setenv("VLLM_LOGGING_LEVEL", "INFO")  # tune would quieten vLLM for the rest of the process
         monkeypatch.setattr("graph_proposer.cli.tune.measure.measure", measure)

@@ -3,13 +3,16 @@
 import json
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from graph_proposer.cli import main
-from graph_proposer.cli.report import Case, Report
-from graph_proposer.cli.timing import Stopwatch, Timing
+from graph_proposer.cli.bench.report import Case, Report
+from graph_proposer.cli.bench.timing import Stopwatch, Timing
+from graph_proposer.host import clock
 
 TINY = ["bench", "--shape", "tiny", "--backend", "replay", "--rounds", "2", "--batch", "1", "3", "--context", "20"]
 
@@ -17,8 +20,9 @@ TINY = ["bench", "--shape", "tiny", "--backend", "replay", "--rounds", "2", "--b
 def bench(folder, *arguments, prelude="pass"):
     script = f"import sys; {prelude}; from graph_proposer.cli import main; main()"
     command = [sys.executable, "-c", script, *TINY, "--json", folder / "report.json", *arguments]
-    table = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout
-    return table, json.loads((folder / "report.json").read_text())
+    run = subprocess.run(command, capture_output=True, text=True)
+    assert run.returncode == 0 and "Traceback" not in run.stdout + run.stderr, run.stdout + run.stderr
+    return run.stdout, json.loads((folder / "report.json").read_text())
 
 
 def test_with_only_torch_it_compares_backends(tmp_path):
@@ -37,10 +41,37 @@ def test_in_the_engine_it_compares_with_stock(tmp_path):
     assert all(list(case["contenders"]) == contenders for case in report["cases"])
 
 
+class Reads(TorchDispatchMode):
+    """A clock that runs only as operators read their largest input: ours at 4 GB/s, and torch's at 1 GB/s."""
+
+    seconds = 0.0
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if not func.is_view:
+            size = max((each.nbytes for each in args if isinstance(each, torch.Tensor)), default=0)
+            self.seconds += size / (4e9 if func.namespace == "graph_proposer" else 1e9)
+        return func(*args, **kwargs or {})
+
+
 @pytest.mark.slow
-def test_the_cpu_kernels_take_part_in_measuring_the_bandwidth():
-    timings, bandwidth = Stopwatch(torch.device("cpu"), "inductor").take_turns({"nothing": list}, rounds=2)
-    assert list(timings) == ["nothing"] and bandwidth > 0
+@pytest.mark.parametrize(("backend", "bytes_a_millisecond"), [("inductor", 4e6), ("replay", 1e6)])
+def test_the_cpu_kernels_take_part_in_measuring_the_bandwidth(monkeypatch, backend, bytes_a_millisecond):
+    stopwatch = Stopwatch(torch.device("cpu"), backend, rounds=2)
+    with Reads() as reads:
+        monkeypatch.setattr(clock, "now", lambda: reads.seconds)
+        timings, bandwidth = stopwatch.take_turns({"nothing": list})
+    assert timings == {"nothing": (0, 0, 0)}, "a probe counted in a contender's time"
+    assert bandwidth == pytest.approx(bytes_a_millisecond)
+
+
+def test_the_clock_stands_still_while_a_kernel_is_emulated(monkeypatch):
+    time = SimpleNamespace(seconds=0, perf_counter=lambda: time.seconds)
+    monkeypatch.setattr(clock, "time", time)
+    monkeypatch.setattr(clock, "_emulated_seconds", 0)
+    with clock.emulating():
+        time.seconds += 5
+    time.seconds += 1
+    assert clock.now() == 1
 
 
 def test_the_report_does_its_sums_and_keeps_names_as_text(tmp_path):

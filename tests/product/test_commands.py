@@ -11,10 +11,11 @@ from unittest.mock import patch
 import pytest
 
 from graph_proposer.cli import bench, main
-from graph_proposer.cli.report import Case
-from graph_proposer.cli.timing import Timing
+from graph_proposer.cli.bench.report import Case
+from graph_proposer.cli.bench.timing import Timing
 from graph_proposer.cli.tune.output import draw
-from graph_proposer.cli.tune.result import BatchCosts, Cost, Result
+from graph_proposer.cli.tune.result import BatchCosts, Result
+from graph_proposer.engine.commands.cost import Cost
 from tests.product.tiny_tokenizer import WORDS, save_tokenizer, write
 
 SHORTLIST = ["shortlist", "model", "a.txt", "--size", "90", "--output"]

@@ -2,7 +2,8 @@
 
 import pytest
 
-from graph_proposer.cli.tune.result import BatchCosts, Cost, Result
+from graph_proposer.cli.tune.result import BatchCosts, Result
+from graph_proposer.engine.commands.cost import Cost
 
 
 @pytest.mark.parametrize(("draft", "k"), [({}, 3), ({"modules": 2}, 4), ({"modules": 6}, 3), ({"is_block": True}, 6)])

@@ -31,7 +31,7 @@ def is_message(value: object) -> TypeGuard[JsonObject]:
     return has_role and bool(value.keys() & {"content", "value", "tool_calls", "function_call"})
 
 
-def is_chat(value: object) -> TypeGuard[list[Any]]:
+def is_chat(value: object) -> TypeGuard[list[object]]:
     return isinstance(value, list) and bool(value) and is_message(value[0])
 
 

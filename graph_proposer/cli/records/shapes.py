@@ -3,7 +3,7 @@
 import json
 from dataclasses import dataclass, field
 from enum import Enum
-from typing import Any
+from typing import TypeGuard
 
 from graph_proposer.cli.records.messages import JsonObject, Unreadable, is_chat, openai_messages, text_of
 
@@ -124,7 +124,7 @@ def _without_nulls(fields: JsonObject) -> JsonObject:
     return {name: value for name, value in fields.items() if value is not None}
 
 
-def _are_objects(value: object) -> bool:
+def _are_objects(value: object) -> TypeGuard[list[JsonObject]]:
     return isinstance(value, list) and all(isinstance(item, dict) for item in value)
 
 
@@ -205,7 +205,7 @@ def _chat_request(fields: JsonObject, chat: list[JsonObject]) -> Request | None:
     )
 
 
-def _tools(tools: Any) -> object:
+def _tools(tools: object) -> object:
     """Data sets keep the tools as JSON in a string, and some leave out the wrapper around each function."""
     if isinstance(tools, str):
         try:

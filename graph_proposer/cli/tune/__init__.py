@@ -8,10 +8,12 @@ from pathlib import Path
 from graph_proposer.cli.arguments import count, temperature
 from graph_proposer.cli.check import ask_vllm, check_files, quietly, trained_k
 from graph_proposer.cli.output_files import check_chart
+from graph_proposer.cli.tune.output import as_json, as_text, draw
 from graph_proposer.cli.tune.prompts import read_prompts
 from graph_proposer.cli.vllm_flags import add_pair_arguments
 from graph_proposer.engine.commands.environment import keeping_stdout_clean, load_vllm, prepare_to_measure
 from graph_proposer.engine.commands.serve_line import ServeLine
+from graph_proposer.engine.commands.server import Server
 
 USUAL_K = 6  # which suits an MTP head of two or three modules too
 
@@ -47,17 +49,16 @@ def run(args: argparse.Namespace) -> None:
         k = args.k or line.speculative.get("num_speculative_tokens") or trained_k(checked) or USUAL_K
         line.speculative |= {"num_speculative_tokens": k}
         line.speculative.pop("num_speculative_tokens_per_batch_size", None)  # which is what we are to find
-        server = ask_vllm(line, checked)
-    if server is None:
+        config = ask_vllm(line, checked)
+    if config is None:
         raise ValueError("\n".join(str(problem) for problem in checked.problems if problem.severity == "fault"))
     for problem in checked.problems:  # the engine's own log is too quiet to show them
         print(f"{problem.severity.upper()}: {problem}", file=sys.stderr)
 
-    from graph_proposer.cli.tune.measure import measure
-    from graph_proposer.cli.tune.output import as_json, as_text, draw
+    from graph_proposer.cli.tune.measure import measure  # which imports vLLM
 
     with keeping_stdout_clean():
-        result = measure(args, line, server, sample)
+        result = measure(args, Server(line, config), sample)
     print(as_json(result) if args.json else as_text(result))
     if args.chart:
         draw(result, args.chart)

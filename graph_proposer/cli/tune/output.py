@@ -6,7 +6,7 @@ import textwrap
 from dataclasses import asdict
 from pathlib import Path
 
-from graph_proposer.cli.output_files import write_chart
+from graph_proposer.cli.output_files import chart
 from graph_proposer.cli.tune.result import PAYS, BatchCosts, Result
 from graph_proposer.serving.report.advice import LIKELY_CAUSES
 
@@ -22,15 +22,16 @@ def verdict(result: Result) -> str:
             return f"{text} Only {result.acceptance[0]:.0%} of first drafts are accepted. {LIKELY_CAUSES}"
         return f"{text} Drafts are accepted, but making and verifying them takes too long."
     gains = {batch.size: result.gain(batch, result.best_k(batch)) for batch in result.batches}
-    best, text = max(gains, key=gains.__getitem__), ""
+    best_size = max(gains, key=lambda size: gains[size])
     if idle := [batch for batch in result.batches if not result.best_k(batch)]:
         ranges = " and ".join(f"{first} to {last}" for first, last, k in result.schedule if not k)
         speed = min(gains[batch.size] for batch in idle)
         text = f"It stops paying in batches of {ranges}, where k = 0 keeps {speed:.2f}x the speed."
-    text = text or f"It pays at every batch size up to {max(gains)}."
+    else:
+        text = f"It pays at every batch size up to {max(gains)}."
     if len(result.acceptance) in map(result.best_k, result.batches):
         text += " A larger -k may gain more."
-    return f"Speculation gives up to {gains[best]:.2f}x the speed, in a batch of {best}. {text}"
+    return f"Speculation gives up to {gains[best_size]:.2f}x the speed, in a batch of {best_size}. {text}"
 
 
 def as_text(result: Result) -> str:
@@ -43,9 +44,10 @@ def as_text(result: Result) -> str:
         "",
         "batch     k  target ms  draft ms  tokens a round  tokens/s  speed-up",
     ]
-    top = max(1, *(result.gain(batch, k) for batch in result.batches for k in range(len(batch.rounds))))
+    top_gain = max(1, *(result.gain(batch, k) for batch in result.batches for k in range(len(batch.rounds))))
     for batch in result.batches:
-        lines += [*(_row(result, batch, k, top) for k in (None, *range(len(batch.rounds)))), ""]
+        lines += [_row(result, batch, k, top_gain) for k in (None, *range(len(batch.rounds)))]
+        lines.append("")
     lines += [textwrap.fill(text, 110, break_on_hyphens=False) for text in (*result.notes, verdict(result))]
     if config := result.speculative_config:
         lines += [
@@ -56,14 +58,17 @@ def as_text(result: Result) -> str:
     return "\n".join(lines)
 
 
-def _row(result: Result, batch: BatchCosts, k: int | None, top: float) -> str:
+def _row(result: Result, batch: BatchCosts, k: int | None, top_gain: float) -> str:
     if k is None:
-        gain, start = 1.0, f"{batch.size:5d}  none  {batch.plain_ms:9.1f}  {'':8}"
+        gain = 1.0
+        costs = f"{batch.size:5d}  none  {batch.plain_ms:9.1f}  {'':8}"
     else:
-        gain, cost = result.gain(batch, k), batch.rounds[k]
-        start = f"{'':5}  {k:4d}  {cost.target_ms:9.1f}  {cost.draft_ms:8.1f}"
-    bar = ("-" if k is None else "#") * round(BAR * gain / top) + " best" * bool(k and k == result.best_k(batch))
-    return f"{start}  {result.length(k or 0):14.2f}  {result.speed(batch, k):8.1f}  {gain:7.2f}x  {bar}"
+        gain = result.gain(batch, k)
+        costs = f"{'':5}  {k:4d}  {batch.rounds[k].target_ms:9.1f}  {batch.rounds[k].draft_ms:8.1f}"
+    bar = ("-" if k is None else "#") * round(BAR * gain / top_gain)
+    if k and k == result.best_k(batch):
+        bar += " best"
+    return f"{costs}  {result.length(k or 0):14.2f}  {result.speed(batch, k):8.1f}  {gain:7.2f}x  {bar}"
 
 
 def as_json(result: Result) -> str:
@@ -82,7 +87,7 @@ def as_json(result: Result) -> str:
         for batch in result.batches
     ]
     report = {
-        "setup": result.setup | {"answer_tokens": result.answer_tokens},
+        "setup": {**result.setup, "answer_tokens": result.answer_tokens},
         "acceptance": result.acceptance,
         "batches": batches,
         "notes": result.notes,
@@ -94,23 +99,18 @@ def as_json(result: Result) -> str:
 
 
 def draw(result: Result, path: Path) -> None:
-    from matplotlib.figure import Figure
-
-    figure, sizes = Figure(figsize=(9, 3.8), layout="constrained"), [batch.size for batch in result.batches]
-    figure.suptitle(f"{result.setup['target']} on {result.setup['device']}", parse_math=False, fontsize=10)
-    speeds, gains = figure.subplots(1, 2)
-    for k in range(1, len(result.acceptance) + 1):
-        speeds.plot(sizes, [result.speed(batch, k) for batch in result.batches], marker=".", label=f"k = {k}")
-        gains.plot(sizes, [result.gain(batch, k) for batch in result.batches], marker=".")
-    speeds.plot(sizes, [result.speed(batch, None) for batch in result.batches], "k.--", label="no speculation")
-    gains.axhline(1, color="black", linestyle="--")
-    gains.axhspan(gains.get_ylim()[0], PAYS, color="0.92", zorder=0, label="does not pay")
-    for axes, title in ((speeds, "tokens a second"), (gains, "times the speed with no speculation")):
-        axes.set_title(title, loc="left", fontsize=10)
-        axes.set(xscale="log", xlabel="batch size")
-        axes.set_xticks(sizes, map(str, sizes))
-        axes.minorticks_off()
-        axes.spines[["top", "right"]].set_visible(False)
-        axes.legend(frameon=False, fontsize=8)
-    speeds.set_ylim(bottom=0)
-    write_chart(path, figure)
+    sizes = [batch.size for batch in result.batches]
+    title = "{target} on {device}".format_map(result.setup)
+    with chart(path, title, inches=(9, 3.8), columns=2) as (speeds, gains):
+        for k in range(1, len(result.acceptance) + 1):
+            speeds.plot(sizes, [result.speed(batch, k) for batch in result.batches], marker=".", label=f"k = {k}")
+            gains.plot(sizes, [result.gain(batch, k) for batch in result.batches], marker=".")
+        speeds.plot(sizes, [result.speed(batch, None) for batch in result.batches], "k.--", label="no speculation")
+        speeds.set_ylim(bottom=0)
+        gains.axhline(1, color="black", linestyle="--")
+        gains.axhspan(gains.get_ylim()[0], PAYS, color="0.92", zorder=0, label="does not pay")
+        for axes, title in ((speeds, "tokens a second"), (gains, "times the speed with no speculation")):
+            axes.set(title=title, xscale="log", xlabel="batch size")
+            axes.set_xticks(sizes, [str(size) for size in sizes])
+            axes.minorticks_off()
+            axes.legend()

@@ -3,22 +3,24 @@
 import math
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import Any
+from typing import TypedDict
+
+from graph_proposer.engine.commands.cost import Cost
 
 PAYS = 1.05  # a smaller gain may be noise, and the draft also takes memory from the cache
 AS_GOOD = 0.98  # of the best k's speed. The smallest such k wins, since it suffers least when acceptance falls
 
 
-@dataclass(frozen=True)
-class Cost:
-    """In milliseconds. The target's includes the engine's own work."""
-
-    target_ms: float
-    draft_ms: float = 0.0
-
-    @property
-    def ms(self) -> float:
-        return self.target_ms + self.draft_ms
+class Setup(TypedDict):
+    target: str
+    device: str
+    drafter: str
+    max_num_seqs: int
+    temperature: float
+    prompts: int
+    left_out: int
+    prompt_tokens: float
+    rounds: int
 
 
 @dataclass(frozen=True)
@@ -31,25 +33,28 @@ class BatchCosts:
 
 @dataclass(frozen=True)
 class Result:
-    setup: dict[str, Any]
-    speculative: dict[str, Any]  # as it was given
+    setup: Setup
+    speculative: dict[str, object]  # as it was given
     acceptance: list[float]  # by position: the share of rounds in which the drafts were right up to there
     answer_tokens: float
     batches: list[BatchCosts]
     notes: list[str]
     modules: int = 1  # of an MTP head. vLLM takes a larger k only if it is a multiple of that
-    is_block: bool = False  # a block's rows see each other, so only one of the measured length drafts as measured
+    is_block: bool = False  # a block's rows see each other, so a shorter block would not draft as measured
 
     def length(self, k: int) -> float:
-        """The tokens that a request gets from a round."""
+        """Returns the tokens that a request gets from a round."""
         return 1 + sum(self.acceptance[:k])
 
     def speed(self, batch: BatchCosts, k: int | None) -> float:
-        """Tokens a second of a server that always has that many requests. None is no speculation."""
+        """Returns the tokens a second of a server that always has that many requests. None is no speculation."""
         if k is None:
-            prompt_ms, token_ms = batch.prompt.target_ms, batch.plain_ms
-        else:  # a round does all that a plain step does, whatever noise says
-            prompt_ms, token_ms = batch.prompt.ms, max(batch.rounds[k].ms, batch.plain_ms) / self.length(k)
+            prompt_ms = batch.prompt.target_ms
+            token_ms = batch.plain_ms
+        else:
+            prompt_ms = batch.prompt.ms
+            # A round does all that a plain step does, so only noise can make it look faster.
+            token_ms = max(batch.rounds[k].ms, batch.plain_ms) / self.length(k)
         milliseconds = batch.size * prompt_ms + (self.answer_tokens - 1) * token_ms  # the prompt's step gives one
         return 1e3 * batch.size * self.answer_tokens / milliseconds
 
@@ -64,7 +69,7 @@ class Result:
 
     @property
     def schedule(self) -> list[list[int]]:
-        """[first batch size, last, k]. A size takes the k of the measured one that is nearest by ratio."""
+        """Rows of [first batch size, last, k]. A size takes the k of the measured size that is nearest by ratio."""
         sizes = [batch.size for batch in self.batches]
         ends = [*(math.isqrt(size * larger) for size, larger in pairwise(sizes)), self.setup["max_num_seqs"]]
         ranges: list[list[int]] = []
@@ -76,7 +81,7 @@ class Result:
         return ranges
 
     @property
-    def speculative_config(self) -> dict[str, Any] | None:
+    def speculative_config(self) -> dict[str, object] | None:
         """None if speculation pays at no batch size."""
         if not (k := max(k for *_, k in self.schedule)):
             return None

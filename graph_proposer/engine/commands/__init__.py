@@ -1,4 +1,4 @@
 """What the commands need from vLLM: its flags, its prompt renderer, and engines to measure.
 
-`environment.py`, `serve_line.py` and `cost.py` can be imported where vLLM is not installed.
+Importing `frontend.py` or either engine imports vLLM. The other files can be imported where it is not installed.
 """

@@ -14,10 +14,11 @@ from vllm.sampling_params import RequestOutputKind
 from vllm.v1.engine.llm_engine import LLMEngine
 
 from graph_proposer.capture.buckets import select_bucket
-from graph_proposer.cli.tune import clock
-from graph_proposer.cli.tune.frontend import Prompt
-from graph_proposer.cli.tune.result import Cost
-from graph_proposer.engine.commands.serve_line import ServeLine
+from graph_proposer.engine.commands import draft_clock
+from graph_proposer.engine.commands.cost import Cost
+from graph_proposer.engine.commands.frontend import Prompt
+from graph_proposer.engine.commands.server import Server
+from graph_proposer.engine.patches import Patch
 from graph_proposer.errors import naming_failure
 
 TIMED = 5  # rounds in one timing
@@ -43,31 +44,26 @@ class Answer:
     rounds: list[int]  # by the number of drafts that they accepted, from 0 to k
 
 
-def _settling_rounds(server: Any) -> int:
-    """A new k takes this many rounds to pass the steps that pipeline stages and async scheduling keep in flight."""
-    return max(int(server.max_concurrent_batches), 2) + 1
+def room_for_a_timing(server: Server) -> int:
+    """Returns the positions that one timing takes after a prompt, with some to spare for the rounds in flight."""
+    return (2 * server.settling_rounds + TIMED) * (server.k + 1)
 
 
-def rounds_room(server: Any) -> int:
-    """The positions that one timing takes after a prompt, with some to spare for the rounds in flight."""
-    return (2 * _settling_rounds(server) + TIMED) * (int(server.num_speculative_tokens) + 1)
-
-
-def _tuning_config(line: ServeLine, server: Any, speculative: dict[str, Any], sizes: Sequence[int]) -> Any:
-    """The server's, with a graph of the target for every k at the batch sizes that we time."""
-    limits, k = server.scheduler_config, server.num_speculative_tokens
+def _tuning_config(server: Server, sizes: Sequence[int]) -> Any:
+    """Returns the server's VllmConfig, with a graph of the target for every k at the batch sizes that we time."""
+    line, k = server.line, server.k
     # vLLM captures a k up to the largest batch that its schedule gives that k. So each gets one past the server's.
-    most = limits.max_num_seqs
+    most = server.max_num_seqs
     schedule = [[1, most, k], *([most + less, most + less, k - less] for less in range(1, k + 1))]
     compilation = deepcopy(line.flags.compilation_config)
-    captured = server.compilation_config.decode_cudagraph_capture_request_sizes
+    captured = server.config.compilation_config.decode_cudagraph_capture_request_sizes
     if captured and not (compilation.cudagraph_capture_sizes or line.flags.cudagraph_capture_sizes):
         needed = {select_bucket(sorted(captured), size) or max(captured) for size in sizes}
         compilation.decode_cudagraph_capture_request_sizes = sorted(needed)
     return line.engine_config(
-        speculative | {"num_speculative_tokens_per_batch_size": schedule},
+        server.speculative | {"num_speculative_tokens_per_batch_size": schedule},
         max_num_seqs=most + k,
-        max_num_batched_tokens=max(limits.max_num_batched_tokens, most + k),
+        max_num_batched_tokens=max(server.config.scheduler_config.max_num_batched_tokens, most + k),
         compilation_config=compilation,
         per_request_spec_decode_metrics="summary",
         # A request's outputs count its rounds, so each round must give one.
@@ -81,30 +77,28 @@ def _tuning_config(line: ServeLine, server: Any, speculative: dict[str, Any], si
     )
 
 
-class Engine:
-    def __init__(self, line: ServeLine, server: Any, speculative: dict[str, Any], sizes: Sequence[int]) -> None:
+class TuneEngine:
+    def __init__(self, server: Server, sizes: Sequence[int]) -> None:
         with naming_failure("The engine did not start"):
-            config = _tuning_config(line, server, speculative, sizes)
+            config = _tuning_config(server, sizes)
             self._engine = LLMEngine.from_vllm_config(config, disable_log_stats=True)
         self._scheduler = self._engine.engine_core.engine_core.scheduler
         self._ids = map(str, count())
-        self._settling = _settling_rounds(server)
-        self.k: int = server.num_speculative_tokens
-        self.rounds_room = rounds_room(server)
+        self._server = server
         self.device_name: str = current_platform.get_device_name()
         self.max_model_len: int = self._engine.model_config.max_model_len
-        self.drafter = next(filter(None, self._engine.collective_rpc(clock.install)), "unknown")
+        self.drafter = next(filter(None, self._engine.collective_rpc(draft_clock.install)), "unknown")
         self._tokens: dict[str, int] = {}  # of each request in the batch, how many it has got
 
-    def shut_down(self) -> None:
+    def close(self) -> None:
         self._engine.engine_core.shutdown()
 
     def answers(self, prompts: Sequence[Prompt], at_once: int) -> Iterator[Answer]:
-        """Each prompt's answer under its own sampling settings, as it ends."""
+        """Yields each prompt's answer under its own sampling settings, as it ends."""
         return self._complete(prompts, at_once, {})
 
     def time_prompts(self, prompts: Sequence[Prompt]) -> Cost:
-        """Of one of their tokens, with nothing cached."""
+        """Returns the mean cost of one of their tokens, with nothing cached."""
         self.end_batch()
         self._engine.reset_encoder_cache()
         # A new salt also misses in offloaded and remote caches, which are not ours to empty.
@@ -114,7 +108,7 @@ class Engine:
         start = time.perf_counter()
         list(self._complete(unseen, len(prompts), _ENDLESS | {"max_tokens": 1, "min_tokens": 0}))
         total = 1e3 * (time.perf_counter() - start)
-        draft = sum(self._draft_times()[0])
+        draft = sum(self._draft_times().propose_ms)
         tokens = sum(prompt.num_tokens for prompt in prompts)
         return Cost((total - draft) / tokens, draft / tokens)
 
@@ -128,7 +122,7 @@ class Engine:
         stalled = 0
         while (begun := sum(map(bool, self._tokens.values()))) < len(prompts):
             stalled = stalled + 1 if begun >= len(self._scheduler.running) else 0
-            if stalled > self._settling + 1:
+            if stalled > self._server.settling_rounds + 1:
                 raise DoesNotFit
             self._step()
 
@@ -145,9 +139,9 @@ class Engine:
         return max(self._tokens.values())
 
     def time_round(self, k: int | None) -> Cost:
-        """Of the batch. None is no speculation."""
+        """Returns the cost of a round of the batch. A `k` of None is no speculation."""
         self._use(k)
-        self._run(self._settling)
+        self._run(self._server.settling_rounds)
         start = time.perf_counter()
         rounds, steps = self._run(TIMED)
         total = 1e3 * (time.perf_counter() - start) / rounds
@@ -156,10 +150,10 @@ class Engine:
         if not k:
             return Cost(total) if k is None else Cost(total - draft, draft)
         # A server whose schedule has this k here would capture only that many of the graph's steps.
-        return Cost(total - draft, draft - graph * (1 - k / self.k))
+        return Cost(total - draft, draft - graph * (1 - k / self._server.k))
 
     def _complete(self, prompts: Sequence[Prompt], at_once: int, changes: Mapping[str, object]) -> Iterator[Answer]:
-        self._use(self.k)
+        self._use(self._server.k)
         waiting = iter(prompts)
         # The scheduler's own counts, since the output of a request that ends at a stop string has none.
         metrics = {}
@@ -190,14 +184,16 @@ class Engine:
         return len(outputs)
 
     def _use(self, k: int | None) -> None:
-        self._scheduler.dynamic_sd_lookup = [k or 0] * len(self._scheduler.dynamic_sd_lookup)
-        self._engine.collective_rpc(clock.set_drafting, args=(k is not None,))
+        k_by_batch_size = Patch.SCHEDULE.get(self._scheduler)
+        Patch.SCHEDULE.set([k or 0] * len(k_by_batch_size), self._scheduler)
+        self._engine.collective_rpc(draft_clock.set_drafting, args=(k is not None,))
 
-    def _draft_times(self) -> tuple[list[float], list[float]]:
-        times: tuple[list[float], list[float]] = self._engine.collective_rpc(clock.take_times)[-1]
+    def _draft_times(self) -> draft_clock.DraftTimes:
+        """Returns the times since the last call. The last worker is in the pipeline stage that drafts."""
+        times: draft_clock.DraftTimes = self._engine.collective_rpc(draft_clock.take_times)[-1]
         return times
 
-    def _add(self, prompt: Prompt, kind: Any, changes: Mapping[str, object]) -> tuple[str, str]:
+    def _add(self, prompt: Prompt, kind: RequestOutputKind, changes: Mapping[str, object]) -> tuple[str, str]:
         """Returns the request's name in its outputs and in the scheduler. `changes` are to its sampling settings."""
         params = deepcopy(prompt.params)
         for setting, value in changes.items():

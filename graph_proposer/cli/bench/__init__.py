@@ -8,18 +8,18 @@ from pathlib import Path
 import torch
 
 from graph_proposer.cli.arguments import count
-from graph_proposer.cli.bare_bench import bench_bare
-from graph_proposer.cli.block_shapes import BLOCK_SHAPES, with_block_models
+from graph_proposer.cli.bench.bare import bench_bare
+from graph_proposer.cli.bench.report import Report
+from graph_proposer.cli.bench.shapes import SHAPES
 from graph_proposer.cli.output_files import check_chart, check_output, write_whole
-from graph_proposer.cli.report import Report
-from graph_proposer.cli.shapes import SHAPES
+from graph_proposer.engine.commands.environment import load_vllm, prepare_to_measure
 from graph_proposer.methods import METHODS, PREFIX
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.set_defaults(run=run)
     what = parser.add_mutually_exclusive_group()
-    what.add_argument("--shape", choices=SHAPES | BLOCK_SHAPES, default="small", help="a head with random weights")
+    what.add_argument("--shape", choices=SHAPES, default="small", help="a head with random weights")
     what.add_argument("--model", help="your own target; needs --head")
     parser.add_argument("--head", help="your own draft")
     parser.add_argument(
@@ -45,10 +45,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _check(args: argparse.Namespace) -> None:
-    """Everything that would otherwise fail after minutes of measuring."""
+    """Refuses whatever would otherwise fail after minutes of measuring."""
     if bool(args.model) != bool(args.head):
         raise ValueError("--model and --head go together.")
-    if args.bare and args.shape in BLOCK_SHAPES:
+    if args.bare and SHAPES[args.shape].method == "dflash":
         raise ValueError("A DFlash shape needs vLLM, and does not go with --bare.")
     if args.method != "eagle3" and not args.model:
         raise ValueError("A --shape has its own method. --method needs --model and --head.")
@@ -84,16 +84,14 @@ def run(args: argparse.Namespace) -> None:
     if args.bare:
         bench_bare(args, report)
     else:
-        os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"  # the speculator has to be in this process
-        os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
-        os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
         if not has_accelerator:
             os.environ.update(GRAPH_PROPOSER_HOST="1", TRITON_INTERPRET="1")
             os.environ.setdefault("OMP_NUM_THREADS", str(torch.get_num_threads()))  # or vLLM would use one
-        from graph_proposer.cli.engine_bench import bench_engine
+        prepare_to_measure()
+        load_vllm()
+        from graph_proposer.cli.bench.in_engine import bench_in_engine
 
-        with with_block_models(args) as resolved:
-            bench_engine(resolved, report)
+        bench_in_engine(args, report)
 
     print(report.table())
     if args.json:

@@ -1,0 +1,86 @@
+"""The part of `tune` that runs in the workers. It times each `propose`, or leaves the draft out altogether."""
+
+import time
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from graph_proposer.engine.patches import Patch
+from graph_proposer.round.stepwise import StepwiseRound
+from graph_proposer.serving.states import Drafting
+
+
+class DraftTimes(NamedTuple):
+    propose_ms: list[float]  # of each call
+    replay_ms: list[float]  # of each graph of ours that ran its steps one by one
+
+
+class _Timer:
+    """Times each `with` block. On a device it records events, which do not hold up the host as a wait would."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._marks: list[Any] = []  # of each start and each end
+
+    def __enter__(self) -> None:
+        self._mark()
+
+    def __exit__(self, *error: object) -> None:
+        self._mark()
+
+    def take(self) -> list[float]:
+        """Returns the milliseconds of each block since the last call."""
+        spans = list(zip(self._marks[::2], self._marks[1::2], strict=True))
+        self._marks.clear()
+        if self._device.type == "cpu":
+            return [1e3 * (end - start) for start, end in spans]
+        torch.get_device_module(self._device).synchronize()
+        return [start.elapsed_time(end) for start, end in spans]
+
+    def _mark(self) -> None:
+        if self._device.type == "cpu":
+            self._marks.append(time.perf_counter())
+        else:
+            self._marks.append(torch.get_device_module(self._device).Event(enable_timing=True))
+            self._marks[-1].record()
+
+
+class _DraftClock:
+    def __init__(self, speculator: Any) -> None:
+        self._speculator = speculator
+        self.is_drafting = True
+        self.propose = _Timer(speculator.device)
+        self.replay = _Timer(speculator.device)
+        Patch.PROPOSE.wrap(self._propose_if_drafting, speculator)
+        state = speculator.proposer.lifecycle.state
+        # The graph of such a round runs all k steps, however few are wanted.
+        if isinstance(state, Drafting) and isinstance(state.drafter.dispatcher.round, StepwiseRound):
+            state.drafter.dispatcher.replay_timer = self.replay
+
+    def _propose_if_drafting(self, propose: Callable[..., Tensor], input_batch: Any, *args: Any, **kwargs: Any) -> Any:
+        if not self.is_drafting and kwargs.get("num_speculative_tokens") == 0:
+            return self._speculator.draft_tokens[: input_batch.num_reqs]
+        with self.propose:
+            return propose(input_batch, *args, **kwargs)
+
+
+def install(worker: Any) -> str | None:
+    """Returns who drafts, and why if that is not what was asked for. Early pipeline stages have no draft."""
+    speculator = worker.model_runner.speculator
+    Patch.DRAFT_CLOCK.set(speculator and _DraftClock(speculator), worker)
+    if speculator is None:
+        return None
+    states = (series for series, value in speculator.proposer.counts.values.items() if value and series[0] == "backend")
+    return next((f"{backend} ({reason})" if reason else backend for _, backend, reason in states), None)
+
+
+def set_drafting(worker: Any, is_drafting: bool) -> None:
+    if clock := Patch.DRAFT_CLOCK.get(worker):
+        clock.is_drafting = is_drafting
+
+
+def take_times(worker: Any) -> DraftTimes | None:
+    clock = Patch.DRAFT_CLOCK.get(worker)
+    return DraftTimes(clock.propose.take(), clock.replay.take()) if clock else None
