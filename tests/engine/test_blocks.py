@@ -236,7 +236,17 @@ def test_the_options_are_those_of_the_class_that_stock_would_pick(folders, saved
 def test_the_benchmark_has_a_block_shape(tmp_path, monkeypatch):
     for name in ("VLLM_LOGGING_LEVEL", "VLLM_NO_USAGE_STATS", "OMP_NUM_THREADS"):  # which it would set for good
         monkeypatch.setenv(name, os.environ.get(name, "ERROR" if "LEVEL" in name else "1"))
+    from graph_proposer.engine.patches import Patch
+
+    replayed = []  # the class of each of vLLM's graph managers that replays
+
+    def replay(run, manager, *args):
+        replayed.append(type(manager).__name__)
+        return run(manager, *args)
+
     arguments = "--shape dflash-tiny --backend replay --rounds 2 --batch 2 --context 20"
-    main(["bench", *arguments.split(), "--json", str(tmp_path / "report.json")])
+    with Patch.RUN_FULL_GRAPH.wrapping(replay):
+        main(["bench", *arguments.split(), "--json", str(tmp_path / "report.json")])
+    assert sum("DFlash" in name for name in replayed) >= 3, "stock was timed without its graph"
     (case,) = json.loads((tmp_path / "report.json").read_text())["cases"]
     assert list(case["contenders"]) == ["stock dflash", "graph_dflash"] and case["floor_ms"] > 0
