@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 from weakref import WeakSet
 
 import torch
@@ -12,6 +12,7 @@ from torch import Tensor
 from graph_proposer.capture.acl_attention import (
     ATTENTION,
     LENGTHS,
+    Options,
     SubstituteAttention,
     attention_lengths,
     empty_results,
@@ -26,11 +27,13 @@ _OUT_OF_STREAMS = "207008", "insufficient_stream_resources", "stream resources a
 
 
 class Task(NamedTuple):
-    launch: Callable[..., Any]  # the call but for its lengths; holding it keeps its tensors' memory
-    handle: Any
-    event: Any  # the replay waits for it just before the task
+    """One attention call in a graph."""
 
-    def update(self, stream: Any, lengths: list[int]) -> None:
+    launch: Callable[..., object]  # takes only the lengths. Holding it keeps the memory of the call's tensors
+    handle: object
+    event: "torch_npu.npu.ExternalEvent"  # the replay waits for this event just before the task
+
+    def update(self, stream: "torch_npu.npu.Stream", lengths: list[int]) -> None:
         torch_npu.npu.graph_task_update_begin(stream, self.handle)
         self.launch(**{LENGTHS: lengths})
         torch_npu.npu.graph_task_update_end(stream)
@@ -38,14 +41,14 @@ class Task(NamedTuple):
 
 
 class AclGraph(NamedTuple):
-    graph: Any
+    graph: "torch_npu.npu.NPUGraph"
     tasks: list[Task]
     outputs: Outputs
     num_rows: int
-    update_stream: Any
+    update_stream: "torch_npu.npu.Stream"
 
     def replay(self, host_lengths: HostLengths) -> Outputs:
-        # Checked first: from the replay to the last update the device waits, and an exception would leave it so.
+        # This is checked first. The device waits from the replay to the last update, so an exception would hang it.
         if len(host_lengths) != self.num_rows:
             raise ValueError(f"A graph of {self.num_rows} rows was given {len(host_lengths)} lengths.")
         lengths = attention_lengths(host_lengths)
@@ -67,13 +70,13 @@ class AclBackend(Backend):
 
     def __init__(
         self,
-        update_stream: Any = None,
-        on_any_rank: Callable[[bool], bool] = bool,
+        update_stream: "torch_npu.npu.Stream | None" = None,
+        on_any_rank: Callable[[bool], bool] = lambda condition: condition,
         workspace: Workspace | None = None,
     ) -> None:
         self._update_stream = torch_npu.npu.Stream() if update_stream is None else update_stream
         self._on_any_rank = on_any_rank
-        self._graphs: WeakSet[Any] = WeakSet()
+        self._graphs: WeakSet[torch_npu.npu.NPUGraph] = WeakSet()
         self._workspace = workspace or Workspace()
 
     def capture(self, function: Function[BuffersT], buffers: BuffersT, host_lengths: HostLengths) -> Replay:
@@ -96,9 +99,10 @@ class AclBackend(Backend):
         return graph.replay
 
     def _record(self, function: Function[BuffersT], buffers: BuffersT, host_lengths: HostLengths) -> AclGraph:
-        graph, tasks = torch_npu.npu.NPUGraph(), list[Task]()
-        # Our graphs share a pool. It is not the target's, whose replays could overwrite our outputs. A pool ends with
-        # its last graph, so `sibling` holds one through the capture.
+        graph = torch_npu.npu.NPUGraph()
+        tasks: list[Task] = []
+        # Our graphs share a memory pool. In the target's pool, the target's replays could overwrite our outputs.
+        # A pool ends with its last graph, so `sibling` keeps one graph alive through the capture.
         sibling = next(iter(self._graphs), None)
         pool = torch_npu.npu.graph_pool_handle() if sibling is None else sibling.pool()
         record_task = partial(self._record_task, tasks, attention_lengths(host_lengths))
@@ -113,17 +117,18 @@ class AclBackend(Backend):
         return AclGraph(graph, tasks, outputs, len(host_lengths), self._update_stream)
 
     def _record_task(
-        self, tasks: list[Task], lengths: list[int], tensors: tuple[Tensor, ...], options: dict[str, Any]
+        self, tasks: list[Task], lengths: list[int], tensors: tuple[Tensor, ...], options: Options
     ) -> tuple[Tensor, Tensor]:
         if options.get("input_layout") not in ("TND", "BSND") or not options.get("softmax_lse_flag"):
             raise ValueError(
                 "The acl backend captures attention only in the TND and BSND layouts, with its log-sum-exp."
             )
-        # A group holds the one operator, so everything is allocated before it.
+        # A task group may hold only the one operator, so everything is allocated before the group begins.
         out, lse = empty_results(tensors[0])
         launch = partial(ATTENTION.out, *tensors, **options, workspace=self._workspace.tensor, out=[out, lse])
 
-        stream, event = torch_npu.npu.current_stream(), torch_npu.npu.ExternalEvent()
+        stream = torch_npu.npu.current_stream()
+        event = torch_npu.npu.ExternalEvent()
         event.wait(stream)
         event.reset(stream)
         torch_npu.npu.graph_task_group_begin(stream)
@@ -137,11 +142,11 @@ class AclBackend(Backend):
 
 def _warm_up(
     function: Function[BuffersT], buffers: BuffersT, host_lengths: HostLengths
-) -> list[tuple[tuple[Tensor, ...], dict[str, Any]]]:
-    """Returns the attention calls of one run. Operators and collectives set themselves up in it."""
+) -> list[tuple[tuple[Tensor, ...], Options]]:
+    """Runs the function once, so that operators and collectives set themselves up. Returns its attention calls."""
     calls = []
 
-    def note_and_run(tensors: tuple[Tensor, ...], options: dict[str, Any]) -> tuple[Tensor, Tensor]:
+    def note_and_run(tensors: tuple[Tensor, ...], options: Options) -> tuple[Tensor, Tensor]:
         calls.append((tensors, options))
         out, lse = ATTENTION(*tensors, **options, **{LENGTHS: attention_lengths(host_lengths)})
         return out, lse
@@ -152,7 +157,7 @@ def _warm_up(
 
 
 def _shortage(error: BaseException | None) -> str | None:
-    """What ran out, if that is the error or what led to it: ending a failed capture can raise again."""
+    """Returns what the device ran out of, if anything. Ending a failed capture can raise again, so causes count too."""
     if error is None:
         return None
     message = str(error).lower()

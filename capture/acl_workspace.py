@@ -1,13 +1,12 @@
 """The scratch memory of Ascend's attention in ACL graphs. It takes hundreds of MiB, so all graphs share one."""
 
 from collections.abc import Callable
-from typing import Any
 
 import torch
 import torch_npu
 from torch import Tensor
 
-from graph_proposer.capture.acl_attention import LENGTHS, SubstituteAttention, attention_lengths, empty_results
+from graph_proposer.capture.acl_attention import LENGTHS, Options, SubstituteAttention, attention_lengths, empty_results
 from graph_proposer.capture.backend import HostLengths
 
 
@@ -18,7 +17,7 @@ class Workspace:
         self.tensor: Tensor | None = None  # [bytes] uint8
         self.asking_bytes = 0  # the most that torch_npu has allocated, for a moment, to tell us a size
 
-    def fit(self, tensors: tuple[Tensor, ...], options: dict[str, Any], host_lengths: HostLengths) -> None:
+    def fit(self, tensors: tuple[Tensor, ...], options: Options, host_lengths: HostLengths) -> None:
         """Makes room for this attention call at any lengths. Call it outside a capture, whose pool frees nothing."""
         answer = torch_npu._npu_fused_infer_attention_score_get_max_workspace(
             *tensors, **options, **{LENGTHS: attention_lengths(host_lengths)}
@@ -31,7 +30,7 @@ class Workspace:
     def reserve(self, work: Callable[[], object], host_lengths: HostLengths) -> None:
         """Makes room for the attention calls that `work` makes. They do not run, and their results are undefined."""
 
-        def fit_only(tensors: tuple[Tensor, ...], options: dict[str, Any]) -> tuple[Tensor, Tensor]:
+        def fit_only(tensors: tuple[Tensor, ...], options: Options) -> tuple[Tensor, Tensor]:
             self.fit(tensors, options, host_lengths)
             return empty_results(tensors[0])
 

@@ -5,12 +5,15 @@ from collections.abc import Iterable, Sequence
 
 
 def fit_buckets(sizes: Iterable[int], max_size: int) -> list[int]:
-    """Sorted and distinct. A size that no batch can fill becomes the largest that one can."""
+    """Returns the sizes sorted, without repeats, and each cut to `max_size`."""
     return sorted({min(size, max_size) for size in sizes})
 
 
 def thin_buckets(buckets: Sequence[int], limit: int) -> list[int]:
-    """At most `limit` of the sorted `buckets`, the largest among them, spaced so that padding costs each alike."""
+    """Returns at most `limit` of the sorted `buckets`, including the largest.
+
+    They are spaced by about equal ratios, so that each pads its batches by about the same share.
+    """
     if len(buckets) <= limit:
         return list(buckets)
     smallest, largest = buckets[0], buckets[-1]
@@ -19,6 +22,6 @@ def thin_buckets(buckets: Sequence[int], limit: int) -> list[int]:
 
 
 def select_bucket(buckets: Sequence[int], size: int) -> int | None:
-    """The smallest of the sorted `buckets` that holds `size` rows."""
+    """Returns the smallest of the sorted `buckets` that holds `size` rows, if any does."""
     index = bisect_left(buckets, size)
     return buckets[index] if index < len(buckets) else None

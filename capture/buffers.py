@@ -6,7 +6,7 @@ from graph_proposer.capture.backend import BuffersT
 
 
 class StaticBuffers(Generic[BuffersT]):
-    """One allocation for the largest batch, in a named tuple whose tensors all have one row a request.
+    """One allocation for the largest batch, in a named tuple whose tensors have a row for each request.
 
     Every bucket's graph reads the leading rows of the same memory, so inputs are filled in place and never rebound.
     """

@@ -51,10 +51,10 @@ def cache_folder() -> Path:
 
 
 def cached_build(what: str, source: str, build: Callable[[Path], object], load: Callable[[Path], Loaded]) -> Loaded:
-    """`load(folder)`, on the files that `build(folder)` makes. They may be gone once it returns.
+    """Returns `load(folder)`, for the files that `build(folder)` makes. The files may be gone once `load` returns.
 
-    `source` must say all that they depend on, apart from torch and the CPU. An entry is named after its own digest, so
-    a damaged one is seen and built again. It appears by one rename, so ranks may build at the same time.
+    `source` must say all that the files depend on, apart from torch and the CPU. An entry's name holds the digest of
+    its files, so a damaged entry is seen and built again. An entry appears by one rename, so ranks may build at once.
     """
     key = hashlib.sha256("\n".join([torch.__version__, _processor(), source]).encode()).hexdigest()[:32]
     folder = _open_cache()
@@ -75,7 +75,7 @@ def cached_build(what: str, source: str, build: Callable[[Path], object], load: 
 
 @contextmanager
 def private_inductor_cache() -> Iterator[None]:
-    """For graphs that Inductor caches itself, which it would do in a predictable folder that any user can make."""
+    """Points Inductor's own cache at a private folder. Its default is a predictable one, which any user can make."""
     folder = _if_writable(_open_cache())
     with _workshop(folder) as scratch:
         kept = (folder or scratch) / "inductor"
@@ -88,7 +88,7 @@ def private_inductor_cache() -> Iterator[None]:
 
 @cache
 def _processor() -> str:
-    """Code is built for this CPU's instructions, and a home folder may be shared between machines."""
+    """Describes this CPU. Code is built for its instructions, and a home folder may be shared between machines."""
     return f"{platform.machine()} {sorted(torch.cpu.get_capabilities().items())}"
 
 
@@ -97,7 +97,7 @@ def _digest(entry: Path) -> str:
 
 
 def _open_cache() -> Path | None:
-    """None if nothing in it can be trusted, or it cannot be made."""
+    """Returns the cache folder, or None if another user can write to it or it cannot be made."""
     folder = cache_folder()
     sweep(Path(tempfile.gettempdir()))
     try:
@@ -142,7 +142,7 @@ def _find(folder: Path, key: str) -> Path | None:
 
 
 def _publish(entry: Path, name: Path) -> None:
-    # Whatever the umask. The cache folder's own mode decides who reads, so an image can serve as another user.
+    # This overrides the umask. The cache folder's mode alone decides who reads, so an image can serve as another user.
     for path in [entry, *entry.iterdir()]:
         path.chmod(0o755)
     try:
@@ -154,7 +154,7 @@ def _publish(entry: Path, name: Path) -> None:
 
 @contextmanager
 def _workshop(folder: Path | None) -> Iterator[Path]:
-    """A scratch folder, in the cache if there is one, that takes all that Inductor and the compiler write."""
+    """Yields a scratch folder for all that Inductor and the compiler write. It is in the cache, if there is one."""
     parent = folder or Path(tempfile.gettempdir()).resolve()
     with (
         _naming_a_full_disk(parent),
@@ -168,7 +168,7 @@ def _workshop(folder: Path | None) -> Iterator[Path]:
 
 @contextmanager
 def _plain_name(folder: Path) -> Iterator[str]:
-    """A name with no space or quote in it, since Inductor puts paths into command lines unquoted."""
+    """Yields a name for the folder with no space or quote, since Inductor puts paths into command lines unquoted."""
     descriptor = os.open(folder, os.O_RDONLY)
     try:
         yield str(folder) if shlex.quote(str(folder)) == str(folder) else f"/proc/{os.getpid()}/fd/{descriptor}"

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import cache
-from typing import Any
 from weakref import WeakValueDictionary
 
 import torch
@@ -14,20 +13,20 @@ from graph_proposer.capture.build_cache import private_inductor_cache
 from graph_proposer.capture.regions import Compiled, compile_regions
 from graph_proposer.capture.trace import trace
 
-# Takes our pool's handle. It is entered around a capture, and yields the handle of the pool to use.
-PoolRouter = Callable[[Any], AbstractContextManager[Any]]
+# Takes the handle of our memory pool. Its result is entered around a capture, and yields the pool to use.
+PoolRouter = Callable[["torch.cuda._POOL_HANDLE"], AbstractContextManager["torch.cuda._POOL_HANDLE"]]
 
-# For the whole process: vLLM captures once on a small cache to profile memory, and again on the real one.
+# This lasts as long as the process: vLLM captures once on a small cache to profile memory, and again on the real one.
 _COMPILED: dict[str, Compiled] = {}
 
 
 def _is_only_passed_on(node: fx.Node) -> bool:
-    """Whether it goes to custom operators alone, as the paged cache does. No generated kernel then knows its length."""
+    """Whether only custom operators take this input, as with the paged cache. No generated kernel knows its length."""
     return all(getattr(user.target, "namespace", "aten") not in ("aten", "prims") for user in node.users)
 
 
 def _signature(module: fx.GraphModule, inputs: list[Tensor]) -> str:
-    """All that the compiled code depends on."""
+    """Returns a description of all that the compiled code depends on."""
     layouts = [
         (tensor.device, tensor.dtype, tensor.shape[1:] if _is_only_passed_on(node) else tensor.shape, tensor.stride())
         for node, tensor in zip(module.graph.find_nodes(op="placeholder"), inputs, strict=True)
@@ -49,7 +48,7 @@ def _compile(module: fx.GraphModule, inputs: list[Tensor], repeats: int = 1) -> 
 
 
 def fuse(function: Function[BuffersT], buffers: BuffersT, host_lengths: HostLengths) -> Callable[[], Outputs]:
-    """The function as few kernels, on the same buffers. It has no guards, so it cannot recompile."""
+    """Returns the function compiled into few kernels, on the same buffers. It has no guards, so it cannot recompile."""
     module, inputs = trace(function, buffers, host_lengths)
     with private_inductor_cache():
         run = compile_regions(module, inputs, _compile) or _compile(module, inputs)
@@ -59,7 +58,7 @@ def fuse(function: Function[BuffersT], buffers: BuffersT, host_lengths: HostLeng
 
 @cache
 def capture_stream(device: int) -> torch.cuda.Stream:
-    """One for the process. Each stream costs a cuBLAS workspace, and after 32 torch hands out the same ones again."""
+    """Returns the process's one stream for captures. Each stream costs a cuBLAS workspace, and torch has only 32."""
     return torch.cuda.Stream(device)
 
 
@@ -72,8 +71,8 @@ class _Siblings:
 
     def __init__(self) -> None:
         self.graphs: list[torch.cuda.CUDAGraph] = []
-        # Not the target's pool, where a replay could overwrite tensors that the target still needs, nor that of
-        # graphs since destroyed, which torch cannot reuse.
+        # In the target's pool, a replay could overwrite tensors that the target still needs. And torch cannot reuse
+        # the pool of graphs that have been destroyed.
         self.pool = torch.cuda.graph_pool_handle()
 
 
@@ -86,13 +85,15 @@ class CudaBackend(Backend):
         self._route_pool = route_pool
 
     def capture(self, function: Function[BuffersT], buffers: BuffersT, host_lengths: HostLengths) -> Replay:
-        run, device = fuse(function, buffers, host_lengths), torch.cuda.current_device()
-        stream, siblings = capture_stream(device), _SIBLINGS.setdefault(device, _Siblings())
+        run = fuse(function, buffers, host_lengths)
+        device = torch.cuda.current_device()
+        stream = capture_stream(device)
+        siblings = _SIBLINGS.setdefault(device, _Siblings())
         stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(stream):
             run()  # makes the stream's workspaces
         graph = torch.cuda.CUDAGraph()
-        siblings.graphs.append(graph)  # first, since destroying one whose capture failed frees the workspace too
+        siblings.graphs.append(graph)  # before the capture, since destroying a failed graph frees the workspace too
         with self._route_pool(siblings.pool) as pool, torch.cuda.graph(graph, pool=pool, stream=stream):
             outputs = run()
 

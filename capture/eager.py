@@ -1,4 +1,4 @@
-"""No capture at all: the reference that every other backend is held to."""
+"""No capture at all: the reference that every other backend is compared with."""
 
 from functools import partial
 

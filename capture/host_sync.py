@@ -11,6 +11,9 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 aten = torch.ops.aten
+# The arguments of an operator, as torch hands them to a mode.
+Args = tuple[Any, ...]
+Kwargs = dict[str, Any] | None
 
 # These read a CPU tensor's memory without going through an operator.
 _HOST_READS = {Tensor.tolist, Tensor.numpy, Tensor.cpu, Tensor.__array__, Tensor.__repr__}
@@ -22,23 +25,25 @@ class HostSyncError(RuntimeError):
         super().__init__(f"{culprit} needs a tensor's values on the host, which a graph cannot replay")
 
 
-def _needs_values(operator: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-    if operator.overloadpacket in _INDEXING:  # static, unless a mask picks the elements
+def _needs_values(operator: OpOverload, args: Args, kwargs: Kwargs) -> bool:
+    if operator.overloadpacket in _INDEXING:  # the result's shape is static, unless a mask picks the elements
         return any(index is not None and index.dtype == torch.bool for index in args[1])
-    if operator.overloadpacket is aten.repeat_interleave and kwargs.get("output_size") is not None:
+    if operator.overloadpacket is aten.repeat_interleave and kwargs and kwargs.get("output_size") is not None:
         return False
     return torch.Tag.data_dependent_output in operator.tags or torch.Tag.dynamic_output_shape in operator.tags
 
 
 class _NoHostReads(TorchFunctionMode):
-    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self, func: Callable[..., object], types: object, args: Args = (), kwargs: Kwargs = None
+    ) -> object:
         if func in _HOST_READS:
             raise HostSyncError(f"Tensor.{func.__name__}")
         return func(*args, **(kwargs or {}))
 
 
 class _NoDataDependence(TorchDispatchMode):
-    def __torch_dispatch__(self, func: OpOverload, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(self, func: OpOverload, types: object, args: Args = (), kwargs: Kwargs = None) -> object:
         kwargs = kwargs or {}
         # Inference mode delivers composite operators whole, and they would hide a sync among their parts.
         if func.namespace == "aten":

@@ -1,4 +1,4 @@
-"""The whole function as one C++ call, compiled ahead of time by Inductor. A deep model is one call a layer."""
+"""The whole function as one C++ call, compiled ahead of time by Inductor. A deep model has a call for each layer."""
 
 import shutil
 from functools import partial
@@ -20,15 +20,18 @@ SETTINGS = {
     # Inductor keeps these, 290 MB of them, in the shared temporary folder, wherever it is told to build.
     "aot_inductor.precompile_headers": False,
     "cpp_cache_precompile_headers": False,
-    # Its trial builds take any failure, a full disk too, to mean that the CPU has no vector instructions.
+    # Inductor's test builds take any failure, a full disk too, to mean that the CPU has no vector instructions.
     "cpp.vec_isa_ok": True,
 }
 
 
 def _compile(module: fx.GraphModule, inputs: list[Tensor], folder: Path) -> None:
-    """A plain library and no .pt2 package, whose writer aborts the process on a full disk, and whose loader runs the
-    compiler and unpacks into the shared temporary folder."""
-    compiler()
+    """Builds a plain library in `folder`, and not a .pt2 package.
+
+    The writer of a package aborts the process on a full disk. Its loader runs the compiler, and unpacks into the shared
+    temporary folder.
+    """
+    compiler()  # raises a clear error if there is none
     options = SETTINGS | {"aot_inductor.custom_ops_to_c_shims": direct_calls(module)}
     with torch.inference_mode(False), torch.no_grad():
         exported = torch.export.export(module, tuple(inputs)).module(check_guards=False)

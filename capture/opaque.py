@@ -14,7 +14,7 @@ _LIVE: WeakValueDictionary[int, "Opaque"] = WeakValueDictionary()
 
 @torch.library.custom_op("capture::opaque", mutates_args=())
 def _call(handle: Tensor, arguments: list[Tensor], like: Tensor) -> Tensor:
-    # Copied, because the compiler counts on a new tensor with the strides that it planned.
+    # The result is copied, because the compiler counts on a new tensor with the strides that it planned.
     return like.new_empty(like.shape).copy_(_LIVE[int(handle)].function(*arguments))
 
 
@@ -27,8 +27,10 @@ class Opaque:
     """The result has the first argument's two leading dimensions, then `trailing`. Keep this alive with the graph."""
 
     def __init__(self, function: Callable[..., Tensor], trailing: tuple[int, ...], dtype: torch.dtype) -> None:
-        self.function, self._trailing, self._dtype = function, trailing, dtype
-        # A tensor, so that it is an input and a compiled graph can be reused by another process.
+        self.function = function
+        self._trailing = trailing
+        self._dtype = dtype
+        # As a tensor, the handle is an input of the graph. So another process can reuse the compiled code.
         self._handle = torch.tensor([id(self)], device="cpu")
         _LIVE[id(self)] = self
 

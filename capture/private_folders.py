@@ -15,15 +15,16 @@ _SCRATCH = "graph-proposer-build-"
 
 
 def _is_trusted_group(gid: int) -> bool:
-    """Root's, or the one that many systems make for each user, along with a umask that lets it write."""
+    """Whether the group is root's, or the private one that many systems give each user and let write by default."""
     with suppress(KeyError):
-        group, user = grp.getgrgid(gid), pwd.getpwuid(os.geteuid()).pw_name
+        group = grp.getgrgid(gid)
+        user = pwd.getpwuid(os.geteuid()).pw_name
         return (gid == 0 or group.gr_name == user) and set(group.gr_mem) <= {user, "root"}
     return False
 
 
 def is_exposed(path: Path, *, as_parent: bool = False) -> bool:
-    """Whether a user other than this one and root can change it or, `as_parent`, replace what we own in it."""
+    """Whether anyone but this user and root can change the path or, `as_parent`, replace what we own inside it."""
     if os.statvfs(path).f_flag & os.ST_RDONLY:
         return False
     status = path.lstat()
@@ -47,7 +48,7 @@ def make_private(folder: Path) -> None:
 
 @contextmanager
 def scratch_folder(parent: Path) -> Iterator[Path]:
-    """Removed at the end. Meanwhile it holds a lock, which the system releases if the process is killed."""
+    """Yields a new folder, and removes it afterwards. Meanwhile it is locked, unless the process is killed."""
     while True:
         folder = Path(tempfile.mkdtemp(prefix=_SCRATCH, dir=parent))
         try:

@@ -22,7 +22,10 @@ _FEW_REGIONS = 8  # so few compile quickly as one graph, which runs faster
 
 
 def compile_regions(module: fx.GraphModule, inputs: list[Tensor], compiler: Compiler) -> Compiled | None:
-    """None if the graph is small or too little repeats, so that it is better compiled whole. Else it runs once."""
+    """Returns the graph with its regions compiled, which runs it once.
+
+    Returns None if the graph is better compiled whole, because it is small or too little of it repeats.
+    """
     driver = _split(module)
     regions = {name: region.graph for name, region in driver.named_children() if isinstance(region, fx.GraphModule)}
     kinds = {name: _kind(region) for name, region in regions.items()}
@@ -31,7 +34,7 @@ def compile_regions(module: fx.GraphModule, inputs: list[Tensor], compiler: Comp
         return None
     compiled: dict[object, Compiled] = {}
 
-    # On what the compiled regions before it really return, since a compiler may choose other strides than eager.
+    # Each region is compiled for the real outputs of those before it, since a compiler may choose its own strides.
     def compile_and_run(name: str, *arguments: Tensor) -> Sequence[Tensor]:
         key = kinds[name], *map(_layout, arguments)
         if key not in compiled:
@@ -61,11 +64,13 @@ def _layout(tensor: Tensor) -> tuple[object, ...]:
 
 
 def _split(module: fx.GraphModule) -> fx.GraphModule:
-    """A module that calls one child a region. Names start afresh in each, so two that do the same read alike."""
-    numbers, cuts = {}, 0
+    """Returns a module with a child for each region. Names start afresh in each, so equal regions have equal code."""
+    numbers = {}
+    cuts = 0
     for node in module.graph.nodes:
         numbers[node] = cuts
-        cuts += getattr(node.target, "overloadpacket", None) in _CUTS
+        if getattr(node.target, "overloadpacket", None) in _CUTS:
+            cuts += 1
     with _use_lazy_graph_module(True):  # writing Python for every region would double the time, at every start
         return split_module(
             module,

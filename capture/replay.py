@@ -4,7 +4,7 @@ Operators are recorded once and rerun on the same addresses. Python does not run
 changed Python value goes unseen, and a host sync raises during capture.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -13,14 +13,16 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from graph_proposer.capture.backend import Backend, BuffersT, Function, HostLengths, Outputs, Replay
-from graph_proposer.capture.host_sync import forbid_host_sync
+from graph_proposer.capture.host_sync import Args, Kwargs, forbid_host_sync
+
+T = TypeVar("T")
 
 
 class Launch(NamedTuple):
     operator: OpOverload
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
-    results: list[Any]  # empty if the operator writes into its arguments
+    args: Args
+    kwargs: dict[str, object]
+    results: list[object]  # empty if the operator writes into its arguments
 
     def rerun(self) -> None:
         fresh = self.operator(*self.args, **self.kwargs)
@@ -29,9 +31,10 @@ class Launch(NamedTuple):
                 kept.copy_(value)
 
 
-def _pin(tree: Any) -> Any:
-    """New handles on the same memory, which a later `tensor.data = ...` cannot redirect."""
-    return tree_map_only(Tensor, Tensor.detach, tree)
+def _pinned(tree: T) -> T:
+    """Returns new handles on the tensors' memory, which a later `tensor.data = ...` cannot redirect."""
+    handles: T = tree_map_only(Tensor, Tensor.detach, tree)
+    return handles
 
 
 class Recorder(TorchDispatchMode):
@@ -39,12 +42,12 @@ class Recorder(TorchDispatchMode):
         super().__init__()  # type: ignore[no-untyped-call]
         self.launches: list[Launch] = []
 
-    def __torch_dispatch__(self, func: OpOverload, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(self, func: OpOverload, types: object, args: Args = (), kwargs: Kwargs = None) -> object:
         kwargs = kwargs or {}
         result = func(*args, **kwargs)
         if not func.is_view and torch.Tag.inplace_view not in func.tags:  # a view launches nothing
             results = [] if func._schema.is_mutable else tree_leaves(result)
-            self.launches.append(Launch(func, *_pin((args, kwargs, results))))
+            self.launches.append(Launch(func, _pinned(args), _pinned(kwargs), _pinned(results)))
         return result
 
 

@@ -1,12 +1,13 @@
 """Ascend's two compilers: a static GE graph, or npugraph_ex, which fuses operators and then captures an ACL graph."""
 
 import os
+from collections.abc import Callable, Sequence
 from importlib import import_module
 from pathlib import Path
-from typing import Any
 
 import torch
 import torch_npu
+from torch import Tensor
 
 from graph_proposer.capture.acl_attention import ATTENTION, attention_lengths
 from graph_proposer.capture.backend import Backend, BuffersT, Function, HostLengths, Outputs, Replay
@@ -34,14 +35,15 @@ class TorchairBackend(Backend):
         # GE has an attention operator of its own, which reads its lengths from the device.
         attention = torch.ops.air.npu_fused_infer_attention_score.default if self._is_ge else ATTENTION.default
         traced = trace(function, buffers, host_lengths, attention)
-        compiled, tensors = self._compile(traced), traced.tensors
+        compiled = self._compile(traced)
+        tensors = traced.tensors
         on_device = tensors[0].new_empty(len(host_lengths), dtype=torch.int64)
         for tensor in (on_device, *tensors):
             torch._dynamo.mark_static(tensor)
             torch._dynamo.mark_static_address(tensor)
 
         def replay(host_lengths: HostLengths) -> Outputs:
-            lengths: Any = attention_lengths(host_lengths)
+            lengths: list[int] | Tensor = attention_lengths(host_lengths)
             if self._is_ge:
                 staged = torch.tensor(lengths, device="cpu", pin_memory=not on_device.is_cpu)
                 lengths = on_device.copy_(staged, non_blocking=True)
@@ -49,19 +51,22 @@ class TorchairBackend(Backend):
 
         if not self._is_ge:
             function(buffers, host_lengths)  # npugraph_ex captures with no warm-up of its own
-        # The vendor's backends cannot be serialized, and vllm-ascend's worker switches this cache on.
-        switches = ["enable_autograd_cache", "enable_remote_autograd_cache"]
-        # The vendor's out= attention returns its arguments. torch warns of that, but raises if the variable CI is set.
-        switches.append("error_on_custom_op_aliasing")
-        with torch._functorch.config.patch(dict.fromkeys(switches, False)):
+        with torch._functorch.config.patch(
+            # The vendor's backends cannot be serialized, and vllm-ascend's worker switches this cache on.
+            enable_autograd_cache=False,
+            enable_remote_autograd_cache=False,
+            # The vendor's out= attention returns its arguments. torch warns of that, or raises if CI is set.
+            error_on_custom_op_aliasing=False,
+        ):
             replay(host_lengths)  # compiles, or loads from the disk
         return replay
 
-    def _compile(self, traced: Trace) -> Any:
+    def _compile(self, traced: Trace) -> Callable[..., Sequence[Tensor]]:
         cann = os.path.realpath(os.environ.get("ASCEND_HOME_PATH", "/")), torch_npu.npu.utils.get_cann_version()
         folder = self._cache_dir / traced.digest(cann, torch_npu.__version__, torch_npu.npu.get_device_name())
         # npugraph_ex takes the lengths as Python values, and would compile again for each new list if not dynamic.
         options = {"dynamic": False, "ge_cache": True} if self._is_ge else {"dynamic": True}
-        return self._package.inference.cache_compile(
+        compiled: Callable[..., Sequence[Tensor]] = self._package.inference.cache_compile(
             traced.module.forward, config=self.config, cache_dir=str(folder), **options
         )
+        return compiled

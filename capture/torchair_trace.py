@@ -4,12 +4,13 @@ torchair's disk cache checks no guards, so everything that the graph depends on 
 """
 
 from hashlib import sha256
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torch import Tensor, fx
+from torch._ops import OpOverload
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from graph_proposer.capture.acl_attention import ATTENTION, LENGTHS, SubstituteAttention, attention_lengths
+from graph_proposer.capture.acl_attention import ATTENTION, LENGTHS, Options, SubstituteAttention, attention_lengths
 from graph_proposer.capture.backend import BuffersT, Function, HostLengths
 
 
@@ -22,18 +23,20 @@ class Trace(NamedTuple):
         return sha256(repr((self.module.code, layouts, environment)).encode()).hexdigest()[:32]
 
 
-def trace(function: Function[BuffersT], buffers: BuffersT, host_lengths: HostLengths, attention: Any) -> Trace:
-    """With `attention` in place of each attention call, taking its lengths from the module's first input."""
+def trace(function: Function[BuffersT], buffers: BuffersT, host_lengths: HostLengths, attention: OpOverload) -> Trace:
+    """Returns a module in which `attention` replaces each attention call, with the first input as its lengths."""
 
-    def checked(tensors: tuple[Tensor, ...], options: dict[str, Any]) -> Any:
-        return ATTENTION(*tensors, **options, **{LENGTHS: attention_lengths(host_lengths)})
+    def checked(tensors: tuple[Tensor, ...], options: Options) -> tuple[Tensor, Tensor]:
+        out, lse = ATTENTION(*tensors, **options, **{LENGTHS: attention_lengths(host_lengths)})
+        return out, lse
 
     def flat(*tensors: Tensor) -> list[Tensor]:
         with SubstituteAttention(host_lengths, checked):
             return list(function(type(buffers)(*tensors), host_lengths))
 
     traced = make_fx(flat, tracing_mode="fake", _allow_non_fake_inputs=True)(*buffers)
-    graph, tensors = fx.Graph(), list[Tensor](buffers)
+    graph = fx.Graph()
+    tensors: list[Tensor] = list(buffers)
     lengths = graph.placeholder("lengths")
     nodes = {node: graph.placeholder(node.name) for node in traced.graph.find_nodes(op="placeholder")}
     closed_over: dict[str, fx.Node] = {}

@@ -133,3 +133,8 @@ class Fallback(Reason):
     MIXED_BATCH = "mixed_batch", "The same, for prompts beside decodes. On data-parallel ranks, stock may draft it."
     NO_DRAFTS = "no_drafts", "The step wanted no drafts, so only the draft's cache was written."
     MULTIMODAL = "multimodal", "The step held image or audio embeddings, so stock drafted it."
+
+
+def first_match(rows: dict[HandOver, object]) -> HandOver | None:
+    """Returns the first reason whose condition holds."""
+    return next((reason for reason, matches in rows.items() if matches), None)

@@ -11,16 +11,12 @@ from vllm.platforms import current_platform
 
 from graph_proposer.engine.config.stock_class import other_stock_class
 from graph_proposer.engine.draft.description import Description
-from graph_proposer.reasons import HandOver
+from graph_proposer.reasons import HandOver, first_match
 from graph_proposer.round.devices import DEVICES, device_of
 from graph_proposer.serving.options import Options
 
 # Gathering moves 18 bytes for each 16-bit key or value: it copies, masks, widens and then reads. Stock reads 2.
 GATHER_COST = 9
-
-
-def first_match(rows: dict[HandOver, object]) -> HandOver | None:
-    return next((reason for reason, matches in rows.items() if matches), None)
 
 
 def reason_in_settings(vllm_config: Any) -> HandOver | None:

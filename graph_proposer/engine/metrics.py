@@ -7,7 +7,7 @@ from prometheus_client import Metric
 from prometheus_client.registry import Collector
 from vllm import envs
 
-from graph_proposer.engine.config.callers import is_headless
+from graph_proposer.engine.callers import is_headless
 from graph_proposer.engine.patches import Patch
 from graph_proposer.round.counts import Counts
 from graph_proposer.serving.report import metrics

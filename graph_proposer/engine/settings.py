@@ -6,11 +6,11 @@ from vllm.config import CUDAGraphMode
 from vllm.platforms import current_platform
 from vllm.v1.spec_decode.dynamic.utils import build_dynamic_sd_schedule_lookup
 
-from graph_proposer.capture.backend import resolve_backend
 from graph_proposer.engine.config.stock_class import stock_config_class
 from graph_proposer.engine.handover import drafts_in_lockstep, reason_in_settings
 from graph_proposer.engine.platforms import platform_class
 from graph_proposer.reasons import NoGraphs
+from graph_proposer.round.devices import resolve_backend
 from graph_proposer.serving.options import Options
 from graph_proposer.serving.settings import Settings
 

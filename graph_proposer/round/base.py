@@ -1,7 +1,8 @@
-"""What the dispatcher and the self-check ask of a round, and what all kinds do alike."""
+"""What all kinds of round share: their input buffers, their outputs, and how they are captured or run eagerly."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import NamedTuple
 
 from torch import Tensor
@@ -9,67 +10,86 @@ from torch import Tensor
 from graph_proposer.capture.backend import Backend, HostLengths, Replay
 from graph_proposer.round.attention.reader import Reader
 from graph_proposer.round.batch import Batch
+from graph_proposer.round.fresh import RoundInputs
 from graph_proposer.round.head import Head
 from graph_proposer.round.inputs import InputBuffers
+from graph_proposer.round.observer import UNOBSERVED, Observer
 from graph_proposer.round.weights import HeadWeights
 
-# Writes all of a step's keys and values. In a draft of several layers that takes attention over whole prompts, and the
-# cache's owner has the kernels for it.
+# Writes the keys and values of a whole batch. In a draft of several layers that takes attention over whole prompts,
+# and the cache's owner has the kernels for it.
 Prefill = Callable[[], object]
 
 
 class RoundOutputs(NamedTuple):
     drafts: Tensor  # [num_reqs, k] int64, in the target's vocabulary; -1 past the last step
-    # What the caller then writes to the cache.
+    # The caller writes these to the cache.
     keys: Tensor  # [layers, num_reqs * (k + 1), kv_heads, dim], as is `values`
     values: Tensor
-    slots: Tensor  # [num_reqs * (k + 1)]; -1 unless the position survived
-    # What a check compares, since a draft alone cannot tell a tie from a fault.
+    slots: Tensor  # [num_reqs * (k + 1)]; -1 unless the position survived verification
+    # The self-check compares these, since drafts alone cannot tell a tie from a fault.
     attended: Tensor  # [num_reqs, steps, heads, dim]: the last layer's attention
     states: Tensor  # [num_reqs, steps, hidden]: what each draft was picked from
 
 
+# Runs a round eagerly on the batch that its buffers hold.
+EagerRun = Callable[[Observer], RoundOutputs]
+
+
 class Round(ABC):
+    """A kind of round implements `draft` and `ingest`."""
+
     def __init__(
         self,
         head: Head[HeadWeights],
-        readers: Sequence[Reader],  # one a layer
+        readers: Sequence[Reader],  # one for each layer
         *,
         k: int,
         max_num_reqs: int,
         max_blocks: int,  # the width of a batch's block table
         window: int | None = None,
     ) -> None:
-        self.head, self.readers, self.k, self.max_num_reqs, self.max_blocks = head, readers, k, max_num_reqs, max_blocks
+        self.head = head
+        self.readers = readers
+        self.k = k
+        self.max_num_reqs = max_num_reqs
+        self.max_blocks = max_blocks
         self._inputs = InputBuffers(head.weights, readers, k, max_num_reqs, max_blocks, window)
 
-    @property
-    def needs_prefill(self) -> bool:
-        """It cannot ingest by itself."""
-        return False
-
-    def token_counts(self, num_reqs: int) -> list[int]:
-        """Returns the numbers of tokens that its MLPs run on. Only an earlier layer runs on every fresh position."""
-        is_deep = len(self.readers) > 1
-        return [num_reqs, num_reqs * (self.k + 2 - self.head.shift)] if is_deep else [num_reqs]
+    @abstractmethod
+    def draft(self, inputs: RoundInputs, host_lengths: list[int], steps: int, observer: Observer) -> RoundOutputs:
+        """Returns at least `steps` drafts for each row. It is a pure function: it reads the cache, and never writes."""
 
     @abstractmethod
     def ingest(self, batch: Batch, prefill: Prefill | None) -> None:
-        """Write the keys and values of a step of any size."""
+        """Writes the keys and values of a batch of any size to the cache."""
+
+    @property
+    def needs_prefill(self) -> bool:
+        """Whether `ingest` has to be given a `prefill`."""
+        return False
+
+    def token_counts(self, num_reqs: int) -> list[int]:
+        """Returns the numbers of tokens that the MLPs run on. Layers before the last run on every fresh position."""
+        is_deep = len(self.readers) > 1
+        return [num_reqs, num_reqs * (self.k + 2 - self.head.shift)] if is_deep else [num_reqs]
 
     def fill(self, batch: Batch, size: int) -> HostLengths:
-        """Copy a batch of at most k + 1 tokens a request into the buffers, and pad it to `size` rows."""
+        """Copies a batch of at most k + 1 tokens a request into the buffers, and pads it to `size` rows."""
         return self._inputs.fill(batch, size)
 
-    @abstractmethod
     def capture(self, backend: Backend, size: int, steps: int) -> Replay:
-        """The graph over the first `size` rows of the buffers. It reads the cache and never writes it."""
+        """Returns the graph of `draft` over the first `size` rows of the buffers."""
+        function = partial(self.draft, steps=steps, observer=UNOBSERVED)
+        return backend.capture(function, self._inputs.padding(size), [0] * size)
 
-    @abstractmethod
-    def run_eagerly(self, host_lengths: HostLengths, steps: int | None = None) -> RoundOutputs:
-        """What the graph does, on what `fill` left in the buffers."""
+    def run_eagerly(
+        self, host_lengths: HostLengths, steps: int | None = None, observer: Observer = UNOBSERVED
+    ) -> RoundOutputs:
+        """Returns what the graph would, for the batch that `fill` left in the buffers. `steps` defaults to k."""
+        return self.draft(self._inputs.trimmed(host_lengths), host_lengths, steps or self.k, observer)
 
     def write(self, outputs: RoundOutputs) -> None:
-        """Store the fresh keys and values."""
+        """Stores the fresh keys and values in the cache."""
         for layer, reader in enumerate(self.readers):
             reader.write(outputs.keys[layer], outputs.values[layer], outputs.slots)

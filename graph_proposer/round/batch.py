@@ -11,7 +11,7 @@ from graph_proposer.round.attention.state import Progress
 
 
 class Batch(NamedTuple):
-    """Real rows only: whoever builds a batch cuts off the target's padding."""
+    """A batch has only real rows. Whoever builds one cuts off the target's padding."""
 
     # The step's tokens, packed end to end.
     states: Sequence[Tensor]  # each [num_tokens, target_hidden]: the target layers that the draft reads, if any
@@ -29,18 +29,18 @@ class Batch(NamedTuple):
     progress: Progress
 
     def context_lens(self) -> Tensor:
-        """[num_reqs] int32: positions before this step's. Unlike the host's, they are always exact."""
+        """Returns [num_reqs] int32: the positions before this step's. Unlike the host's counts, these are exact."""
         return self.seq_lens - (self.query_ends - self.query_starts)
 
     def shifted_tokens(self) -> Tensor:
-        """[num_tokens]: for each surviving position, the token that follows it."""
-        # In int32, because Ascend leaves an int64 write of over 100 rows to its slow AI CPU.
+        """Returns [num_tokens]: for each surviving position, the token that follows it."""
+        # This is done in int32, because Ascend leaves an int64 write of over 100 rows to its slow AI CPU.
         tokens = self.token_ids.int().roll(-1).clamp(min=0)
         tokens[self.query_ends - self.num_rejected - 1] = self.next_tokens.int()
         return tokens.long()
 
     def last_tokens(self, width: int) -> "Batch":
-        """Each request cut to its last `width` tokens, once the earlier ones are in the cache and count as context.
+        """Returns each request cut to its last `width` tokens. The earlier tokens must already be in the cache.
 
         The cut depends on query lengths alone. Cutting at the last surviving token would make the context's length
         depend on `num_rejected`, and a device that takes lengths from the host would need a sync.

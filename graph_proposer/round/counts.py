@@ -42,7 +42,8 @@ class Counts:
         self, publish: Callable[[Series, int], None] | None = None, log: Callable[["Counts"], None] | None = None
     ) -> None:
         """`publish` is given each series as it appears or changes. `log` decides when a line is due."""
-        self._publish, self._log = publish, log
+        self._publish = publish
+        self._log = log
         self.values: dict[Series, int] = {}
         self.backend = ""
         for name, metric in COUNTERS.items():
@@ -50,7 +51,7 @@ class Counts:
                 self._set(series, 0)
 
     def of(self, name: str) -> Counter[str]:
-        """One counter's series that are above 0, by their label. With no label, the key is empty."""
+        """Returns one counter's values that are above 0, by their label. With no label, the key is empty."""
         return +Counter({"".join(labels): value for (each, *labels), value in self.values.items() if each == name})
 
     def replay(self, bucket: int) -> None:
@@ -75,14 +76,17 @@ class Counts:
         self._add("lookup_rows", amount=rows)
 
     def serving_with(self, buckets: Sequence[int]) -> None:
-        """The buckets that have a graph now."""
+        """Records which buckets have a graph now."""
         self._raise_only("graphs", [(str(bucket),) for bucket in buckets])
         for name in (name for name, metric in COUNTERS.items() if metric.labels == ["bucket"]):
             for bucket in buckets:
                 self._add(name, str(bucket), amount=0)
 
     def drafting_on(self, backend: str, reason: str, self_check: str) -> None:
-        """Who drafts, why that is not who was asked, and the self-check's result. No backend: nobody does now."""
+        """Records the backend that drafts, why it is not the one asked for, and the self-check's result.
+
+        An empty `backend` means that nothing drafts at present.
+        """
         self.backend = backend
         self._raise_only("backend", [(backend, reason)] if backend else [])
         self._raise_only("self_check", [(self_check,)] if backend else [])

@@ -21,6 +21,7 @@ class Derived:
         self._updates.append(update)
 
     def copy(self, compute: Callable[[], Tensor]) -> Tensor:
+        """Returns the result of `compute`, which each refresh computes again and copies into the same tensor."""
         tensor = compute()
         self._updates.append(lambda: tensor.copy_(compute()))
         return tensor

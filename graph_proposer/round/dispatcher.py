@@ -1,4 +1,4 @@
-"""Batch -> attention state -> bucket -> filled buffers -> one replay, or eager work with a reason. It needs no vLLM."""
+"""Drafts for a batch: picks a bucket, fills the buffers and replays one graph, or else works eagerly and counts why."""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
@@ -12,26 +12,29 @@ from graph_proposer.capture.backend import Backend, HostLengths, Replay
 from graph_proposer.capture.buckets import select_bucket
 from graph_proposer.reasons import Fallback
 from graph_proposer.round.attention.state import Progress, classify
-from graph_proposer.round.base import Prefill, Round, RoundOutputs
+from graph_proposer.round.base import EagerRun, Prefill, Round, RoundOutputs
 from graph_proposer.round.batch import Batch
 from graph_proposer.round.counts import Counts
+from graph_proposer.round.observer import UNOBSERVED, Observer
 from graph_proposer.round.overflow import OverflowWatch
 from graph_proposer.round.plan import Plan, prefill_reason
 
 # Sees each replay: its bucket, its batch, its outputs and a way to run it again eagerly. Returns the outputs to use.
-AuditHook = Callable[[int, Batch, RoundOutputs, Callable[[], RoundOutputs]], RoundOutputs]
+AuditHook = Callable[[int, Batch, RoundOutputs, EagerRun], RoundOutputs]
 
 
 class Dispatcher:
     """Drafts eagerly until `dummy_run` has captured graphs."""
 
     def __init__(self, round: Round, counts: Counts | None = None, overflow: OverflowWatch | None = None) -> None:
-        self.round, self.counts, self.overflow = round, counts or Counts(), overflow
+        self.round = round
+        self.counts = counts or Counts()
+        self.overflow = overflow
         self.audit: AuditHook | None = None
         self.replay_timer: AbstractContextManager[object] = nullcontext()  # `tune` sets one
-        self._graphs: dict[int, Replay] = {}
-        self._steps: dict[int, int] = {}  # of each graph
-        self._serving: list[list[int]] = [[] for _ in range(round.k + 1)]  # by number of drafts, the buckets with them
+        self._graphs: dict[int, Replay] = {}  # by bucket
+        self._steps: dict[int, int] = {}  # by bucket: how many drafts its graph makes
+        self._serving: list[list[int]] = [[] for _ in range(round.k + 1)]  # the results of `buckets_for`
 
     @property
     def buckets(self) -> list[int]:
@@ -43,11 +46,12 @@ class Dispatcher:
 
     @torch.inference_mode()
     def propose(self, batch: Batch, plan: Plan | None = None, prefill: Prefill | None = None) -> Tensor:
-        """Bring the draft's cache up to date and return [num_reqs, k] tokens, or -1s if no drafts are wanted.
+        """Brings the draft's cache up to date and returns [num_reqs, k] tokens, or -1s if no drafts are wanted.
 
         Only the first `plan.steps` columns count. The next call may overwrite the result.
         """
-        plan, num_reqs = plan or self.plan(batch.progress), len(batch.progress.query_lens)
+        plan = plan or self.plan(batch.progress)
+        num_reqs = len(batch.progress.query_lens)
         self._count(plan, num_reqs)
         if plan.ingest:
             with profiler_range("graph_proposer: ingest"):
@@ -75,37 +79,44 @@ class Dispatcher:
         return outputs.drafts[:num_reqs]
 
     def plan(self, progress: Progress, num_drafts: int | None = None, min_rows: int = 0) -> Plan:
-        """`min_rows` makes ranks whose batches differ run rounds of one size."""
-        state, steps = classify(progress), self.round.k if num_drafts is None else num_drafts
+        """Returns what `propose` will do. `min_rows` lets ranks whose batches differ run rounds of one size."""
+        state = classify(progress)
+        steps = self.round.k if num_drafts is None else num_drafts
         prefill = prefill_reason(state, progress)
         if not steps:
             return Plan(state, ingest=True, steps=0, rows=0, bucket=None, fallback=prefill or Fallback.NO_DRAFTS)
         rows = max(len(progress.query_lens), min_rows)
         bucket = select_bucket(self._serving[steps], rows)
-        no_graph = Fallback.OVERSIZE_BATCH if self.buckets else Fallback.NO_GRAPHS
-        return Plan(state, prefill is not None, steps, bucket or rows, bucket, no_graph if bucket is None else prefill)
+        fallback = prefill
+        if bucket is None:
+            fallback = Fallback.OVERSIZE_BATCH if self.buckets else Fallback.NO_GRAPHS
+        ingest = prefill is not None
+        return Plan(state, ingest=ingest, steps=steps, rows=bucket or rows, bucket=bucket, fallback=fallback)
 
     def replay(self, host_lengths: HostLengths) -> RoundOutputs:
-        """The round on what its buffers hold, by the graph of that size. It writes no cache."""
+        """Replays the graph with that many rows, on what the buffers hold. It does not write the cache."""
         with profiler_range("graph_proposer: replay"), self.replay_timer:
             return RoundOutputs(*self._graphs[len(host_lengths)](host_lengths))
 
-    def run_eagerly(self, host_lengths: HostLengths, steps: int | None = None) -> RoundOutputs:
+    def run_eagerly(
+        self, host_lengths: HostLengths, steps: int | None = None, observer: Observer = UNOBSERVED
+    ) -> RoundOutputs:
         with profiler_range("graph_proposer: eager"):
-            return self.round.run_eagerly(host_lengths, steps)
+            return self.round.run_eagerly(host_lengths, steps, observer)
 
     def capture(self, backend: Backend, bucket: int, steps: int) -> None:
-        self._graphs[bucket], self._steps[bucket] = self.round.capture(backend, bucket, steps), steps
+        self._graphs[bucket] = self.round.capture(backend, bucket, steps)
+        self._steps[bucket] = steps
         self._index_graphs()
 
     def drop(self, bucket: int) -> None:
-        """Its batches then pad to the next bucket, or run eagerly."""
+        """Forgets a bucket's graph. The batches that it served then pad to the next bucket, or run eagerly."""
         self._graphs.pop(bucket, None)
         self._index_graphs()
 
     def _index_graphs(self) -> None:
-        buckets, wanted = sorted(self._graphs), range(self.round.k + 1)
-        self._serving = [[size for size in buckets if self._steps[size] >= steps] for steps in wanted]
+        buckets = sorted(self._graphs)
+        self._serving = [[size for size in buckets if self._steps[size] >= steps] for steps in range(self.round.k + 1)]
 
     def _count(self, plan: Plan, num_reqs: int) -> None:
         if plan.fallback is not None:

@@ -1,4 +1,4 @@
-"""Captures one graph a bucket, at start-up."""
+"""Captures a graph for each bucket, at start-up."""
 
 import logging
 from collections.abc import Callable, Iterable, Sequence
@@ -21,7 +21,7 @@ class Captured(NamedTuple):
     fault: str | None = None  # why the graph was dropped
     seconds: float = 0.0
     memory_bytes: int = 0
-    speedup: float | None = None  # over eager. It decides nothing, since ranks would time differently
+    speedup: float | None = None  # over eager. It is only shown, since ranks would measure different times
     out_of_memory: bool = False
 
 
@@ -35,19 +35,21 @@ def dummy_run(
     capture: Callable[[Backend, int, int], Captured] | None = None,
     show_progress: bool = True,
 ) -> list[Captured]:
-    """Nothing compiles or captures after this, and the cache is left as it was.
+    """Returns a row for each bucket. Nothing compiles or captures after this, and the cache is left as it was.
 
     `schedule` gives the number of drafts that each batch size wants, if that is not always k. If the device runs out
-    of room, the graphs captured so far stay, and the other buckets are dropped. `capture` takes the backend, a bucket
-    and its steps. It may check the graph and drop it, and its result then says why.
+    of room, the graphs captured so far stay, and the other buckets are dropped. `capture` replaces the dispatcher's
+    own method, so that the self-check can compare each graph with eager before the next is captured.
     """
-    sizes, rows = fit_buckets(buckets, dispatcher.round.max_num_reqs), list[Captured]()
+    sizes = fit_buckets(buckets, dispatcher.round.max_num_reqs)
+    # A bucket's graph makes as many drafts as any batch size that pads to it wants.
     steps = {
         size: max(schedule[below + 1 : size + 1]) if schedule else dispatcher.round.k
         for below, size in zip([0, *sizes], sizes, strict=False)
     }
-    # Largest first, so that the smaller graphs fit in the memory pool that it leaves, and any batch has one.
+    # The largest is first, so that the smaller graphs fit in its memory pool, and so that every batch has a graph.
     largest_first = [size for size in reversed(sizes) if steps[size]]
+    rows: list[Captured] = []
     for bucket in tqdm(largest_first, desc="Capturing draft graphs", unit="bucket", disable=not show_progress):
         dispatcher.counts.capture()
         try:
@@ -61,7 +63,9 @@ def dummy_run(
             logger.warning(
                 "graph-proposer dropped buckets %s and keeps %s: %s. A batch pads to the next bucket that is left, "
                 "or drafts eagerly. Set speculator_options.buckets to choose fewer.",
-                *(sorted(dropped), dispatcher.buckets, error),
+                sorted(dropped),
+                dispatcher.buckets,
+                error,
             )
             rows += [Captured(size, f"capture failed: {error}", out_of_memory=True) for size in dropped]
             break

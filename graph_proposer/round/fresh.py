@@ -1,4 +1,4 @@
-"""From the target's packed tensors to the first step's input, which has one row a request."""
+"""Turns the target's packed tensors into the input of the draft's first step, which has a row for each request."""
 
 from typing import NamedTuple
 
@@ -7,7 +7,7 @@ from torch import Tensor
 
 
 class RoundInputs(NamedTuple):
-    """The step as the target left it. A padded row has a span of zeros; the rest is whatever an earlier batch left."""
+    """A batch in the round's buffers. A padded row has a span of zeros, and otherwise what an earlier batch left."""
 
     # The step's tokens, packed end to end, and stored with room for k + 1 a request.
     states: Tensor  # [num_reqs, k + 1, states_width]
@@ -21,24 +21,28 @@ class RoundInputs(NamedTuple):
     block_table: Tensor  # [num_reqs, max_blocks] int32
 
     def context_lens(self) -> Tensor:
-        """[num_reqs] int32: the committed positions that the table holds."""
+        """Returns [num_reqs] int32: the number of committed positions that the block table holds."""
         starts, ends, seq_lens, _ = self.spans.unbind(1)
         return (seq_lens - (ends - starts) - self.dropped).clamp(min=0)
 
 
 class Fresh(NamedTuple):
-    """Its length is k + 1, and one more without a shift, for the token just sampled."""
+    """The positions that the target has just run. `length` is k + 1.
+
+    A head without a shift also takes the token just sampled, so its `length` is k + 2.
+    """
 
     tokens: Tensor  # [num_reqs, length]
     states: Tensor  # [num_reqs, length, states_width]
     positions: Tensor  # [num_reqs, length] int32
     slots: Tensor  # [num_reqs, k + 1]; -1 unless the position survived
-    num_visible: Tensor  # [num_reqs] int32: the leading columns that count. A padded row has one, of no meaning
-    last: Tensor  # [num_reqs] int32: the last of those, counted over the whole batch
+    num_visible: Tensor  # [num_reqs] int32: how many leading columns count. A padded row has one, of no meaning
+    last: Tensor  # [num_reqs] int32: the last column that counts, as an index into the flattened batch
     ahead: Tensor  # [k, num_reqs, 1] int32: the position of each step's query, starting with that column's
     context_lens: Tensor  # [num_reqs] int32
 
     def last_row(self, x: Tensor) -> Tensor:
+        """Returns each request's last column that counts, [num_reqs, 1, ...], of `x` [num_reqs, length, ...]."""
         return x.flatten(0, 1).index_select(0, self.last)[:, None]
 
 
@@ -50,8 +54,10 @@ def unpack(inputs: RoundInputs, shift: int) -> Fresh:
         return torch.arange(stop, device=inputs.spans.device, dtype=torch.int32)
 
     starts, ends, seq_lens, num_rejected = inputs.spans[:, :, None].unbind(1)  # each [num_reqs, 1]
-    columns, query_lens = count(length), ends - starts
-    committed, survivors = seq_lens - query_lens, query_lens - num_rejected
+    columns = count(length)
+    query_lens = ends - starts
+    committed = seq_lens - query_lens
+    survivors = query_lens - num_rejected
     newest = (survivors - shift).clamp(min=0)  # the column of the token just sampled
 
     def by_request(packed: Tensor, offsets: Tensor) -> Tensor:
@@ -67,7 +73,7 @@ def unpack(inputs: RoundInputs, shift: int) -> Fresh:
         slots=torch.where(columns[:width] < survivors, by_request(inputs.slots, columns[:width]), -1),
         num_visible=newest[:, 0] + 1,
         last=count(num_reqs) * length + newest[:, 0],
-        # Of equal rank, or npugraph_ex adds in place when k is 1, and loses a dimension.
+        # Both terms have three dimensions. Otherwise npugraph_ex adds in place when k is 1, and loses a dimension.
         ahead=(committed + newest)[None] + columns[: width - 1, None, None],
         context_lens=inputs.context_lens(),
     )

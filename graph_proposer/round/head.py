@@ -1,4 +1,4 @@
-"""What the families share. They differ in how a token and a hidden state enter the layers, and in what leaves."""
+"""The maths that all families share. A family adds how a token and a hidden state enter the first layer."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -8,26 +8,31 @@ import torch
 from torch import Tensor
 
 from graph_proposer.round.decoder_layer import DecoderLayer
+from graph_proposer.round.observer import UNOBSERVED, Observer
 from graph_proposer.round.operators.portable import Dense, MaxLayer, Operators
 from graph_proposer.round.ranks import ALONE, RankGroup
 from graph_proposer.round.sharding import embedding, greedy_pick
 from graph_proposer.round.weights import HeadWeights
 
 WeightsT = TypeVar("WeightsT", bound=HeadWeights, covariant=True)
-# States [num_reqs, 1, hidden], the position [num_reqs, 1] of the token that led to them, the step -> [num_reqs, 1].
+# Takes states [num_reqs, 1, hidden], the position [num_reqs, 1] of the token that led to them, and the step's number.
+# Returns drafts [num_reqs, 1].
 Sampler = Callable[[Tensor, Tensor, int], Tensor]
 
 
 class Head(ABC, Generic[WeightsT]):
-    """A draft's maths in the pieces that a round needs. Activations are [num_reqs, length, width]."""
+    """A draft's maths, in the pieces that a round calls. Activations are [num_reqs, length, width]."""
 
-    # Position p holds the token at p + shift. A head pairs it with the target's state at p.
+    # Position p of the draft holds the token at p + shift, which EAGLE pairs with the target's state at p.
     shift: ClassVar[int] = 1
+    # Whether the next step takes the output of the final norm, or else the input of that norm.
+    feeds_back_normed = True
 
     def __init__(self, weights: WeightsT, operators: Operators, ranks: RankGroup = ALONE) -> None:
-        self.weights, self.operators = weights, operators
-        self.layers = [DecoderLayer(layer, weights, operators, ranks) for layer in weights.layers]
-        self.sampler: Sampler | None = None  # in place of the greedy pick; set it before any capture
+        self.weights = weights
+        self.operators = operators
+        self.layers = [DecoderLayer(index, weights, operators, ranks) for index in range(len(weights.layers))]
+        self.sampler: Sampler | None = None  # replaces the greedy pick. Set it before any capture
         self._embed = embedding(weights.embed_tokens, operators, ranks)
         self._best = greedy_pick(weights.lm_head, self._output_layer, operators, ranks)
         self._target_ids: Tensor | None = None  # [draft_vocab]
@@ -35,23 +40,30 @@ class Head(ABC, Generic[WeightsT]):
             self._target_ids = operators.derived.copy(lambda: d2t + torch.arange(len(d2t), device=d2t.device))
 
     def combine(self, states: Tensor) -> Tensor:
-        """The target's states, as the first step's hidden state."""
+        """Returns the first step's hidden state, given the target's states."""
         return states
 
     @abstractmethod
     def enter(self, tokens: Tensor, hidden: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
-        """The input of the first layer's `qkv`, and its residual."""
+        """Returns the input of the first layer's attention, and the residual."""
 
-    def leave(self, x: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:
-        """From the last layer's output: the input of `pick`, and the next step's hidden state."""
-        norm = self.weights.norm
-        x = x + residual if norm is None else self.operators.add_rms_norm(x, residual, norm, self.weights.eps)[0]
-        return x, x
+    def leave(self, x: Tensor, residual: Tensor, observer: Observer = UNOBSERVED) -> tuple[Tensor, Tensor]:
+        """Returns the input of `pick` and the next step's hidden state, given the last layer's output."""
+        weights = self.weights
+        if weights.norm is None:
+            normed = total = x + residual
+        else:
+            normed, total = observer.rounded(self.operators.add_rms_norm(x, residual, weights.norm, weights.eps))
+        hidden = normed if self.feeds_back_normed else total
+        observer.note(("the next step's input", len(self.layers) - 1), hidden)
+        return normed, hidden
 
     def pick(self, x: Tensor) -> Tensor:
-        """The best token, in the target's vocabulary. Mapping one id is cheaper than scattering all the logits."""
-        draft_id, ids = self._best(x), self._target_ids
-        return draft_id if ids is None else ids.index_select(0, draft_id.flatten()).view_as(draft_id)
+        """Returns the best token, in the target's vocabulary. Mapping one id is cheaper than scattering all logits."""
+        draft_ids = self._best(x)
+        if self._target_ids is None:
+            return draft_ids
+        return self._target_ids.index_select(0, draft_ids.flatten()).view_as(draft_ids)
 
     def _output_layer(self, dense: Dense) -> MaxLayer:
         return self.operators.linear_max(dense)

@@ -1,4 +1,4 @@
-"""The fixed buffers that a round reads a step from. Every kind of round takes the same step."""
+"""The fixed buffers that a round reads its batch from. They are the same for every kind of round."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -32,26 +32,29 @@ class InputBuffers:
             raise ValueError(f"The draft's KV cache has {slots} slots, and the limit is {MAX_SLOTS}. Make it smaller.")
         self._window = None if window is None else Window(window, self._block_size)
 
-        like = weights.cos_sin
-        zeros = partial(torch.zeros, device=like.device, dtype=torch.int32)
+        table_width = min(max_blocks, self._window.max_blocks) if self._window else max_blocks
+        zeros = partial(torch.zeros, device=weights.cos_sin.device, dtype=torch.int32)
         self._buffers = StaticBuffers(
             RoundInputs(
-                states=zeros(max_num_reqs, k + 1, weights.states_width or 1, dtype=like.dtype),
+                states=zeros(max_num_reqs, k + 1, weights.states_width or 1, dtype=weights.dtype),
                 token_ids=zeros(max_num_reqs, k + 1),
                 slots=zeros(max_num_reqs, k + 1),
                 spans=zeros(max_num_reqs, 4),
                 next_tokens=zeros(max_num_reqs, dtype=torch.int64),
                 dropped=zeros(max_num_reqs),
-                block_table=zeros(max_num_reqs, min(max_blocks, self._window.blocks) if self._window else max_blocks),
+                block_table=zeros(max_num_reqs, table_width),
             )
         )
-        self._packed = [x.flatten(0, 1) for x in self._buffers.rows(max_num_reqs)[:3]]  # states, token_ids and slots
+        whole = self._buffers.rows(max_num_reqs)
+        self._packed = [x.flatten(0, 1) for x in (whole.states, whole.token_ids, whole.slots)]
         self._before_replay = {reader.before_replay for reader in readers if reader.before_replay}
 
     def fill(self, batch: Batch, size: int) -> HostLengths:
-        """Copies alone. The arithmetic is the graph's, where it costs the host nothing."""
-        num_reqs, num_tokens = batch.seq_lens.shape[0], batch.token_ids.shape[0]
-        inputs, (states, token_ids, slots) = self._buffers.rows(num_reqs), self._packed
+        """Returns the context lengths of the padded batch. It only copies: arithmetic in the graph costs no launch."""
+        num_reqs = batch.seq_lens.shape[0]
+        num_tokens = batch.token_ids.shape[0]
+        inputs = self._buffers.rows(num_reqs)
+        states, token_ids, slots = self._packed
         if batch.states:
             torch.cat(list(batch.states), -1, out=states[:num_tokens])
         token_ids[:num_tokens] = batch.token_ids
@@ -70,20 +73,21 @@ class InputBuffers:
             self._buffers.rows(size).spans[num_reqs:].zero_()
         for prepare in self._before_replay:
             prepare(batch.context_lens() if self._window is None else inputs.context_lens(), size)
-        return [*host_lengths.tolist(), *[0] * (size - num_reqs)]
+        real_lengths: HostLengths = host_lengths.tolist()
+        return real_lengths + [0] * (size - num_reqs)
 
     def padding(self, size: int) -> RoundInputs:
-        """For a capture: padded rows alone, which read nothing but the null block."""
+        """Returns the inputs for a capture: only padded rows, which read nothing but the null block."""
         buffers = self._buffers.rows(size)
         buffers.spans.zero_()
         buffers.block_table.zero_()
         return buffers
 
     def trimmed(self, host_lengths: HostLengths) -> RoundInputs:
-        """What `fill` left, for an eager run."""
+        """Returns the inputs for an eager run: what `fill` left in the buffers."""
         inputs = self._buffers.rows(len(host_lengths))
-        # No shape is fixed here, so the table can end where the longest context does. Not under a window, where the
-        # host's upper bound may have dropped a block more than the true length.
+        # No shape is fixed here, so the table can end where the longest context does. Under a window it cannot: the
+        # host's length is an upper bound, which may have dropped one block more than the true length does.
         if self._window is None:
             inputs = inputs._replace(block_table=inputs.block_table[:, : max(host_lengths) // self._block_size + 1])
         return inputs

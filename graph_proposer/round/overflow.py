@@ -17,7 +17,7 @@ class OverflowWatch:
         self._has_warned = False
 
     def look_at(self, states: Tensor) -> None:
-        """It takes a few launches, so call it only for steps with a prompt, which are eager anyway."""
+        """Starts a check. That takes a few launches, so it is only for steps with a prompt, which are eager anyway."""
         if not self._has_warned:
             num_finite = states.isfinite().sum(dtype=torch.int32)
             self._readback.send(num_finite.view(1), states.numel())

@@ -18,7 +18,7 @@ class Projected(NamedTuple):
     query: Tensor
     keys: Tensor
     values: Tensor
-    gate: Tensor | None  # the query's shape; scales the attention's output
+    gate: Tensor | None  # has the query's shape, and scales the attention's output
 
 
 class Projection:
@@ -26,18 +26,21 @@ class Projection:
 
     def __init__(self, weights: LayerWeights, head: HeadWeights, operators: Operators) -> None:
         self.rotary = operators.rotary(head.cos_sin, head.interleaved_rotary)
-        self._dim, self._gated = head.head_dim or head.cos_sin.shape[1], head.gated_attention
+        self._dim = head.head_dim or head.cos_sin.shape[1]
+        self._gated = head.gated_attention
         self._q_norm = HeadNorm(weights.q_norm, head.eps, operators.rms_norm)
         self._k_norm = HeadNorm(weights.k_norm, head.eps, operators.rms_norm)
         self._query_width = width = head.num_heads * self._dim * (2 if self._gated else 1)
-        # Most positions are never a query, and queries are most of the weights: split them off where the format allows.
+        # Most positions are never a query, and queries take most of the weights. So a plain matrix is split in two.
         qkv = weights.qkv_proj
         self._joined: Layer | None
         if isinstance(qkv, Dense):
-            self._query, self._keys_values = operators.linear(qkv.rows(0, width)), operators.linear(qkv.rows(width))
+            self._query = operators.linear(qkv.rows(0, width))
+            self._keys_values = operators.linear(qkv.rows(width))
             self._joined = operators.linear(qkv) if operators.joins_qkv else None
         else:
-            self._joined, self._keys_values = qkv, lambda x: qkv(x)[..., width:]
+            self._joined = qkv
+            self._keys_values = lambda x: qkv(x)[..., width:]
         self._can_split = isinstance(qkv, Dense)
 
     def keys_values(self, x: Tensor, at: Angles) -> tuple[Tensor, Tensor]:
@@ -45,17 +48,21 @@ class Projection:
         return self.rotary.without_queries(keys, values, at, self._k_norm)
 
     def project(self, x: Tensor, at: Angles, query_rows: Layer, query_at: Angles) -> Projected:
-        """The keys and values of every row, and the queries of those that `query_rows` selects."""
+        """Returns the keys and values of every row, and the queries of the rows that `query_rows` selects."""
         if self._joined is None or (self._can_split and query_rows is not every_row):
-            query, keys_values = self._query(query_rows(x)), self._keys_values(x)
+            query = self._query(query_rows(x))
+            keys_values = self._keys_values(x)
         else:
             joined = self._joined(x)
-            query, keys_values = query_rows(joined)[..., : self._query_width], joined[..., self._query_width :]
+            query = query_rows(joined)[..., : self._query_width]
+            keys_values = joined[..., self._query_width :]
+        gate = None
         if self._gated:
             query, gate = torch.unflatten(query, -1, (-1, 2 * self._dim)).chunk(2, -1)
         else:
-            query, gate = self._by_head(query), None
-        raw = Qkv(query, *map(self._by_head, keys_values.chunk(2, -1)))
+            query = self._by_head(query)
+        keys, values = map(self._by_head, keys_values.chunk(2, -1))
+        raw = Qkv(query, keys, values)
         return Projected(*self.rotary.norm_and_rotate(raw, query_at, at, self._q_norm, self._k_norm), gate)
 
     def _by_head(self, x: Tensor) -> Tensor:

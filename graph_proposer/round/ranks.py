@@ -23,20 +23,20 @@ class RankGroup:
 
     rank: int = 0
     size: int = 1
-    sum: Callable[[Tensor], Tensor] = lambda x: x  # on the device, so a graph can hold it
-    any: Callable[[bool], bool] = bool  # a vote among the hosts
-    # Within it, a collective raises FailedElsewhere if another rank has failed and gone on to a vote.
+    sum: Callable[[Tensor], Tensor] = lambda x: x  # an all-reduce on the device, so a graph can hold it
+    any: Callable[[bool], bool] = lambda vote: vote  # a vote among the hosts
+    # Within this scope, a collective raises FailedElsewhere if another rank has failed and gone on to a vote.
     in_lockstep: Scope = nullcontext
 
     def best(self, score: Tensor, token: Tensor) -> Tensor:
-        """Each rank offers a token and its score, both [num_reqs, 1]. All get the best token, and no logits travel."""
+        """Returns the best of the tokens [num_reqs, 1] that the ranks offer, by their scores. No logits are sent."""
         offer = torch.stack([score.float(), token.float()], -1)  # float32 holds ids up to 2 ** 24
         mine = torch.arange(self.size, device=score.device)[:, None] == self.rank
         offers = self.sum(torch.where(mine, offer, 0))  # [num_reqs, ranks, 2]
         return offers[..., 1].gather(1, offers[..., 0].argmax(1, keepdim=True)).long()
 
     def agreed(self, fault: str | None) -> str | None:
-        """A fault on every rank, if there is one on any."""
+        """Returns a fault on every rank if any rank has one, and otherwise None."""
         return (fault or str(FailedElsewhere())) if self.any(fault is not None) else None
 
 

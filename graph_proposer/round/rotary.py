@@ -1,4 +1,4 @@
-"""Rotary position embedding, from a table that the owner computed: its base and scaling are not our concern."""
+"""Rotary position embedding, from vLLM's own table. The table already holds the model's base and scaling."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -39,15 +39,16 @@ class Rotary:
         self._interleaved = interleaved  # a dimension turns with its neighbour, not with the one half a table away
 
     def angles(self, positions: Tensor) -> Angles:
-        """What `norm_and_rotate` needs. Every layer can use the same."""
+        """Returns what `norm_and_rotate` needs for these positions. All layers can share the result."""
         return Angles(positions, self.look_up(positions))
 
     def norm_and_rotate(self, raw: Qkv, query_at: Angles, keys_at: Angles, q_norm: HeadNorm, k_norm: HeadNorm) -> Qkv:
-        query, keys = self.rotate(q_norm(raw.query), *query_at.cos_sin), self.rotate(k_norm(raw.keys), *keys_at.cos_sin)
+        query = self.rotate(q_norm(raw.query), *query_at.cos_sin)
+        keys = self.rotate(k_norm(raw.keys), *keys_at.cos_sin)
         return Qkv(query, keys, raw.values)
 
     def without_queries(self, keys: Tensor, values: Tensor, at: Angles, norm: HeadNorm) -> tuple[Tensor, Tensor]:
-        """`norm_and_rotate` for positions that only give their keys and values."""
+        """Does what `norm_and_rotate` does, for positions that only give their keys and values."""
         return self.rotate(norm(keys), *at.cos_sin), values
 
     def look_up(self, positions: Tensor) -> tuple[Tensor, ...]:
@@ -58,7 +59,7 @@ class Rotary:
         return tuple(torch.cat([half, half], -1) for half in halves)
 
     def rotate(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-        """x is [num_reqs, length, heads, dim]. Dimensions past the table's width stay as they are."""
+        """Returns `x` [num_reqs, length, heads, dim] rotated. Dimensions past the table's width stay as they are."""
         width = self.table.shape[1]
         if width < x.shape[-1]:
             return torch.cat([self.rotate(x[..., :width], cos, sin), x[..., width:]], -1)

@@ -17,7 +17,7 @@ class VocabShard(NamedTuple):
     layer: Dense | Layer
     start: int
     size: int
-    total: int | None = None  # over all ranks, if that is not `size`
+    total: int | None = None  # the number of tokens on all ranks, if that is not `size`
 
 
 def column_parallel(layer: Dense | Layer, operators: Operators) -> Layer:
@@ -25,7 +25,7 @@ def column_parallel(layer: Dense | Layer, operators: Operators) -> Layer:
 
 
 def row_parallel(layer: Dense | Layer, operators: Operators, ranks: RankGroup) -> Layer:
-    """A layer whose input is split. One that comes as a callable does its own sum."""
+    """Returns a layer whose input is split across the ranks. A layer that is already a callable does its own sum."""
     if not isinstance(layer, Dense):
         return layer
     local = operators.linear(layer if ranks.rank == 0 else Dense(layer.weight))  # the bias counts once
@@ -44,8 +44,9 @@ def embedding(shard: VocabShard, operators: Operators, ranks: RankGroup) -> Laye
 def greedy_pick(
     shard: VocabShard, linear_max: Callable[[Dense], MaxLayer], operators: Operators, ranks: RankGroup
 ) -> Layer:
-    """States [num_reqs, 1, hidden] -> the best draft id [num_reqs, 1], the same on every rank."""
-    layer, count = shard.layer, max(shard.size, 1)  # a tiny vocabulary can leave a rank only padding
+    """Returns a function from states [num_reqs, 1, hidden] to the best draft id [num_reqs, 1] of all ranks."""
+    layer = shard.layer
+    count = max(shard.size, 1)  # a tiny vocabulary can leave a rank only padding
     best = linear_max(layer.rows(0, count)) if isinstance(layer, Dense) else _max_of(layer, count)
     if ranks.size == 1:
         return lambda x: best(x)[1]

@@ -1,108 +1,95 @@
-"""One round of drafting: k steps that read the cache and never write it.
+"""The round that drafts one token in each of k steps, as EAGLE does.
 
 A request has `c` committed positions in the cache. The target has just run up to k + 1 fresh ones, of which the first
 `n` survived verification. Each step attends to the context (those `c`) and to the tail (the `n` fresh positions and
 the ones drafted so far). So the round is a pure function with static shapes, and it is the whole graph.
 """
 
-from collections.abc import Sequence
 from functools import partial
 
 import torch
 from torch import Tensor
 
-from graph_proposer.capture.backend import Backend, HostLengths, Replay
 from graph_proposer.round.attention.layer import LayerAttention
-from graph_proposer.round.attention.reader import Context, Reader
+from graph_proposer.round.attention.reader import Context
 from graph_proposer.round.attention.tail import TailShape
 from graph_proposer.round.base import Prefill, Round, RoundOutputs
 from graph_proposer.round.batch import Batch
 from graph_proposer.round.fresh import RoundInputs
-from graph_proposer.round.head import Head
+from graph_proposer.round.observer import Observer
 from graph_proposer.round.projection import every_row
-from graph_proposer.round.weights import HeadWeights
-
-
-def draft_round(
-    head: Head[HeadWeights],
-    readers: Sequence[Reader],
-    inputs: RoundInputs,
-    host_lengths: list[int],
-    steps: int | None = None,
-) -> RoundOutputs:
-    """With one reader a layer. `steps` defaults to k."""
-    k, operators, rotary = inputs.token_ids.shape[1] - 1, head.operators, head.layers[0].qkv.rotary
-    fresh = operators.unpack(inputs, head.shift)
-    context = Context(inputs.block_table, fresh.context_lens, host_lengths, num_layers=len(head.layers))
-    start_tail = partial(operators.tail, shape=TailShape(fresh.num_visible, fresh.context_lens, room=k - 1))
-    layers = [
-        (layer, LayerAttention(reader, context, start_tail, layer.weights.sliding_window, inputs.dropped))
-        for layer, reader in zip(head.layers, readers, strict=True)
-    ]
-
-    tokens, hidden, ahead = fresh.tokens, head.combine(fresh.states), rotary.angles(fresh.ahead)
-    drafts, attentions, states = [], [], []
-    for step in range(steps or k):
-        newest = ahead.of_step(step)
-        at = newest if step else rotary.angles(fresh.positions)
-        x, residual = head.enter(tokens, hidden, at.positions)
-        for depth, (layer, attention) in enumerate(layers):
-            if depth:
-                x, residual = layer.before_attention(x, residual)
-            # In the last layer, the other fresh rows only have to give their keys and values.
-            rows, query_at = (fresh.last_row, newest) if step == 0 and depth == len(layers) - 1 else (every_row, at)
-            query, keys, values, gate = layer.qkv.project(x, at, rows, query_at)
-            attended = attention(query, keys, values, query_at.positions)
-            x, residual = layer.after_attention(attended, rows(residual), gate)
-        x, hidden = head.leave(x, residual)
-        tokens = head.sampler(x, newest.positions + head.shift, step) if head.sampler else head.pick(x)
-        drafts.append(tokens)
-        attentions.append(attended)
-        states.append(x)
-
-    if len(drafts) < k:
-        drafts.append(tokens.new_full((len(tokens), k - len(drafts)), -1))
-    keys, values = (
-        _join([layer.fresh[side][None] for _, layer in layers], 0)[:, :, : k + 1].flatten(1, 2) for side in (0, 1)
-    )
-    return RoundOutputs(_join(drafts), keys, values, fresh.slots.flatten(), _join(attentions), _join(states))
-
-
-def prefill_keys_values(
-    head: Head[HeadWeights], states: Tensor, tokens: Tensor, positions: Tensor
-) -> tuple[Tensor, Tensor]:
-    """The cache rows [num_tokens, kv_heads, dim] of any number of packed positions.
-
-    In a head of one layer they depend on no other position, so a prompt needs no attention and no MLP.
-    """
-    x, _ = head.enter(tokens[None], head.combine(states[None]), positions[None])
-    qkv = head.layers[0].qkv
-    keys, values = qkv.keys_values(x, qkv.rotary.angles(positions[None].int()))
-    return keys[0], values[0]
-
-
-def _join(tensors: list[Tensor], dim: int = 1) -> Tensor:
-    return torch.cat(tensors, dim) if len(tensors) > 1 else tensors[0]  # one needs no copy
 
 
 class StepwiseRound(Round):
+    def draft(self, inputs: RoundInputs, host_lengths: list[int], steps: int, observer: Observer) -> RoundOutputs:
+        head, k = self.head, self.k
+        rotary = head.layers[0].qkv.rotary
+        fresh = head.operators.unpack(inputs, head.shift)
+        context = Context(inputs.block_table, fresh.context_lens, host_lengths, num_layers=len(head.layers))
+        start_tail = partial(head.operators.tail, shape=TailShape(fresh.num_visible, fresh.context_lens, room=k - 1))
+        attentions = [
+            LayerAttention(reader, context, start_tail, layer.weights.sliding_window, inputs.dropped)
+            for layer, reader in zip(head.layers, self.readers, strict=True)
+        ]
+
+        tokens = fresh.tokens
+        hidden = observer.rounded(head.combine(fresh.states))
+        ahead = rotary.angles(fresh.ahead)
+        drafts, last_attentions, states = [], [], []
+        for step in range(steps):
+            # The first step runs on all fresh positions, and each later step on the newest position alone.
+            newest = ahead.of_step(step)
+            at = rotary.angles(fresh.positions) if step == 0 else newest
+            x, residual = observer.rounded(head.enter(tokens, hidden, at.positions))
+            for layer, attention in zip(head.layers, attentions, strict=True):
+                if layer.index > 0:
+                    x, residual = observer.rounded(layer.before_attention(x, residual))
+                rows, query_at = every_row, at
+                if step == 0 and layer is head.layers[-1]:  # the other fresh rows only give their keys and values
+                    rows, query_at = fresh.last_row, newest
+                query, keys, values, gate = layer.project(x, at, rows, query_at, observer)
+                attended = attention(query, keys, values, query_at.positions)
+                x, residual = layer.after_attention(attended, rows(residual), gate, observer)
+            x, hidden = head.leave(x, residual, observer)
+            tokens = head.sampler(x, newest.positions + head.shift, step) if head.sampler else head.pick(x)
+            tokens = observer.picked(tokens, step)
+            drafts.append(tokens)
+            last_attentions.append(attended)
+            states.append(x)
+
+        if steps < k:
+            drafts.append(tokens.new_full((len(tokens), k - steps), -1))
+        keys = _cache_rows([attention.fresh_keys for attention in attentions], k)
+        values = _cache_rows([attention.fresh_values for attention in attentions], k)
+        return RoundOutputs(_join(drafts), keys, values, fresh.slots.flatten(), _join(last_attentions), _join(states))
+
     @property
     def needs_prefill(self) -> bool:
-        return len(self.readers) > 1 or not self.head.shift
+        return len(self.readers) > 1 or self.head.shift == 0
 
     def ingest(self, batch: Batch, prefill: Prefill | None) -> None:
         if not self.needs_prefill:
-            states = torch.cat(list(batch.states), -1)
-            keys, values = prefill_keys_values(self.head, states, batch.shifted_tokens(), batch.positions)
-            self.readers[0].write(keys, values, batch.slots)
+            self._ingest_one_layer(batch)
         elif prefill is None:
             raise ValueError("A stand-alone draft, or one of several layers, cannot ingest a step without `prefill`.")
         else:
             prefill()
 
-    def capture(self, backend: Backend, size: int, steps: int) -> Replay:
-        body = partial(draft_round, self.head, self.readers, steps=steps)
-        return backend.capture(body, self._inputs.padding(size), [0] * size)
+    def _ingest_one_layer(self, batch: Batch) -> None:
+        """A first layer's keys and values depend on no other position, so a prompt needs no attention and no MLP."""
+        states = torch.cat(list(batch.states), -1)[None]  # [1, num_tokens, states_width]
+        tokens = batch.shifted_tokens()[None]
+        positions = batch.positions[None]
+        x, _ = self.head.enter(tokens, self.head.combine(states), positions)
+        qkv = self.head.layers[0].qkv
+        keys, values = qkv.keys_values(x, qkv.rotary.angles(positions.int()))
+        self.readers[0].write(keys[0], values[0], batch.slots)
 
-    def run_eagerly(self, host_lengths: HostLengths, steps: int | None = None) -> RoundOutputs:
-        return draft_round(self.head, self.readers, self._inputs.trimmed(host_lengths), host_lengths, steps)
+
+def _cache_rows(of_layers: list[Tensor], k: int) -> Tensor:
+    """Returns [layers, num_reqs * (k + 1), kv_heads, dim], given each layer's [num_reqs, length, kv_heads, dim]."""
+    return _join([rows[None] for rows in of_layers], dim=0)[:, :, : k + 1].flatten(1, 2)
+
+
+def _join(tensors: list[Tensor], dim: int = 1) -> Tensor:
+    return torch.cat(tensors, dim) if len(tensors) > 1 else tensors[0]  # a single tensor needs no copy

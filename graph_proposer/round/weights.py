@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, is_dataclass
 
+import torch
 from torch import Tensor
 
 from graph_proposer.round.operators.portable import Dense, Layer
@@ -19,7 +20,7 @@ class LayerWeights:
     post_attention_layernorm: Tensor
     gate_up_proj: Dense | Layer | None = None
     down_proj: Dense | Layer | None = None
-    experts: Layer | None = None  # in place of the two above; it does its own sum across ranks
+    experts: Layer | None = None  # replaces the two above, and does its own sum across the ranks
     q_norm: Tensor | None = None  # [head_dim], as is k_norm
     k_norm: Tensor | None = None
     sliding_window: int | None = None  # how many positions a query sees, its own included
@@ -27,14 +28,14 @@ class LayerWeights:
 
 @dataclass(frozen=True, kw_only=True)
 class HeadWeights:
-    """What every family has."""
+    """The weights that every family has."""
 
     layers: Sequence[LayerWeights]
     embed_tokens: VocabShard
-    norm: Tensor | None  # the final one
+    norm: Tensor | None  # the final norm
     lm_head: VocabShard
     d2t: Tensor | None = None  # [draft_vocab] offsets, not ids; None for a full vocabulary
-    states_width: int  # of the target's states, joined; 0 if the draft takes none
+    states_width: int  # the width of the target's states side by side; 0 if the draft takes none
 
     # The same in every layer.
     eps: float
@@ -45,8 +46,13 @@ class HeadWeights:
     gated_attention: bool = False  # each head's query is followed by as many gates
 
     @property
+    def dtype(self) -> torch.dtype:
+        """The type of the draft's activations."""
+        return self.cos_sin.dtype
+
+    @property
     def vocab_size(self) -> int:
-        """Of the tokens that the draft can be fed."""
+        """The number of tokens that the draft can be fed."""
         return self.embed_tokens.total or self.embed_tokens.size
 
     @property

@@ -1,1 +1,1 @@
-"""Checks on the machine that serves: each graph against eager, at start-up and while serving."""
+"""Checks on the machine that serves: the eager round against vLLM's own module, and each graph against eager."""

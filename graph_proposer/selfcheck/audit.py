@@ -1,11 +1,11 @@
-"""Runs some real rounds eagerly as well. A graph that disagrees is retired."""
+"""Runs some real rounds eagerly as well, and retires a graph that disagrees with the eager run."""
 
 import logging
 from collections import Counter
 from collections.abc import Callable
 from contextlib import nullcontext
 
-from graph_proposer.round.base import RoundOutputs
+from graph_proposer.round.base import EagerRun, RoundOutputs
 from graph_proposer.round.batch import Batch
 from graph_proposer.round.dispatcher import Dispatcher
 from graph_proposer.round.ranks import Scope
@@ -15,7 +15,10 @@ logger = logging.getLogger("vllm.graph_proposer")
 
 
 class Audit:
-    """Of each bucket, the `first` rounds that can be judged, and one in `every`. Ranks count alike, so they agree."""
+    """Audits each bucket's `first` rounds that can be judged, and one round in `every` after that.
+
+    All ranks count the same rounds, so they audit together.
+    """
 
     def __init__(
         self,
@@ -26,16 +29,18 @@ class Audit:
         syncing: Scope = nullcontext,
         on_retiring: Callable[[int], None] = lambda bucket: None,
     ) -> None:
-        self._dispatcher, self._judge, self._every, self._first = dispatcher, judge, every, first
-        self._syncing = syncing  # tells a watchdog that waiting for the device is meant
+        self._dispatcher = dispatcher
+        self._judge = judge
+        self._every = every
+        self._first = first
+        self._syncing = syncing  # tells vLLM's watchdog that the wait for the device is intended
         self._on_retiring = on_retiring
+        # These count by bucket.
         self._rounds: Counter[int] = Counter()
         self._judged: Counter[int] = Counter()
-        self._inconclusive: Counter[int] = Counter()  # in a row. Each has the bucket's next round audited too
+        self._inconclusive: Counter[int] = Counter()  # in a row. After each, the next round is audited too
 
-    def __call__(
-        self, bucket: int, batch: Batch, found: RoundOutputs, run_eagerly: Callable[[], RoundOutputs]
-    ) -> RoundOutputs:
+    def __call__(self, bucket: int, batch: Batch, found: RoundOutputs, run_eagerly: EagerRun) -> RoundOutputs:
         self._rounds[bucket] += 1
         is_due = self._every and self._rounds[bucket] % self._every == 0
         if not (is_due or self._inconclusive[bucket] or self._judged[bucket] < self._first):
@@ -46,13 +51,17 @@ class Audit:
         self._judged[bucket] += verdict.is_judged
         self._inconclusive[bucket] = self._inconclusive[bucket] + 1 if verdict.inconclusive else 0
         fault = verdict.fault or (verdict.inconclusive if self._inconclusive[bucket] == MAX_INCONCLUSIVE else None)
-        has_passed = verdict.is_judged and not verdict.inconclusive
-        dispatcher.counts.audit("mismatch" if fault else "passed" if has_passed else "skipped")
         if fault:
+            dispatcher.counts.audit("mismatch")
             dispatcher.drop(bucket)
             self._on_retiring(bucket)
             logger.warning(
                 "graph-proposer retired the graph of bucket %d, which differs from eager: %s. Buckets %s remain.",
-                *(bucket, fault, dispatcher.buckets),
+                bucket,
+                fault,
+                dispatcher.buckets,
             )
-        return verdict.expected  # even after a pass: a sampler has stored the logits of the last run
+        else:
+            dispatcher.counts.audit("passed" if verdict.is_judged and not verdict.inconclusive else "skipped")
+        # Even after a pass, the eager drafts are used, because a sampler has stored the logits of the last run.
+        return verdict.expected

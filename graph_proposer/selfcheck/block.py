@@ -5,13 +5,13 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from graph_proposer.round.observer import Stage
 from graph_proposer.round.operators.portable import Layer
-from graph_proposer.selfcheck.hooks import Stage
 from graph_proposer.selfcheck.reference import Comparison, Reference, Run, Stages
 
 
 class BlockComparison(Comparison):
-    written = "the fresh keys", "the fresh values"
+    written = ("the fresh keys", "the fresh values")
     picked_from = "what the drafts are picked from"
 
     def __init__(self, reference: Reference) -> None:
@@ -24,15 +24,16 @@ class BlockComparison(Comparison):
         return stages | {(self.picked_from, len(run.head.layers) - 1): run.outputs.states[0]}
 
     def expect(self, runs: Sequence[Run], ours: Stages, perturb: Layer) -> Stages:
-        """Runs the reference once for all runs. The block's layout is the reference's too, and not our round's."""
+        """Runs the reference once for all runs. The reference lays out the block too, so our layout is checked."""
         reference = self._reference
-        num_layers, k = len(runs[0].head.layers), runs[0].outputs.drafts.shape[1]
+        num_layers = len(runs[0].head.layers)
+        k = runs[0].outputs.drafts.shape[1]
         anchors = torch.stack([run.batch.next_tokens for run in runs])  # [runs, 1]
         tokens = reference.block_tokens(anchors)  # [runs, block_length]
         starts = torch.stack([run.batch.positions[:1] + run.survivors for run in runs])
         positions = starts + torch.arange(tokens.shape[1], device=tokens.device)
         expected = self._fresh(runs, perturb)
-        expected |= reference.stages(tokens.flatten(), positions.flatten(), None, ours, perturb)
+        expected |= reference.stages(tokens.flatten(), positions.flatten(), hidden=None, ours=ours, perturb=perturb)
 
         states = expected.pop(("states", num_layers - 1)).view(*tokens.shape, -1)[:, -k:].flatten(0, 1)
         previous = torch.cat([anchors, torch.cat([run.outputs.drafts[:, :-1] for run in runs])], 1).flatten()

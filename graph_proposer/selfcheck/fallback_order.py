@@ -1,9 +1,10 @@
-"""What drafts, given what passed its check. Nothing here touches a device: the caller runs each attempt.
+"""Chooses the parts that draft, by what passes its check. The caller runs each attempt, so this needs no device.
 
 Every list of parts is in order of preference, and ends with the most portable.
 """
 
 from collections.abc import Callable, Sequence
+from itertools import product
 from typing import NamedTuple
 
 from graph_proposer.reasons import Failure
@@ -38,17 +39,16 @@ class Graphs(NamedTuple):
 def choose_parts(
     kernels: Sequence[str], readers: Sequence[str], fault_of: Callable[[Parts], str | None]
 ) -> tuple[Parts | None, list[StepDown]]:
-    """The first pair whose eager round is right, or None if stock must draft. Only what is to blame is given up."""
+    """Returns the first parts whose eager round is right, or None if stock must draft, and the steps down to them."""
     first_fault = None
-    for parts in (Parts(i, j) for i in range(len(kernels)) for j in range(len(readers))):
+    for parts in map(Parts._make, product(range(len(kernels)), range(len(readers)))):
         if fault := fault_of(parts):
             first_fault = first_fault or fault
             continue
         step_downs = []
         if parts.reader:
-            step_downs.append(
-                StepDown(Failure.READER, readers[parts.reader], f"{readers[0]} failed its check ({first_fault})")
-            )
+            because = f"{readers[0]} failed its check ({first_fault})"
+            step_downs.append(StepDown(Failure.READER, readers[parts.reader], because))
         if parts.kernels:
             because = f"the device's kernels failed their check ({first_fault})"
             step_downs.append(StepDown(Failure.KERNELS, kernels[parts.kernels], because))
@@ -60,17 +60,19 @@ def choose_parts(
 def choose_graphs(
     backends: Sequence[str], readers: Sequence[str], capture: Callable[[str, int], Sequence[Captured]]
 ) -> tuple[Graphs, list[StepDown]]:
-    """The first backend whose buckets all pass, or else the one with the most graphs.
+    """Returns the first attempt whose buckets all pass, or else the one with the most graphs, and the steps down.
 
     Padding to the next bucket costs far less than a slower reader, so the next reader is tried only if no graph passed.
     """
-    attempts, step_downs = list[Graphs](), list[StepDown]()
-    for reader, backend in ((index, backend) for index in range(len(readers)) for backend in backends):
+    attempts: list[Graphs] = []
+    step_downs = []
+    for reader, backend in product(range(len(readers)), backends):
         attempts.append(Graphs(backend, reader, capture(backend, reader)))
         failed = [row for row in attempts[-1].rows if row.fault]
-        ends_reader = backend == backends[-1] and (reader == len(readers) - 1 or any(x.buckets for x in attempts))
-        # A shortage of memory is no fault of this backend's, and the next would have no more.
-        is_last = ends_reader or all(row.out_of_memory for row in failed)
+        tries_next_reader = reader < len(readers) - 1 and not any(attempt.buckets for attempt in attempts)
+        has_next = backend != backends[-1] or tries_next_reader
+        # A lack of memory is not this backend's fault, and the next backend would have no more memory.
+        is_last = not has_next or all(row.out_of_memory for row in failed)
         if failed:
             where = f"{backend}, {readers[reader]}" if reader else backend
             step_downs.append(

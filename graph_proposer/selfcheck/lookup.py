@@ -1,20 +1,27 @@
-"""Holds a device's lookup kernels to plain torch on the host. It also has them compiled before the first request."""
+"""Compares a device's lookup kernels with plain torch on the host. That also compiles them before the first request."""
 
-from collections.abc import Callable, Iterable
-from typing import Any
+from collections.abc import Callable
+from typing import TypeVar
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
 from graph_proposer.kernels.lookup.torch_lookup import Rows, Search, look_up
 
-SLOTS, STEPS, LONGEST = 4, 3, 5000
+FieldsT = TypeVar("FieldsT", Search, Rows)
+
+# The sizes of the made-up requests.
+SLOTS = 4
+STEPS = 3
+LONGEST = 5000
 
 
 def check_lookup(candidate: Callable[[Search, Rows], None], like: Search) -> None:
-    """On made-up requests, with the settings and sizes of `like`. Raises if the results differ."""
+    """Raises if the results differ on made-up requests, which have the settings and sizes of `like`."""
     search, rows = _made_up(like)
-    found, found_rows = Search(*_moved(search, like.tokens.device)), Rows(*_moved(rows, like.tokens.device))
+    found = _copied_to(like.tokens.device, search)
+    found_rows = _copied_to(like.tokens.device, rows)
     candidate(found, found_rows)
     look_up(search, rows)
     pairs = {"drafts": (found_rows.drafts, rows.drafts), "counts": (found_rows.replaced_at, rows.replaced_at)}
@@ -26,8 +33,9 @@ def check_lookup(candidate: Callable[[Search, Rows], None], like: Search) -> Non
 
 
 def _made_up(like: Search) -> tuple[Search, Rows]:
-    """Three texts that end as they once went, one of them greedy, and a fourth that never repeats."""
-    width, generator = like.tokens.shape[1], torch.Generator("cpu").manual_seed(0)
+    """Returns three texts whose last tokens repeat earlier ones, and a fourth with no repeat. The second is greedy."""
+    width = like.tokens.shape[1]
+    generator = torch.Generator("cpu").manual_seed(0)
     with torch.device("cpu"):
         longest = min(width, LONGEST)
         lengths = torch.tensor([longest, max(1, longest // 2), longest, min(longest, 9)], dtype=torch.int32)
@@ -42,10 +50,16 @@ def _made_up(like: Search) -> tuple[Search, Rows]:
             logits=None if like.logits is None else torch.ones(SLOTS, STEPS, like.vocab_size, dtype=like.logits.dtype),
             logit_rows=None if like.logit_rows is None else torch.tensor([2, 0, -1, 1], dtype=torch.int32),
         )
-        ones, temperature = torch.ones(SLOTS, dtype=torch.int32), torch.tensor([1.0, 0.0, 1.0, 1.0])
-        drafts = torch.zeros(SLOTS, STEPS, dtype=torch.int64)
-        return search, Rows(torch.tensor([2, 0, 3, 1]), ones, temperature, longest, drafts, ones.clone())
+        return search, Rows(
+            slots=torch.tensor([2, 0, 3, 1]),
+            num_sampled=torch.ones(SLOTS, dtype=torch.int32),
+            temperature=torch.tensor([1.0, 0.0, 1.0, 1.0]),
+            longest=longest,
+            drafts=torch.zeros(SLOTS, STEPS, dtype=torch.int64),
+            replaced_at=torch.ones(SLOTS, dtype=torch.int32),
+        )
 
 
-def _moved(fields: Iterable[object], device: torch.device) -> list[Any]:
-    return [each.to(device, copy=True) if isinstance(each, Tensor) else each for each in fields]
+def _copied_to(device: torch.device, fields: FieldsT) -> FieldsT:
+    copies: FieldsT = tree_map_only(Tensor, lambda x: x.to(device, copy=True), fields)
+    return copies

@@ -1,4 +1,4 @@
-"""Whether a round's drafts follow from its own states."""
+"""Checks that a round's drafts follow from that round's own states."""
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, nullcontext
@@ -12,19 +12,20 @@ from graph_proposer.round.batch import Batch
 from graph_proposer.round.operators.portable import Layer
 from graph_proposer.selfcheck.rounding import Error
 
-LOGITS_ROWS = 16  # at a time: an audit runs when the cache has taken the device's memory
+# Logits are computed for this many rows at a time, since an audit runs when the cache has taken the device's memory.
+LOGITS_ROWS = 16
 
 
 class Picks(Protocol):
     def errors(self, batch: Batch, found: RoundOutputs, tolerance: float) -> Iterator[Error]:
-        """Call it before the round runs again, which would overwrite what a sampler has stored."""
+        """Yields the errors of the drafts. Call it before another run overwrites what a sampler has stored."""
 
     def made_up_requests(self) -> AbstractContextManager[object]:
         """Lets probes run. Whatever belongs to real requests is put back afterwards."""
         return nullcontext()
 
     def next_probe(self, num_reqs: int) -> None:
-        """The next round runs on that many made-up requests."""
+        """Prepares for a round on that many made-up requests."""
         return None
 
 
@@ -35,20 +36,27 @@ class GreedyPicks(Picks):
         self._logits = logits
 
     def errors(self, batch: Batch, found: RoundOutputs, tolerance: float) -> Iterator[Error]:
-        num_reqs, steps = len(batch.seq_lens), found.states.shape[1]
-        states = found.states[:num_reqs].flatten(0, 1).split(LOGITS_ROWS)
-        parts = zip(states, found.drafts[:num_reqs, :steps].cpu().flatten().split(LOGITS_ROWS), strict=True)
+        num_reqs = len(batch.seq_lens)
+        states = found.states[:num_reqs].flatten(0, 1)
+        drafts = found.drafts[:num_reqs, : found.states.shape[1]].cpu().flatten()
+        parts = zip(states.split(LOGITS_ROWS), drafts.split(LOGITS_ROWS), strict=True)
         yield Error("drafts", max(shortfall(self._logits(rows), tokens) for rows, tokens in parts), tolerance)
 
 
 def shortfall(logits: Tensor, drafts: Tensor) -> float:
-    """How far the worst draft's logit is below the best one, beyond rounding, in standard deviations of its row."""
+    """Returns how far the worst draft's logit is below its row's best, in standard deviations of that row.
+
+    What the rounding of the two logits can explain is left out.
+    """
     if drafts.min() < 0 or drafts.max() >= logits.shape[1]:
         return torch.inf
-    rounding, logits = 2 * torch.finfo(logits.dtype).eps, logits.float()
-    best, in_vocabulary = logits.amax(1), logits > -torch.inf
+    rounding = 2 * torch.finfo(logits.dtype).eps
+    logits = logits.float()
+    best = logits.amax(1)
+    in_vocabulary = logits > -torch.inf
     count = in_vocabulary.sum(1, keepdim=True)
     mean = logits.where(in_vocabulary, 0).sum(1, keepdim=True) / count
     spread = ((logits - mean).where(in_vocabulary, 0).square().sum(1) / count[:, 0]).sqrt()
-    gap = (best - logits.gather(1, drafts[:, None].to(logits.device))[:, 0] - rounding * best.abs()).clamp(min=0)
-    return (gap / spread.clamp(min=1e-30)).cpu().nan_to_num(torch.inf, torch.inf).max().item()
+    drafted = logits.gather(1, drafts[:, None].to(logits.device))[:, 0]
+    gap = (best - drafted - rounding * best.abs()).clamp(min=0)
+    return (gap / spread.clamp(min=1e-30)).cpu().nan_to_num(nan=torch.inf, posinf=torch.inf).max().item()

@@ -1,4 +1,4 @@
-"""Made-up batches over a few borrowed cache blocks, for rounds that no request asked for."""
+"""Made-up batches over a few borrowed blocks of the cache, for rounds that no request asked for."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -6,6 +6,7 @@ from copy import copy
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor
 
 from graph_proposer.round.attention.state import Progress
@@ -17,28 +18,34 @@ from graph_proposer.selfcheck.picks import Picks
 
 
 class Probes:
-    """Only the cache's first `num_blocks` blocks are touched. Longer contexts go round them again."""
+    """Only the cache's first `num_blocks` blocks are touched. A longer context uses the same blocks again."""
 
     def __init__(self, round: Round, picks: Picks, num_blocks: int, max_context: int) -> None:
-        self.round, self._weights, reader = round, round.head.weights, round.readers[0]
+        reader = round.readers[0]
+        self.round = round
         self._picks = picks
-        self._device, self._block_size = self._weights.cos_sin.device, reader.block_size
+        self._weights = round.head.weights
+        self._device = self._weights.cos_sin.device
+        self._block_size = reader.block_size
         self._num_blocks = min(num_blocks, len(reader.keys), round.max_blocks)
-        self.capacity = self._num_blocks * self._block_size
-        self.max_context = max(0, min(max_context, round.max_blocks * self._block_size) - 2 * round.k - 2)
         self._generator = torch.Generator().manual_seed(0)  # so that every rank draws the same
+        self.capacity = self._num_blocks * self._block_size  # the positions that the borrowed blocks hold
+        # This leaves room for the fresh positions and the drafted ones.
+        self.max_context = max(0, min(max_context, round.max_blocks * self._block_size) - 2 * (round.k + 1))
 
     def on(self, head: Head[HeadWeights], window: int | None) -> "Probes":
-        """Over the same blocks, with a round of the same kind for one request."""
-        other, round = copy(self), self.round
-        kind = type(round)
-        other.round = kind(head, round.readers, k=round.k, max_num_reqs=1, max_blocks=round.max_blocks, window=window)
+        """Returns probes over the same blocks, for a new round of the same kind that takes one request."""
+        round = self.round
+        other = copy(self)
+        other.round = type(round)(
+            head, round.readers, k=round.k, max_num_reqs=1, max_blocks=round.max_blocks, window=window
+        )
         return other
 
     @contextmanager
     def borrowing(self) -> Iterator[None]:
-        """Puts back the cache's blocks afterwards, and whatever else belongs to real requests."""
-        blocks = [cache[: self._num_blocks] for each in self.round.readers for cache in (each.keys, each.values)]
+        """Restores the cache's blocks afterwards, and whatever else belongs to real requests."""
+        blocks = [cache[: self._num_blocks] for reader in self.round.readers for cache in (reader.keys, reader.values)]
         saved = [part.clone() for part in blocks]
         try:
             with self._picks.made_up_requests():
@@ -47,45 +54,58 @@ class Probes:
             for part, original in zip(blocks, saved, strict=True):
                 part.copy_(original)
 
-    def write_context(self, keys: Sequence[Tensor] | Tensor, values: Sequence[Tensor] | Tensor) -> None:
-        """Each layer's [positions, kv_heads, dim], from position 0 of a batch's first row, repeated to fill up."""
+    def write_context(self, keys: Sequence[Tensor], values: Sequence[Tensor]) -> None:
+        """Repeats each layer's rows [positions, kv_heads, dim] to fill the context of a batch's first request."""
         positions = torch.arange(self.capacity)
-        slots = self._table(1)[0, positions // self._block_size] * self._block_size
-        slots, rows = (x.to(self._device) for x in (slots + positions % self._block_size, positions % len(keys[0])))
+        blocks = self._table(num_reqs=1)[0, positions // self._block_size]
+        slots = (blocks * self._block_size + positions % self._block_size).to(self._device)
+        rows = (positions % len(keys[0])).to(self._device)
         for reader, key, value in zip(self.round.readers, keys, values, strict=True):
             reader.write(key[rows], value[rows], slots)
 
-    def text(self, length: int) -> tuple[Tensor, Tensor]:
-        """Random tokens [length], and states [length, states_width]."""
-        tokens = torch.randint(self._weights.vocab_size, (length,), generator=self._generator)
-        states = torch.randn(length, self._weights.states_width, generator=self._generator)
-        return tokens.to(self._device), states.to(self._weights.cos_sin)
+    def write_drafts_own_context(self) -> None:
+        """Fills the blocks with keys and values that the draft has made. Attention over noise would be unrealistic."""
+        round = self.round
+        runs = [round.run_eagerly(round.fill(self.batch([0], [round.k + 1]), size=1), steps=1) for _ in range(3)]
+        # A probe may have overflowed.
+        keys = torch.cat([run.keys for run in runs], 1).nan_to_num(0, 0, 0)
+        values = torch.cat([run.values for run in runs], 1).nan_to_num(0, 0, 0)
+        self.write_context(keys.unbind(), values.unbind())
 
     def batch(self, contexts: Sequence[int], survivors: Sequence[int], scale: int = 1) -> Batch:
-        """Rows of k + 1 random tokens and states. Their slots are only compared, and nothing is written to them."""
-        num_reqs, width = len(contexts), self.round.k + 1
+        """Returns rows of k + 1 random tokens and states. Their slots are only compared, and are never written."""
+        num_reqs = len(contexts)
+        width = self.round.k + 1
         self._picks.next_probe(num_reqs)
-        tokens, states = self.text(num_reqs * width)
-        lengths, widths = np.array(contexts, np.int32), np.full(num_reqs, width, np.int32)
+        tokens, states = self._random_text(num_reqs * width)
+        next_tokens, _ = self._random_text(num_reqs)
+        context_lens = np.array(contexts, np.int32)
+        query_lens = np.full(num_reqs, width, np.int32)
 
-        def tensor(array: object) -> Tensor:
+        def tensor(array: ArrayLike) -> Tensor:
             return torch.tensor(array, dtype=torch.int32, device=self._device)
 
         return Batch(
             states=[states * scale] if self._weights.states_width else [],
             token_ids=tokens.int(),
-            positions=tensor(lengths[:, None] + np.arange(width)).flatten().long(),
+            positions=tensor(context_lens[:, None] + np.arange(width)).flatten().long(),
             slots=torch.arange(len(tokens), device=self._device) % self._block_size,
-            query_starts=tensor(widths.cumsum() - width),
-            query_ends=tensor(widths.cumsum()),
-            seq_lens=tensor(lengths + width),
+            query_starts=tensor(query_lens.cumsum() - width),
+            query_ends=tensor(query_lens.cumsum()),
+            seq_lens=tensor(context_lens + width),
             num_rejected=tensor(width - np.array(survivors)),
-            next_tokens=self.text(num_reqs)[0],
+            next_tokens=next_tokens,
             block_table=self._table(num_reqs).to(self._device),
-            progress=Progress(widths, lengths, lengths, all_decode=True),
+            progress=Progress(query_lens, context_lens, prompt_lens=context_lens, all_decode=True),
         )
 
+    def _random_text(self, length: int) -> tuple[Tensor, Tensor]:
+        """Returns tokens [length], and states [length, states_width]."""
+        tokens = torch.randint(self._weights.vocab_size, (length,), generator=self._generator)
+        states = torch.randn(length, self._weights.states_width, generator=self._generator)
+        return tokens.to(self._device), states.to(self._device, self._weights.dtype)
+
     def _table(self, num_reqs: int) -> Tensor:
-        # Backwards and different in each row: a graph that kept the table of its capture reads other blocks.
+        # The blocks run backwards and differ in each row, so a graph that kept the table of its capture reads others.
         entries = torch.arange(num_reqs)[:, None] + torch.arange(self.round.max_blocks)
         return (self._num_blocks - 1 - entries % self._num_blocks).int()

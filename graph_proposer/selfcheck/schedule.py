@@ -6,11 +6,9 @@ of the ranks, so that all of them come to the same result.
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
-
-import torch
 
 from graph_proposer.capture.backend import Backend
 from graph_proposer.errors import describe
@@ -18,7 +16,7 @@ from graph_proposer.round.dispatcher import Dispatcher
 from graph_proposer.round.dummy_run import Captured, dummy_run
 from graph_proposer.round.ranks import FailedElsewhere, RankGroup
 from graph_proposer.selfcheck.fallback_order import Parts, StepDown, choose_graphs, choose_parts
-from graph_proposer.selfcheck.graphs import GraphCheck
+from graph_proposer.selfcheck.graphs import GraphCheck, reader_fault
 from graph_proposer.selfcheck.judge import Judge
 from graph_proposer.selfcheck.picks import Picks
 from graph_proposer.selfcheck.probe import Probes
@@ -42,15 +40,15 @@ class CheckedGraphs(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class SelfCheck:
-    # What there is to choose from, by name and best first.
+    # The names of the parts to choose from, best first.
     kernels: Sequence[str]
     readers: Sequence[str]
     create_dispatcher: Callable[[Parts], Dispatcher]
 
-    # What the round is held to.
+    # What the round is compared with.
     comparison: Comparison
     picks: Picks
-    has_quantized_layers: bool  # of vLLM's own. They may round their input, and so magnify the last bit
+    has_quantized_layers: bool  # whether vLLM has quantized the draft, whose layers may then round their input
 
     ranks: RankGroup
     max_model_len: int
@@ -88,10 +86,13 @@ class SelfCheck:
 
     def judge_of(self, dispatcher: Dispatcher) -> Judge:
         head = dispatcher.round.head
-        is_quantized = head.operators.is_quantized or self.has_quantized_layers
-        dtype = torch.int8 if is_quantized else head.weights.cos_sin.dtype
-        has_experts = any(layer.experts for layer in head.weights.layers)
-        return Judge(dtype, self.picks, has_experts, self.ranks, head)
+        return Judge(
+            head.weights.dtype,
+            self.picks,
+            is_quantized=head.operators.is_quantized or self.has_quantized_layers,
+            has_experts=any(layer.experts for layer in head.weights.layers),
+            ranks=self.ranks,
+        )
 
     def _fault_of_round(self, parts: Parts) -> str | None:
         # Only kernels that cannot be built are a fault. A ValueError here is a limit that the settings have passed.
@@ -113,13 +114,13 @@ class SelfCheck:
 
     def _compare_round(self, dispatcher: Dispatcher, probes: Probes) -> str | None:
         judge = self.judge_of(dispatcher)
-        verdicts = compare_with_reference(self.comparison, probes, replace(judge, head=None), self.window)
+        verdicts = compare_with_reference(self.comparison, probes, judge, self.window)
         if dispatcher.overflow and not all(verdict.is_judged for verdict in verdicts):
             dispatcher.overflow.warn()
         if not any(verdict.is_judged for verdict in verdicts):
             return "that module's own states are not finite, so nothing can be compared"
         fault = next((verdict.fault for verdict in verdicts if verdict.fault), None)
-        return fault or GraphCheck(dispatcher, probes, judge).reader_fault()
+        return fault or reader_fault(probes, judge)
 
     def _capture_on(
         self, name: str, dispatcher: Dispatcher, buckets: Sequence[int], schedule: Sequence[int]
@@ -143,4 +144,5 @@ class SelfCheck:
         return rows, self.may_borrow_blocks and check.judged_every_probe
 
     def _probes_of(self, dispatcher: Dispatcher) -> Probes:
-        return Probes(dispatcher.round, self.picks, PROBE_BLOCKS if self.may_borrow_blocks else 1, self.max_model_len)
+        num_blocks = PROBE_BLOCKS if self.may_borrow_blocks else 1
+        return Probes(dispatcher.round, self.picks, num_blocks, self.max_model_len)

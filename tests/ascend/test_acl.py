@@ -8,9 +8,9 @@ import torch_npu
 
 from graph_proposer.capture import acl
 from graph_proposer.capture.acl import AclBackend, AclGraph
-from graph_proposer.capture.backend import resolve_backend
 from graph_proposer.capture.host_sync import HostSyncError
 from graph_proposer.round.attention.ascend import TndReader
+from graph_proposer.round.devices import resolve_backend
 from graph_proposer.round.dummy_run import dummy_run
 from tests.ascend.support import kernels, stand_in
 from tests.ascend.support.rigs import ascend_rig, needs_stand_in, small_head

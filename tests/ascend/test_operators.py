@@ -76,7 +76,7 @@ def test_an_int8_graph_mostly_drafts_what_the_plain_head_does():
 def test_pages_are_views_of_the_cache():
     keys, values = interleaved(5, 128, 2, 64, dtype=torch.float16, device=DEVICE)
     pages = as_pages(keys, values)
-    assert pages.step == 2 and pages.keys.is_contiguous() and pages.values.is_contiguous()
+    assert pages.per_block == 2 and pages.keys.is_contiguous() and pages.values.is_contiguous()
     assert (pages.keys[6].data_ptr(), pages.values[8].data_ptr()) == (keys[3].data_ptr(), values[4].data_ptr())
 
 

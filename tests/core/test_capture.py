@@ -4,10 +4,11 @@ import pytest
 import torch
 from hypothesis import given, strategies as st
 
-from graph_proposer.capture.backend import create_backend, resolve_backend
+from graph_proposer.capture.backend import create_backend
 from graph_proposer.capture.buckets import fit_buckets, select_bucket, thin_buckets
 from graph_proposer.capture.buffers import StaticBuffers
 from graph_proposer.capture.host_sync import HostSyncError
+from graph_proposer.round.devices import resolve_backend
 from tests.support.capture_inputs import Inputs
 
 

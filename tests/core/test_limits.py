@@ -45,7 +45,7 @@ def test_the_offsets_of_the_triton_kernel():
     def attend(num_reqs, blocks):
         with torch.device("meta"):
             cache, table = torch.empty(9, 16, 8, 128), torch.empty(num_reqs, blocks)
-            return paged_attention(torch.empty(num_reqs, 8, 8, 128), cache, cache, table, torch.empty(num_reqs))
+            return paged_attention(torch.empty(num_reqs, 8, 8, 128), cache, cache, table, torch.empty(num_reqs), 1.0)
 
     assert attend(2**18, 2**13)[0].numel() == 2**31
     for past in ((2**18 + 1, 1), (2**18, 2**13 + 1)):

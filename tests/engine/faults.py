@@ -12,7 +12,7 @@ from graph_proposer.round.attention.gather import GatherReader
 from graph_proposer.round.attention.tail import PlainTail
 from graph_proposer.round.head import Head
 from graph_proposer.round.operators.portable import Operators
-from graph_proposer.swap import swapped
+from tests.support.swap import swapped
 
 PLATFORM = "graph_proposer.engine.platforms.default"  # by name, since it imports vLLM
 OPERATORS_FOR = "graph_proposer.serving.platform.operators_for"

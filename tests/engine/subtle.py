@@ -12,8 +12,8 @@ import torch.nn.functional as F
 from graph_proposer.families.dflash import round as block_round
 from graph_proposer.round.attention.layer import LayerAttention
 from graph_proposer.round.operators.portable import Operators
-from graph_proposer.swap import swapped
 from tests.engine import faults
+from tests.support.swap import swapped
 
 
 def in_weights(change, monkeypatch):
@@ -36,12 +36,14 @@ def in_weights(change, monkeypatch):
     monkeypatch.setattr(VllmDraft, "module", faulty)
 
 
-def in_last_block(change, monkeypatch):
-    def blocks(weights, draft):
+def in_last_layer(change, monkeypatch):
+    """`change` takes the last layer's borrowed weights and vLLM's own layer, and returns the fields to replace."""
+
+    def layers(weights, draft):
         *others, last = weights.layers
         return {"layers": [*others, replace(last, **change(last, draft.layers[-1]))]}
 
-    in_weights(blocks, monkeypatch)
+    in_weights(layers, monkeypatch)
 
 
 def _in_angles(change, monkeypatch):
@@ -81,18 +83,18 @@ def attention_scale(monkeypatch, size=1):
 
 
 def dropped_bias(monkeypatch, size=1):
-    def change(block, layer):
-        return {"qkv_proj": block.qkv_proj._replace(bias=block.qkv_proj.bias * (1 - size))}
+    def change(weights, layer):
+        return {"qkv_proj": weights.qkv_proj._replace(bias=weights.qkv_proj.bias * (1 - size))}
 
-    in_last_block(change, monkeypatch)
+    in_last_layer(change, monkeypatch)
 
 
 def ignored_norm_weight(monkeypatch, size=1):
-    def change(block, layer):
-        weight = block.post_attention_layernorm
+    def change(weights, layer):
+        weight = weights.post_attention_layernorm
         return {"post_attention_layernorm": weight + (1 - weight) * size}
 
-    in_last_block(change, monkeypatch)
+    in_last_layer(change, monkeypatch)
 
 
 def residual_after_norm(monkeypatch, size=1):
@@ -106,17 +108,17 @@ def residual_after_norm(monkeypatch, size=1):
 
 
 def ignored_expert_scale(monkeypatch, size=1):
-    def change(block, layer):
+    def change(weights, layer):
         def experts(x):
             with ExitStack() as stack:
                 for module in layer.mlp.modules():
                     if factor := vars(module).get("routed_scaling_factor"):
                         stack.enter_context(swapped(module, "routed_scaling_factor", factor + (1 - factor) * size))
-                return block.experts(x)
+                return weights.experts(x)
 
         return {"experts": experts}
 
-    in_last_block(change, monkeypatch)
+    in_last_layer(change, monkeypatch)
 
 
 FAULTS = {

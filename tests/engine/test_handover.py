@@ -127,7 +127,7 @@ class TestALoadedDraft:
         from graph_proposer.engine.draft.description import describe
         from graph_proposer.engine.handover import reason_in_draft
 
-        monkeypatch.setitem(devices.DEVICES, "cpu", devices.Device(is_accelerator=is_accelerator))
+        monkeypatch.setitem(devices.DEVICES, "cpu", devices.DEVICES["cpu"]._replace(is_accelerator=is_accelerator))
         monkeypatch.setattr(runner.vllm_config.speculative_config, "speculator_options", options)
         draft = state_of(runner.speculator).heads.module
         description = replace(describe(draft.model, draft.layers), sliding_windows={90})

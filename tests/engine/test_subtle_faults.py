@@ -119,7 +119,7 @@ def test_a_small_fault_in_a_graph_is_caught_at_start_up_and_by_the_audit(server,
 def test_a_fault_that_a_routers_tie_could_explain_counts_once_it_persists(server, log, monkeypatch):
     def louder_experts(meanwhile):
         leave = subtle.faults.Head.leave
-        meanwhile.setattr(subtle.faults.Head, "leave", lambda head, x, residual: leave(head, x * 1.3, residual))
+        meanwhile.setattr(subtle.faults.Head, "leave", lambda head, x, *rest: leave(head, x * 1.3, *rest))
 
     subtle.in_graphs(louder_experts, monkeypatch)
     server.set_up_again()

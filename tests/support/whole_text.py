@@ -8,7 +8,7 @@ import torch
 
 from graph_proposer.engine.draft.context import forward_context
 from graph_proposer.engine.draft.reference import VllmReference
-from graph_proposer.swap import swapped
+from tests.support.swap import swapped
 
 
 class WholeText(VllmReference):

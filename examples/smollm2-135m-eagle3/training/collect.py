@@ -32,7 +32,7 @@ def attend_by_row(
     rows = torch.arange(len(at), dtype=torch.int32)
     keys[rows, at], values[rows, at] = key[:, :, 0], value[:, :, 0]
     grouped = query.reshape(len(at), keys.shape[2], -1, keys.shape[3]).float()
-    out = cpu_kernels().paged_attention(grouped, keys, values, rows[:, None], at.int() + 1)[0]
+    out = cpu_kernels().paged_attention(grouped, keys, values, rows[:, None], at.int() + 1, module.scaling)[0]
     return out.to(query.dtype).flatten(1)[:, None], None
 
 

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from graph_proposer.capture.backend import create_backend, resolve_backend
+from graph_proposer.capture.backend import create_backend
 from graph_proposer.cli.bench.floor import Floor
 from graph_proposer.cli.bench.report import Case, Report
 from graph_proposer.cli.bench.shapes import SHAPES, Shape, random_eagle3
@@ -18,7 +18,7 @@ from graph_proposer.families.eagle3.maths import Eagle3, Eagle3Weights
 from graph_proposer.kernels.lookup import torch_lookup
 from graph_proposer.round.attention.state import Progress
 from graph_proposer.round.batch import Batch
-from graph_proposer.round.devices import device_of, operators_for, reader_for
+from graph_proposer.round.devices import device_of, operators_for, reader_for, resolve_backend
 from graph_proposer.round.dispatcher import Dispatcher
 from graph_proposer.round.dummy_run import dummy_run
 from graph_proposer.round.operators.portable import Dense

@@ -13,7 +13,7 @@ from graph_proposer.checkpoint.limits import PastLimit, check_counts
 from graph_proposer.checkpoint.pair import Pair
 from graph_proposer.checkpoint.report import Problem, Report
 from graph_proposer.checkpoint.source import Source
-from graph_proposer.engine.config.callers import engine_args
+from graph_proposer.engine.callers import engine_args
 from graph_proposer.errors import cause
 
 logger = init_logger("vllm.graph_proposer")

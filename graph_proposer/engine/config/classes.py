@@ -12,7 +12,6 @@ from vllm.logger import init_logger  # noqa: E402
 from vllm.platforms import current_platform  # noqa: E402
 from vllm.utils.import_utils import resolve_obj_by_qualname  # noqa: E402
 
-from graph_proposer.capture.backend import resolve_backend  # noqa: E402
 from graph_proposer.engine.config.checkpoint import (  # noqa: E402
     check_at_start_up,
     check_limits,
@@ -21,7 +20,7 @@ from graph_proposer.engine.config.checkpoint import (  # noqa: E402
 from graph_proposer.engine.config.stock_class import FollowsStock  # noqa: E402
 from graph_proposer.engine.metrics import publish_metrics  # noqa: E402
 from graph_proposer.methods import METHODS  # noqa: E402
-from graph_proposer.round.devices import check_quantization, device_of  # noqa: E402
+from graph_proposer.round.devices import check_quantization, device_of, resolve_backend  # noqa: E402
 from graph_proposer.serving.options import Options  # noqa: E402
 
 logger = init_logger("vllm.graph_proposer")

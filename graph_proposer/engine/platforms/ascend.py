@@ -32,13 +32,12 @@ from graph_proposer.capture.acl import AclBackend
 from graph_proposer.capture.acl_workspace import Workspace
 from graph_proposer.capture.backend import Backend
 from graph_proposer.capture.torchair_backend import TorchairBackend
-from graph_proposer.engine.handover import first_match
 from graph_proposer.engine.patches import Patch
 from graph_proposer.engine.platforms.ascend_readers import BLOCK_SIZE, Readers, runs_on_fa3
 from graph_proposer.engine.platforms.default import VllmPlatform
 from graph_proposer.engine.stock_graphs import graph_managers
 from graph_proposer.errors import describe
-from graph_proposer.reasons import Failure, HandOver
+from graph_proposer.reasons import Failure, HandOver, first_match
 from graph_proposer.round.attention.gather import gather_peak_bytes
 from graph_proposer.round.attention.reader import Reader
 from graph_proposer.round.operators.ascend import AscendInt8Operators, AscendOperators

@@ -21,7 +21,7 @@ from graph_proposer.round.attention.ascend import (
 from graph_proposer.round.attention.reader import Context, Reader
 
 if TYPE_CHECKING:
-    from graph_proposer.round.attention.fa3 import Planner
+    from graph_proposer.round.attention.fa3 import WorkSplitter
 
 logger = init_logger("vllm.graph_proposer")
 
@@ -62,7 +62,7 @@ class Readers:
             if not reason:
                 from graph_proposer.round.attention.fa3 import Fa3Reader
 
-                readers.append(Fa3Reader(keys, values, self._planner))
+                readers.append(Fa3Reader(keys, values, self._splitter))
         elif self._host_misses_rejections(attention):
             reason = "host lengths that are only upper bounds"
         else:
@@ -85,7 +85,7 @@ class Readers:
         speculator = self._speculator
         zeros = partial(torch.zeros, dtype=speculator.dtype, device=speculator.device)
         block = zeros(1, BLOCK_SIZE, attention.num_kv_heads, attention.head_size)
-        pages = Pages(block, block, step=1)
+        pages = Pages(block, block, per_block=1)
         reader: Reader
         if not why_not_tnd(pages, attention.num_heads):
             reader = TndReader(block, block)
@@ -100,10 +100,10 @@ class Readers:
         workspace.reserve(lambda: reader.open(context)(query), context.host_lengths)
 
     @cached_property
-    def _planner(self) -> "Planner":
-        from graph_proposer.round.attention.fa3 import Planner
+    def _splitter(self) -> "WorkSplitter":
+        from graph_proposer.round.attention.fa3 import WorkSplitter
 
-        return Planner()
+        return WorkSplitter()
 
     def has_exact_host_lengths(self, attention: Any) -> bool:
         return not (runs_on_fa3(attention) or self._host_misses_rejections(attention))

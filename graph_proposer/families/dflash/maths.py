@@ -14,6 +14,7 @@ from torch import Tensor
 
 from graph_proposer.families.view import BlockSampler
 from graph_proposer.round.head import Head
+from graph_proposer.round.observer import Observer
 from graph_proposer.round.operators.portable import Dense, Layer, MaxLayer, Operators
 from graph_proposer.round.ranks import ALONE, RankGroup
 from graph_proposer.round.sharding import column_parallel
@@ -33,7 +34,7 @@ class DFlashWeights(HeadWeights):
     attention_value_scale: float | None = None
     input_embedding_scale: float | None = None
 
-    # In place of the greedy pick. It takes the whole block, so that the output layer is read once.
+    # Replaces the greedy pick. It takes the whole block, so that the output layer is read once.
     sample: BlockSampler | None = None
 
 
@@ -49,29 +50,31 @@ class DFlash(Head[WeightsT]):
         return self._norm(states if self._fc is None else self._fc(states), self.weights.hidden_norm)
 
     def block_tokens(self, anchors: Tensor, k: int) -> Tensor:
-        """[num_reqs, 1] -> [num_reqs, k + 1], or one mask fewer if the anchor's row gives a draft too."""
-        masks = k - self.weights.sample_from_anchor
-        if not masks:
+        """Returns each anchor [num_reqs, 1] and then k masks, or one fewer if the anchor's row gives a draft too."""
+        masks = k - 1 if self.weights.sample_from_anchor else k
+        if masks == 0:
             return anchors
         return torch.cat([anchors, anchors.new_full((len(anchors), masks), self.weights.mask_token_id)], 1)
 
     def enter(self, tokens: Tensor, hidden: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
-        x, weights = self._embed(tokens), self.weights
+        weights = self.weights
+        x = self._embed(tokens)
         if weights.mask_embedding is not None:
             x = torch.where(tokens[..., None] == weights.mask_token_id, weights.mask_embedding, x)
         if weights.input_embedding_scale is not None:
             x = x * weights.input_embedding_scale
         return self.layers[0].before_attention(x)
 
-    def scale(self, values: Tensor) -> Tensor:
+    def scale_values(self, values: Tensor) -> Tensor:
         factor = self.weights.attention_value_scale
         return values if factor is None else values * factor
 
-    def pick_block(self, x: Tensor, anchors: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
-        """From the drafting rows [num_reqs, k, hidden]: the drafts [num_reqs, k], and what each was picked from."""
+    def pick_block(self, x: Tensor, anchors: Tensor, positions: Tensor, observer: Observer) -> tuple[Tensor, Tensor]:
+        """Returns the drafts [num_reqs, k] of the rows `x` [num_reqs, k, hidden], and what each was picked from."""
         if self.weights.sample:
             return self.weights.sample(x, anchors, positions), x
-        return self.pick(x.flatten(0, 1)[:, None]).view(x.shape[:2]), x
+        drafts = self.pick(x.flatten(0, 1)[:, None]).view(x.shape[:2])
+        return observer.picked(drafts, first_step=0), x
 
     def _output_layer(self, dense: Dense) -> MaxLayer:
         return self.operators.block_max(dense)

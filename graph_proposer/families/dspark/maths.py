@@ -10,13 +10,14 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from graph_proposer.families.dflash.maths import DFlash, DFlashWeights
+from graph_proposer.round.observer import Observer
 from graph_proposer.round.operators.portable import Dense, Layer, Operators
 from graph_proposer.round.ranks import ALONE, RankGroup
 
 
 @dataclass(frozen=True, kw_only=True)
 class DSparkWeights(DFlashWeights):
-    # Every rank has the whole of both.
+    # Every rank holds both of these whole.
     markov_w1: Tensor  # [vocab, rank], by the target's ids
     markov_w2: Dense | Layer  # rank -> draft_vocab
 
@@ -27,11 +28,13 @@ class DSpark(DFlash[DSparkWeights]):
         shard = weights.lm_head
         super().__init__(replace(weights, lm_head=shard._replace(layer=lambda logits: logits)), operators, ranks)
         self.weights = weights
-        count, start = max(shard.size, 1), shard.start if shard.size else 0  # a rank may have only padding
+        # A rank may have only padding.
+        count = max(shard.size, 1)
+        start = shard.start if shard.size else 0
         self._logits = _outputs(shard.layer, 0, count, operators)
         self._bias = _outputs(weights.markov_w2, start, start + count, operators)
 
-    def pick_block(self, x: Tensor, anchors: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
+    def pick_block(self, x: Tensor, anchors: Tensor, positions: Tensor, observer: Observer) -> tuple[Tensor, Tensor]:
         """A draft is picked from its row and the previous token's embedding, side by side."""
         table = self.weights.markov_w1
         if self.weights.sample:
@@ -40,14 +43,18 @@ class DSpark(DFlash[DSparkWeights]):
             previous = torch.cat([anchors, drafts[:, :-1]], 1).clamp(0, len(table) - 1)
             return drafts, torch.cat([x, F.embedding(previous, table)], -1)
 
-        tokens, embedded = [anchors], list[Tensor]()
-        for logits in self._logits(x.transpose(0, 1).contiguous()):  # by step, so that each one's are contiguous
+        tokens = [anchors]
+        embedded = []
+        logits_by_step = self._logits(x.transpose(0, 1).contiguous())  # [k, num_reqs, vocab]: each step is contiguous
+        for step, logits in enumerate(logits_by_step):
             embedded.append(F.embedding(tokens[-1], table))
-            tokens.append(self.pick(logits[:, None] + self._bias(embedded[-1])))
+            drafts = self.pick(logits[:, None] + self._bias(embedded[-1]))
+            tokens.append(observer.picked(drafts, step))
         return torch.cat(tokens[1:], 1), torch.cat([x, torch.cat(embedded, 1)], -1)
 
 
 def _outputs(layer: Dense | Layer, start: int, stop: int, operators: Operators) -> Layer:
-    return (
-        operators.linear(layer.rows(start, stop)) if isinstance(layer, Dense) else lambda x: layer(x)[..., start:stop]
-    )
+    """Returns a layer that gives only the outputs from `start` to `stop`."""
+    if isinstance(layer, Dense):
+        return operators.linear(layer.rows(start, stop))
+    return lambda x: layer(x)[..., start:stop]

@@ -37,6 +37,7 @@ class Eagle3(Head[Eagle3Weights]):
         super().__init__(weights, operators, ranks)
         if (norm := weights.layers[0].input_layernorm) is None:
             raise ValueError("EAGLE-3's first layer needs its input_layernorm, for the embedding.")
+        self.feeds_back_normed = weights.norm_output
         self._embedding_norm = norm
         self._fc = None if weights.fc is None else column_parallel(weights.fc, operators)
 
@@ -54,8 +55,5 @@ class Eagle3(Head[Eagle3Weights]):
         x = self.operators.joined_norms(
             (self._embed(tokens), self._embedding_norm), (hidden, weights.hidden_norm), weights.eps
         )
-        return x, x[..., -hidden.shape[-1] :] if weights.norm_before_residual else hidden
-
-    def leave(self, x: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:
-        x, residual = self.operators.add_rms_norm(x, residual, self.weights.norm, self.weights.eps)
-        return x, x if self.weights.norm_output else residual
+        residual = x[..., -hidden.shape[-1] :] if weights.norm_before_residual else hidden
+        return x, residual

@@ -31,9 +31,11 @@ class Mtp(Head[MtpWeights]):
         self._fc = column_parallel(weights.fc, operators)
 
     def enter(self, tokens: Tensor, hidden: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
-        weights, embedded = self.weights, self._embed(tokens)
+        weights = self.weights
+        embedded = self._embed(tokens)
         if weights.blank_first_token:
             embedded = torch.where(positions[..., None] > 0, embedded, 0)
-        parts = (embedded, weights.embedding_norm), (hidden, weights.hidden_norm)
-        left, right = parts[::-1] if weights.hidden_first else parts
+        left, right = (embedded, weights.embedding_norm), (hidden, weights.hidden_norm)
+        if weights.hidden_first:
+            left, right = right, left
         return self.layers[0].before_attention(self._fc(self.operators.joined_norms(left, right, weights.eps)))

@@ -3,10 +3,10 @@
 import subprocess
 from functools import cache
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor
+from torch._ops import _OpNamespace
 
 from graph_proposer.capture.build_cache import cached_build, compiler
 from graph_proposer.capture.direct_calls import KERNEL_LIBRARY
@@ -28,7 +28,7 @@ _LIBRARIES = ["-ltorch_cpu", "-lc10"]
 
 
 def _build(folder: Path) -> None:
-    """Not by cpp_extension.load, which needs ninja on the PATH, and runs it and the compiler at every start."""
+    """Calls the compiler itself. cpp_extension.load would need ninja, and would run both programs at every start."""
     from torch.utils.cpp_extension import include_paths, library_paths  # slow to import
 
     paths = [*(f"-I{path}" for path in include_paths()), *(f"-L{path}" for path in library_paths()), *_LIBRARIES]
@@ -43,8 +43,8 @@ def _load(folder: Path) -> None:
 
 
 @cache
-def cpu_kernels() -> Any:
-    """The operators' namespace."""
+def cpu_kernels() -> _OpNamespace:
+    """Returns the namespace of the operators. The first call builds them, or loads them from the compile cache."""
     sources = [path.read_text() for path in [_HERE / "operators.cpp", *sorted(_HERE.glob("*.h"))]]
     cached_build("the CPU kernels", "".join(sources + _FLAGS + _LIBRARIES), _build, _load)
     torch.library.register_fake("graph_proposer::packed_linear", _linear)
@@ -63,6 +63,6 @@ def _best(x: Tensor, *weights: object) -> tuple[Tensor, Tensor]:
     return x.new_empty(x.shape[0], dtype=torch.float32), x.new_empty(x.shape[0], dtype=torch.int64)
 
 
-def _paged_attention(query: Tensor, keys: Tensor, values: Tensor, table: Tensor, lengths: Tensor) -> tuple[Tensor, ...]:
-    # query: [num_reqs, kv_heads, queries, dim] float32; keys and values: [blocks, block_size, kv_heads, dim]
+def _paged_attention(query: Tensor, *others: object) -> tuple[Tensor, Tensor]:
+    # query: [num_reqs, kv_heads, queries, dim] float32
     return query.new_empty(query.shape), query.new_empty(*query.shape[:3], 1)

@@ -147,7 +147,7 @@ Pages<Scalar> pages_of(const Tensor& cache) {
 
 template <typename Scalar>
 void attend_all(const Tensor& query, const Tensor& keys, const Tensor& values, const Tensor& table,
-                const Tensor& lengths, const Tensor& out, const Tensor& lse) {
+                const Tensor& lengths, float scale, const Tensor& out, const Tensor& lse) {
   const int64_t kv_heads = query.size(1), items = query.size(0) * kv_heads, count = query.size(2), dim = query.size(3);
   const int64_t width = table.size(1), key_head = keys.stride(2), value_head = values.stride(2);
   const auto all_keys = pages_of<Scalar>(keys), all_values = pages_of<Scalar>(values);
@@ -159,12 +159,12 @@ void attend_all(const Tensor& query, const Tensor& keys, const Tensor& values, c
     auto k = all_keys, v = all_values;
     k.base += head * key_head, v.base += head * value_head, k.table = v.table = tables + row * width;
     const int64_t visible = std::clamp<int64_t>(length[row], 0, width * k.block_size);
-    attend(queries + item * count * dim, count, k, v, visible, outs + item * count * dim, lses + item * count);
+    attend(queries + item * count * dim, count, k, v, visible, scale, outs + item * count * dim, lses + item * count);
   }
 }
 
 std::tuple<Tensor, Tensor> paged_attention(const Tensor& query, const Tensor& keys, const Tensor& values, const Tensor& table,
-                                           const Tensor& lengths) {
+                                           const Tensor& lengths, double scale) {
   TORCH_CHECK(table.scalar_type() == ScalarType::Int && lengths.scalar_type() == ScalarType::Int, "need int32");
   Tensor out = allocate(query.sizes(), ScalarType::Float);
   Tensor lse = allocate({query.size(0), query.size(1), query.size(2), 1}, ScalarType::Float);
@@ -172,7 +172,7 @@ std::tuple<Tensor, Tensor> paged_attention(const Tensor& query, const Tensor& ke
   const auto run = type == ScalarType::Float      ? attend_all<float>
                    : type == ScalarType::BFloat16 ? attend_all<at::BFloat16>
                                                   : attend_all<at::Half>;
-  run(query.contiguous(), keys, values, table.contiguous(), lengths.contiguous(), out, lse);
+  run(query.contiguous(), keys, values, table.contiguous(), lengths.contiguous(), scale, out, lse);
   return {out, lse};
 }
 
@@ -217,8 +217,10 @@ DIRECT_CALL(screened_max)(Handle x, Handle weight, Handle panels, Handle scales,
   return give(screened_max(borrow(x), borrow(weight), borrow(panels), borrow(scales)), score, index);
 }
 
-DIRECT_CALL(paged_attention)(Handle query, Handle keys, Handle values, Handle table, Handle lengths, Handle* out, Handle* lse) {
-  return give(paged_attention(borrow(query), borrow(keys), borrow(values), borrow(table), borrow(lengths)), out, lse);
+DIRECT_CALL(paged_attention)(Handle query, Handle keys, Handle values, Handle table, Handle lengths, double scale,
+                             Handle* out, Handle* lse) {
+  const auto results = paged_attention(borrow(query), borrow(keys), borrow(values), borrow(table), borrow(lengths), scale);
+  return give(results, out, lse);
 }
 
 TORCH_LIBRARY(graph_proposer, library) {
@@ -227,7 +229,7 @@ TORCH_LIBRARY(graph_proposer, library) {
   library.def("packed_linear(Tensor x, Tensor panels, Tensor is_narrow, Tensor? scales, int columns) -> Tensor");
   library.def("packed_linear_max(Tensor x, Tensor panels, Tensor is_narrow, Tensor? scales, int columns) -> (Tensor, Tensor)");
   library.def("screened_max(Tensor x, Tensor weight, Tensor panels, Tensor scales) -> (Tensor, Tensor)");
-  library.def("paged_attention(Tensor query, Tensor keys, Tensor values, Tensor table, Tensor lengths) -> (Tensor, Tensor)");
+  library.def("paged_attention(Tensor query, Tensor keys, Tensor values, Tensor table, Tensor lengths, float scale) -> (Tensor, Tensor)");
   library.def("write_cache(Tensor(a!) keys, Tensor(b!) values, Tensor key, Tensor value, Tensor slots) -> ()");
 }
 

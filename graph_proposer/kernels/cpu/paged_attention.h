@@ -61,14 +61,13 @@ inline void add_values(float* sum, float shrink, const float* weights, const Flo
 // stay in the L1 cache, and rescales its running sums whenever a piece raises the largest score.
 template <typename Scalar>
 void attend(const float* queries, int64_t count, const Pages<Scalar>& keys, const Pages<Scalar>& values, int64_t length,
-            float* out, float* lse) {
+            float scale, float* out, float* lse) {
   const int64_t dim = keys.dim, width = (dim + LANES - 1) / LANES * LANES;  // rows are padded with zeros
   std::vector<float> scratch((2 * LANES + 2 * count) * width + (2 * LANES + 2) * count + LANES);
   float* key = scratch.data() + -reinterpret_cast<uintptr_t>(scratch.data()) / sizeof(float) % LANES;  // aligned
   float *value = key + LANES * width, *query = value + LANES * width, *sum = query + count * width;
   float *totals = sum + count * width, *weights = totals + count * LANES, *largest = weights + count * LANES;
   float* shrink = largest + count;
-  const float scale = 1 / std::sqrt(float(dim));
   for (int64_t q = 0; q < count; ++q) std::copy_n(queries + q * dim, dim, query + q * width), largest[q] = HIDDEN;
 
   Ints lanes;

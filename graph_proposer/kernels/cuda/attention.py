@@ -27,7 +27,7 @@ def _attend_to_split(  # type: ignore[no-untyped-def]
     length = tl.load(lengths + row)
     share = tl.cdiv(tl.cdiv(length, tl.num_programs(2)), PIECE) * PIECE
     end = tl.minimum(length, (split + 1) * share)
-    largest = tl.full([PADDED_QUERIES], -1e30, tl.float32)  # HIDDEN in attention/reader.py
+    largest = tl.full([PADDED_QUERIES], -1e30, tl.float32)  # HIDDEN in round/attention/reader.py
     total = tl.zeros([PADDED_QUERIES], tl.float32)
     sums = tl.zeros([PADDED_QUERIES, PADDED_DIM], tl.float32)
     for start in range(split * share, end, PIECE):
@@ -50,7 +50,9 @@ def _attend_to_split(  # type: ignore[no-untyped-def]
     tl.store(lse + result * QUERIES + queries, largest + tl.log(total), queries < QUERIES)
 
 
-def _results(query: Tensor, keys: Tensor, values: Tensor, table: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
+def _empty_results(
+    query: Tensor, keys: Tensor, values: Tensor, table: Tensor, lengths: Tensor, scale: float
+) -> tuple[Tensor, Tensor]:
     num_reqs, kv_heads, queries, dim = query.shape
     if (elements := max(query.numel(), table.numel())) > MAX_ELEMENTS:
         raise ValueError(f"Queries or a block table of {elements} elements pass the kernel's limit of {MAX_ELEMENTS}.")
@@ -61,19 +63,19 @@ def _results(query: Tensor, keys: Tensor, values: Tensor, table: Tensor, lengths
 
 @torch.library.custom_op("graph_proposer_gpu::paged_attention", mutates_args=())
 def paged_attention(
-    query: Tensor, keys: Tensor, values: Tensor, table: Tensor, lengths: Tensor
+    query: Tensor, keys: Tensor, values: Tensor, table: Tensor, lengths: Tensor, scale: float
 ) -> tuple[Tensor, Tensor]:
-    """For each split of each context, the attention [num_reqs, kv_heads, splits, queries, dim] and its log-sum-exp.
+    """Returns the attention [num_reqs, kv_heads, splits, queries, dim] over each split, and its log-sum-exp.
 
     `query` is [num_reqs, kv_heads, queries, dim]; `keys` and `values` are [blocks, block_size, kv_heads, dim].
     """
     if keys.stride() != values.stride() or keys.stride(3) != 1:
         raise ValueError("Keys and values must share their strides, and a head's elements must be adjacent.")
-    out, lse = _results(query, keys, values, table, lengths)
+    out, lse = _empty_results(query, keys, values, table, lengths, scale)
     queries, dim = query.shape[2:]
     table = table.contiguous()
     _attend_to_split[out.shape[:3]](
-        query.contiguous(), keys, values, table, lengths, out, lse, table.stride(0), *keys.stride()[:3], dim**-0.5,
+        query.contiguous(), keys, values, table, lengths, out, lse, table.stride(0), *keys.stride()[:3], scale,
         QUERIES=queries, DIM=dim, BLOCK_SIZE=keys.shape[1], PIECE=32,
         # tl.dot takes powers of two, from 16 up.
         PADDED_QUERIES=max(16, triton.next_power_of_2(queries)), PADDED_DIM=max(16, triton.next_power_of_2(dim)),
@@ -81,4 +83,4 @@ def paged_attention(
     return out, lse
 
 
-paged_attention.register_fake(_results)
+paged_attention.register_fake(_empty_results)

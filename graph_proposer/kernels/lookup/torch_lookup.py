@@ -10,8 +10,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-DEPTH = 8  # tokens that are compared, unless the shortest match is longer
-_ELEMENTS = 1 << 22  # of history that are searched at once, which bounds the temporaries
+DEPTH = 8  # how many tokens are compared, unless the shortest match is longer
+_ELEMENTS = 1 << 22  # how many tokens of history are searched at once, which bounds the temporary tensors
 
 
 class Search(NamedTuple):
@@ -20,7 +20,7 @@ class Search(NamedTuple):
     tokens: Tensor  # [slots, max_model_len] int32: prompt and output, then whatever an earlier request left
     lengths: Tensor  # [slots]
     barred: Tensor | None  # [slots, max_model_len] int8: 1 where no match may end
-    shortest: int
+    shortest: int  # a match of fewer tokens is not used
     vocab_size: int  # a continuation with a token beyond it is not used
     greedy_only: bool  # leaves the requests that sample alone
     # With probabilistic drafts, the verifier takes a draft for a sample from these. So a replaced draft has to get
@@ -41,11 +41,13 @@ class Rows(NamedTuple):
     temperature: Tensor  # [slots]
     longest: int  # no text is longer
     drafts: Tensor  # [num_reqs, steps], replaced in place
-    replaced_at: Tensor  # [num_reqs] int32, set to the text's length for each row that is, and to 0 for the others
+    replaced_at: Tensor  # [num_reqs] int32, set to the text's length if the row's drafts are replaced, or else to 0
 
 
 def look_up(search: Search, rows: Rows) -> None:
-    slots, steps = rows.slots, rows.drafts.shape[1]
+    """Replaces the drafts of each row whose text has a long enough match."""
+    slots = rows.slots
+    steps = rows.drafts.shape[1]
     width = min(rows.longest, search.tokens.shape[1])
     lengths = search.lengths[slots].clamp(max=width)[:, None]
     together = max(1, _ELEMENTS // width)
@@ -67,8 +69,9 @@ def look_up(search: Search, rows: Rows) -> None:
 
 
 def _best_match(search: Search, slots: Tensor, lengths: Tensor, width: int) -> Tensor:
-    """[num_reqs, 1]: its length * width + its end."""
-    depth, ends = search.depth, torch.arange(width, dtype=torch.int32, device=slots.device)
+    """Returns each text's best match [num_reqs, 1], encoded as the match's length * width + its end."""
+    depth = search.depth
+    ends = torch.arange(width, dtype=torch.int32, device=slots.device)
     text = F.pad(search.tokens[:, :width].index_select(0, slots), (depth, 0), value=-1)
     last = text.gather(1, lengths + torch.arange(depth, device=slots.device))  # [num_reqs, depth]
     alive = ends < lengths
@@ -82,13 +85,16 @@ def _best_match(search: Search, slots: Tensor, lengths: Tensor, width: int) -> T
 
 
 def _make_certain(logits: Tensor, rows: Tensor, tokens: Tensor) -> None:
-    """Touches only the batch's rows of a large tensor. Leaving out the requests at -1 would wait for the device.
+    """Gives `tokens` all the probability in those `rows` of `logits`. A request whose row is -1 changes nothing.
 
-    So those repeat another request's writes. If all are at -1 they write to row 0, which is then put back.
+    Leaving such a request out would wait for the device, so it repeats another request's writes. If all rows are -1,
+    the requests write to row 0, which is then restored.
     """
-    is_chosen, first = rows >= 0, logits[0].clone()
+    is_chosen = rows >= 0
+    first = logits[0].clone()
     requests = torch.where(is_chosen, torch.arange(len(rows), device=rows.device), rows.argmax())
-    rows, tokens = rows[requests].clamp(min=0).long(), tokens[requests].clamp(0, logits.shape[2] - 1)
+    rows = rows[requests].clamp(min=0).long()
+    tokens = tokens[requests].clamp(0, logits.shape[2] - 1)
     logits.index_fill_(0, rows, -torch.inf)
     logits[rows[:, None], torch.arange(tokens.shape[1], device=rows.device), tokens] = logits.new_zeros(())
     logits[0] = torch.where(is_chosen.any(), logits[0], first)

@@ -1,6 +1,6 @@
 """The rule of torch_lookup.py in two launches, for GPUs and Ascend.
 
-Ascend's compiler shapes it: vectors are 32 bits wide and contiguous, and no mask depends on what was loaded.
+To suit Ascend's compiler, vectors are 32 bits wide and contiguous, and no mask depends on what was loaded.
 """
 
 from typing import TYPE_CHECKING
@@ -49,7 +49,7 @@ def replace(  # type: ignore[no-untyped-def]
     GREEDY_ONLY: tl.constexpr, HAS_LOGITS: tl.constexpr, MAPS_ROWS: tl.constexpr,
     BLOCK: tl.constexpr, MAX_SPLITS: tl.constexpr,
 ):  # fmt: skip
-    """One program a draft token."""
+    """Each program replaces one draft token."""
     row, step = tl.program_id(0), tl.program_id(1)
     slot, columns = tl.load(slots + row).to(tl.int64), tl.arange(0, MAX_SPLITS)
     score = tl.max(tl.load(best + row * MAX_SPLITS + columns, columns < splits, 0), 0)
@@ -83,24 +83,21 @@ def replace(  # type: ignore[no-untyped-def]
 
 
 def look_up(search: "Search", rows: "Rows") -> None:
-    (num_reqs, steps), width = rows.drafts.shape, search.tokens.shape[1]
+    num_reqs, steps = rows.drafts.shape
+    width = search.tokens.shape[1]
     splits = max(1, min(MAX_SPLITS, PROGRAMS // num_reqs, -(-rows.longest // BLOCK)))
     best = search.tokens.new_empty(num_reqs, MAX_SPLITS)
     # A kernel does not read the stand-in for a tensor that is absent.
     barred, logits, logit_rows = (best if x is None else x for x in (search.barred, search.logits, search.logit_rows))
-    sizes = {"BLOCK": BLOCK, "MAX_SPLITS": MAX_SPLITS}
+    # The arguments are laid out as in the kernels' signatures.
     scan[num_reqs, splits](
-        *(search.tokens, search.lengths, barred, rows.slots, best, width, splits),
-        DEPTH=search.depth,
-        HAS_BARRED=search.barred is not None,
-        **sizes,
-    )
+        search.tokens, search.lengths, barred, rows.slots, best, width, splits,
+        DEPTH=search.depth, HAS_BARRED=search.barred is not None, BLOCK=BLOCK, MAX_SPLITS=MAX_SPLITS,
+    )  # fmt: skip
     replace[num_reqs, steps](
-        *(search.tokens, search.lengths, rows.slots, rows.num_sampled, rows.temperature, best),
-        *(rows.drafts, rows.replaced_at, logits, logit_rows),
-        *(width, splits, steps, *rows.drafts.stride(), search.shortest, search.vocab_size, *logits.stride()[:2]),
-        GREEDY_ONLY=search.greedy_only,
-        HAS_LOGITS=search.logits is not None,
-        MAPS_ROWS=search.logit_rows is not None,
-        **sizes,
-    )
+        search.tokens, search.lengths, rows.slots, rows.num_sampled, rows.temperature, best,
+        rows.drafts, rows.replaced_at, logits, logit_rows,
+        width, splits, steps, *rows.drafts.stride(), search.shortest, search.vocab_size, *logits.stride()[:2],
+        GREEDY_ONLY=search.greedy_only, HAS_LOGITS=search.logits is not None, MAPS_ROWS=search.logit_rows is not None,
+        BLOCK=BLOCK, MAX_SPLITS=MAX_SPLITS,
+    )  # fmt: skip

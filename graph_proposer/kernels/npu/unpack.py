@@ -1,4 +1,4 @@
-"""The target's packed tokens, as one row a request. It is draft/fresh.py, a number at a time."""
+"""Unpacks the target's tokens into a row for each request. It does what round/fresh.py does, a number at a time."""
 
 # mypy: allow-untyped-defs, allow-incomplete-defs, allow-untyped-decorators
 

@@ -1,7 +1,7 @@
 """Readers of vllm-ascend's cache, in which blocks of keys and blocks of values alternate in one allocation.
 
-Neither half is contiguous, and most Ascend operators copy a strided input whole. Those read through contiguous views
-that span the other half's blocks too, with the block table scaled to skip them.
+Neither half is contiguous, and most Ascend operators copy a strided input whole. So those operators get contiguous
+views that span the other half's blocks too, and a block table that is scaled to skip those blocks.
 """
 
 from typing import NamedTuple
@@ -11,32 +11,36 @@ import torch_npu
 from torch import Tensor
 
 from graph_proposer.round.attention.gather import GatherReader
-from graph_proposer.round.attention.reader import Attended, Context, Read, Reader
+from graph_proposer.round.attention.reader import Attended, Context, Read, Reader, softmax_scale
 from graph_proposer.round.attention.tail import group_heads, ungroup_heads
 
-# Of one call to fused attention.
-MAX_CONTEXT, MAX_HEADS, MAX_GROUP = 262_144, 256, 64
+# The limits of one call to fused attention.
+MAX_CONTEXT = 262_144
+MAX_HEADS = 256
+MAX_GROUP = 64  # query heads for each KV head
 
 
 class Pages(NamedTuple):
     keys: Tensor  # [pages, block_size, kv_heads, dim], contiguous, as is `values`
     values: Tensor
-    step: int  # block b is page b * step
+    per_block: int  # block b is page b * per_block
 
 
 def as_pages(keys: Tensor, values: Tensor) -> Pages | None:
-    """Views of caches [blocks, block_size, kv_heads, dim], or None if their blocks are not whole pages apart."""
+    """Returns views of caches [blocks, block_size, kv_heads, dim], or None unless blocks are whole pages apart."""
     block = keys[0]
-    step, rest = divmod(keys.stride(0), block.numel())
-    if rest or not step or not block.is_contiguous() or (keys.shape, keys.stride()) != (values.shape, values.stride()):
+    per_block, rest = divmod(keys.stride(0), block.numel())
+    are_alike = keys.shape == values.shape and keys.stride() == values.stride()
+    if rest or not per_block or not block.is_contiguous() or not are_alike:
         return None
     _, kv_heads, dim = block.shape
-    shape, strides = ((len(keys) - 1) * step + 1, *block.shape), (block.numel(), kv_heads * dim, dim, 1)
-    return Pages(keys.as_strided(shape, strides), values.as_strided(shape, strides), step)
+    shape = ((len(keys) - 1) * per_block + 1, *block.shape)
+    strides = (block.numel(), kv_heads * dim, dim, 1)
+    return Pages(keys.as_strided(shape, strides), values.as_strided(shape, strides), per_block)
 
 
 def why_not_tnd(pages: Pages, num_heads: int) -> str | None:
-    """The limit of fused attention's TND layout that this cache breaks, if any. FA3 shares its kernel and limits."""
+    """Returns the limit of fused attention's TND layout that this cache breaks, if any. FA3 has the same limits."""
     # The kernel's offsets have 32 bits.
     return _why_not(pages, num_heads, max_dim=256, element_bits=32)
 
@@ -64,7 +68,8 @@ class _PagedReader(Reader):
         pages = as_pages(keys, values)
         if pages is None:
             raise ValueError(f"Caches with strides {keys.stride()} and {values.stride()} are not made of whole pages.")
-        self.keys, self.values, self.block_size = keys, values, keys.shape[1]
+        self.keys, self.values = keys, values
+        self.block_size = keys.shape[1]
         self._pages = pages
 
     def write(self, key: Tensor, value: Tensor, slots: Tensor) -> None:
@@ -82,7 +87,7 @@ class AscendGatherReader(_PagedReader):
         self._gather = GatherReader(self._pages.keys, self._pages.values)
 
     def open(self, context: Context) -> Read:
-        return self._gather.open(context._replace(block_table=context.block_table * self._pages.step))
+        return self._gather.open(context._replace(block_table=context.block_table * self._pages.per_block))
 
     def portable(self) -> Reader:
         return self
@@ -91,7 +96,7 @@ class AscendGatherReader(_PagedReader):
 class InPlaceReader(_PagedReader):
     def __init__(self, keys: Tensor, values: Tensor) -> None:
         super().__init__(keys, values)
-        # Now, because a compiler copies a cache whose views are made inside its graph.
+        # It is made now, because a compiler copies a cache whose views are made inside its graph.
         self._portable = AscendGatherReader(keys, values)
 
     def portable(self) -> Reader:
@@ -102,7 +107,8 @@ class TndReader(InPlaceReader):
     """The call of vllm-ascend's own attention, on the same strided pair. The host's lengths must be exact."""
 
     def open(self, context: Context) -> Read:
-        table, lengths = context.block_table.contiguous(), _at_least_one(context.host_lengths)
+        table = context.block_table.contiguous()
+        lengths = _at_least_one(context.host_lengths)
 
         def read(query: Tensor) -> Attended:
             num_reqs, query_len, heads, dim = query.shape
@@ -117,7 +123,7 @@ class TndReader(InPlaceReader):
                 actual_seq_lengths_kv=lengths,
                 num_heads=heads,
                 num_key_value_heads=self.keys.shape[2],
-                scale=dim**-0.5,
+                scale=softmax_scale(dim),
                 softmax_lse_flag=True,
             )
             return Attended(out.view(query.shape), lse.view(query.shape[:3]))
@@ -133,11 +139,12 @@ class BsndReader(InPlaceReader):
         self._key_pages, self._value_pages = self._pages.keys.flatten(2), self._pages.values.flatten(2)
 
     def open(self, context: Context) -> Read:
-        table, kv_heads = context.block_table * self._pages.step, self.keys.shape[2]
+        table = context.block_table * self._pages.per_block
+        kv_heads = self.keys.shape[2]
         lengths = _at_least_one(context.host_lengths)
 
         def read_at_once(query: Tensor) -> Attended:
-            # Every query sees the whole context, so a request's queries can pass for more heads of a single one.
+            # Every query sees the whole context, so a request's queries can pass for more heads of one query.
             num_reqs, query_len, heads, dim = query.shape
             out, lse = torch.ops.npu.npu_fused_infer_attention_score(
                 _fold(query, kv_heads).contiguous(),
@@ -149,14 +156,14 @@ class BsndReader(InPlaceReader):
                 actual_seq_lengths_kv=lengths,
                 num_heads=query_len * heads,
                 num_key_value_heads=kv_heads,
-                scale=dim**-0.5,
+                scale=softmax_scale(dim),
                 softmax_lse_flag=True,
             )
             out, lse = (_unfold(x, kv_heads, query_len) for x in (out, lse.view(num_reqs, 1, -1, 1)))
             return Attended(out, lse.view(num_reqs, query_len, heads))
 
         def read(query: Tensor) -> Attended:
-            most = min(MAX_HEADS, MAX_GROUP * kv_heads) // query.shape[2]
+            most = min(MAX_HEADS, MAX_GROUP * kv_heads) // query.shape[2]  # queries in one call
             if query.shape[1] <= most:
                 return read_at_once(query)
             parts = [read_at_once(part) for part in query.split(most, 1)]
@@ -171,7 +178,7 @@ def _at_least_one(lengths: list[int]) -> list[int]:
 
 
 def _fold(x: Tensor, kv_heads: int) -> Tensor:
-    """[num_reqs, query_len, heads, dim] -> [num_reqs, 1, query_len * heads, dim], each KV head's queries together."""
+    """Returns [num_reqs, query_len, heads, dim] as [num_reqs, 1, query_len * heads, dim], ordered by KV head."""
     return x if x.shape[1] == 1 else group_heads(x, kv_heads).flatten(1, 2)[:, None]
 
 

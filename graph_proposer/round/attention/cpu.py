@@ -4,7 +4,7 @@ from torch import Tensor
 
 from graph_proposer.kernels.cpu.build import cpu_kernels
 from graph_proposer.round.attention.gather import GatherReader
-from graph_proposer.round.attention.reader import Attended, Context, Read
+from graph_proposer.round.attention.reader import Attended, Context, Read, softmax_scale
 from graph_proposer.round.attention.tail import group_heads, ungroup_heads
 
 
@@ -17,7 +17,8 @@ class CpuReader(GatherReader):
 
         def read(query: Tensor) -> Attended:
             grouped = group_heads(query.float(), self.keys.shape[2])
-            out, lse = kernel(grouped, self.keys, self.values, context.block_table, context.lengths)
+            scale = softmax_scale(query.shape[-1])
+            out, lse = kernel(grouped, self.keys, self.values, context.block_table, context.lengths, scale)
             return Attended(ungroup_heads(out, query.shape[1]), ungroup_heads(lse, query.shape[1])[..., 0])
 
         return read

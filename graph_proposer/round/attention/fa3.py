@@ -8,11 +8,11 @@ from flash_attn_npu_3 import flash_attn_with_kvcache, get_scheduler_metadata  # 
 from torch import Tensor
 
 from graph_proposer.round.attention.ascend import InPlaceReader
-from graph_proposer.round.attention.reader import Attended, Context, Read
+from graph_proposer.round.attention.reader import Attended, Context, Read, softmax_scale
 
 
 class Call(NamedTuple):
-    """All that a plan depends on, but for the lengths."""
+    """All that the split of an attention call's work depends on, apart from the lengths."""
 
     num_reqs: int
     query_len: int
@@ -30,59 +30,64 @@ class WorkSplit(NamedTuple):
     tiling: Tensor  # bytes: how FA3 shares the work among the cores
 
 
-class Planner:
-    """FA3 plans on a stream of its own, which a graph cannot hold. So a graph reads plans that are redone in place.
+class WorkSplitter:
+    """Asks FA3 how it will split its work. One splitter serves every layer, and one split serves every step.
 
-    One planner serves every layer, and one plan every step.
+    FA3 works that out on a stream of its own, which a graph cannot hold. So a graph's splits are updated in place.
     """
 
     def __init__(self) -> None:
         self._in_graphs: dict[Call, WorkSplit] = {}
-        self._context: Context | None = None  # of the last eager round, whose plans these are:
+        # The context of the last eager round, and that round's splits.
+        self._context: Context | None = None
         self._eager: dict[Call, WorkSplit] = {}
 
-    def plan(self, call: Call, context: Context) -> WorkSplit:
-        if torch_npu.npu.is_current_stream_capturing():  # which follows an eager round of the same shapes
+    def split(self, call: Call, context: Context) -> WorkSplit:
+        if torch_npu.npu.is_current_stream_capturing():  # a capture follows an eager round of the same shapes
             return self._in_graphs.setdefault(call, self._eager[call])
         if context is not self._context:
-            self._context, self._eager = context, {}
+            self._context = context
+            self._eager = {}
         if call not in self._eager:
-            lengths, tokens = context.lengths.clamp(min=1), call.num_reqs * call.query_len
+            lengths = context.lengths.clamp(min=1)
+            tokens = call.num_reqs * call.query_len
             starts = torch.arange(0, tokens + 1, call.query_len, dtype=torch.int32, device=lengths.device)
             self._eager[call] = WorkSplit(lengths, starts, _tiling(call, lengths, starts))
         return self._eager[call]
 
     def before_replay(self, lengths: Tensor, size: int) -> None:
-        for call, plan in self._in_graphs.items():
+        for call, split in self._in_graphs.items():
             if call.num_reqs == size:
-                torch.clamp(lengths, min=1, out=plan.lengths[: len(lengths)])
+                torch.clamp(lengths, min=1, out=split.lengths[: len(lengths)])
                 if size > len(lengths):
-                    plan.lengths[len(lengths) :].fill_(1)
-                plan.tiling.copy_(_tiling(call, plan.lengths, plan.query_starts))
+                    split.lengths[len(lengths) :].fill_(1)
+                split.tiling.copy_(_tiling(call, split.lengths, split.query_starts))
 
 
 class Fa3Reader(InPlaceReader):
-    def __init__(self, keys: Tensor, values: Tensor, planner: Planner) -> None:
+    def __init__(self, keys: Tensor, values: Tensor, splitter: WorkSplitter) -> None:
         super().__init__(keys, values)
-        self._planner, self.before_replay = planner, planner.before_replay
+        self._splitter = splitter
+        self.before_replay = splitter.before_replay
 
     def open(self, context: Context) -> Read:
-        table = context.block_table * self._pages.step  # some builds of FA3 ignore strides
+        table = context.block_table * self._pages.per_block  # some builds of FA3 ignore strides
 
         def read(query: Tensor) -> Attended:
             num_reqs, query_len, heads, dim = query.shape
-            shape = heads, self.keys.shape[2], dim, table.shape[1], self.block_size
-            plan = self._planner.plan(Call(num_reqs, query_len, *shape, query.dtype), context)
+            kv_heads = self.keys.shape[2]
+            call = Call(num_reqs, query_len, heads, kv_heads, dim, table.shape[1], self.block_size, query.dtype)
+            split = self._splitter.split(call, context)
             out, lse, *_ = flash_attn_with_kvcache(
                 query.flatten(0, 1).contiguous(),
                 self._pages.keys,
                 self._pages.values,
-                cache_seqlens=plan.lengths,
+                cache_seqlens=split.lengths,
                 page_table=table,
-                cu_seqlens_q=plan.query_starts,
+                cu_seqlens_q=split.query_starts,
                 max_seqlen_q=query_len,
-                softmax_scale=dim**-0.5,
-                scheduler_metadata=plan.tiling,
+                softmax_scale=softmax_scale(dim),
+                scheduler_metadata=split.tiling,
                 return_softmax_lse=True,
             )
             return Attended(out.view(query.shape), lse.view(heads, num_reqs, query_len).permute(1, 2, 0))

@@ -6,7 +6,7 @@ from torch import Tensor
 from triton import next_power_of_2
 
 from graph_proposer.kernels.npu import tail
-from graph_proposer.round.attention.reader import Attended
+from graph_proposer.round.attention.reader import Attended, softmax_scale
 from graph_proposer.round.attention.tail import TailShape
 
 TILE_ROWS = 8
@@ -14,7 +14,7 @@ TILE_PRODUCTS = 8192  # float32 products of heads, rows and dimensions at a time
 
 
 class FusedTail(NamedTuple):
-    """Call `attend` after each `extended`: that launch is what stores the newest rows for the next."""
+    """Call `attend` after each `extended`: its launch also stores the newest rows, for the next step."""
 
     shape: TailShape
     cores: int
@@ -32,20 +32,25 @@ class FusedTail(NamedTuple):
         return FusedTail(shape, cores, fresh, earlier, newest=fresh)
 
     def extended(self, keys: Tensor, values: Tensor) -> "FusedTail":
-        if (num_earlier := self.num_earlier + self.num_newest) + keys.shape[1] > self.shape.room:
+        num_earlier = self.num_earlier + self.num_newest
+        if num_earlier + keys.shape[1] > self.shape.room:
             raise ValueError(f"The tail has room for {self.shape.room} drafted positions.")
         newest = keys.contiguous(), values.contiguous()
         return self._replace(newest=newest, num_earlier=num_earlier, num_newest=keys.shape[1])
 
     def attend(self, query: Tensor, context: Attended, causal_drafts: bool = False) -> Tensor:
-        (num_reqs, query_len, heads, dim), (_, fresh_len, kv_heads, _) = query.shape, self.fresh[0].shape
-        out, lse, num_items = query.new_empty(query.shape), context.lse.flatten(0, 1), num_reqs * query_len * kv_heads
-        group, tile_dim = heads // kv_heads, next_power_of_2(dim)
+        num_reqs, query_len, heads, dim = query.shape
+        _, fresh_len, kv_heads, _ = self.fresh[0].shape
+        out = query.new_empty(query.shape)
+        lse = context.lse.flatten(0, 1)
+        num_items = num_reqs * query_len * kv_heads
+        group = heads // kv_heads
+        tile_dim = next_power_of_2(dim)
         tail.attend[(min(self.cores, num_items),)](
             query.contiguous(), out, context.out.contiguous(), lse, self.shape.context_lens,
             *self.fresh, self.shape.num_visible, *self.earlier, *self.newest,
             num_items, query_len, fresh_len, self.num_earlier, self.num_newest, self.shape.room,
-            *lse.stride(), dim**-0.5,
+            *lse.stride(), softmax_scale(dim),
             KV_HEADS=kv_heads, GROUP=group, DIM=dim, CAUSAL=query_len > 1 and not self.num_newest,
             TILE_HEADS=min(next_power_of_2(group), TILE_PRODUCTS // (TILE_ROWS * tile_dim)),
             TILE_ROWS=TILE_ROWS, TILE_DIM=tile_dim, CAUSAL_NEWEST=causal_drafts,

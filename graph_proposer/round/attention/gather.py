@@ -3,19 +3,20 @@
 It runs anywhere and needs nothing from the host, at the price of copying the table's full width.
 """
 
+import math
 from functools import partial
 
 import torch
 from torch import Tensor
 
-from graph_proposer.round.attention.reader import HIDDEN, Attended, Context, Read, Reader
+from graph_proposer.round.attention.reader import HIDDEN, Attended, Context, Read, Reader, softmax_scale
 from graph_proposer.round.attention.tail import group_heads, ungroup_heads
 
 GATHER_BUDGET_BYTES = 256 << 20
 
 
 def gather_peak_bytes(num_reqs: int, positions: int, kv_width: int) -> int:
-    """The budget is spent on whole requests, at least one. Masking and scoring take as much again."""
+    """Returns the most memory that a read takes. It gathers at least one whole request, and scoring doubles that."""
     request = 2 * positions * kv_width * torch.float32.itemsize
     return 2 * max(request, min(num_reqs * request, GATHER_BUDGET_BYTES))
 
@@ -32,8 +33,10 @@ class GatherReader(Reader):
             return partial(_attend, *self._gather(table, lengths, first_visible), first_visible)
 
         def read_in_parts(query: Tensor) -> Attended:
-            size, results = max(1, self._budget_blocks // table.shape[1]), []
-            for rows in (slice(start, start + size) for start in range(0, len(table), size)):
+            size = max(1, self._budget_blocks // table.shape[1])  # requests at a time
+            results = []
+            for start in range(0, len(table), size):
+                rows = slice(start, start + size)
                 first = None if first_visible is None else first_visible[rows]
                 results.append(_attend(*self._gather(table[rows], lengths[rows], first), first, query[rows]))
             return Attended(torch.cat([part.out for part in results]), torch.cat([part.lse for part in results]))
@@ -46,7 +49,8 @@ class GatherReader(Reader):
     def write(self, key: Tensor, value: Tensor, slots: Tensor) -> None:
         slots = slots.clamp(min=0)  # into the null block: leaving rows out would take a host sync
         index = slots // self.block_size, slots % self.block_size
-        self.keys[index], self.values[index] = key, value
+        self.keys[index] = key
+        self.values[index] = value
 
     def _gather(self, table: Tensor, lengths: Tensor, first_visible: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
         positions = torch.arange(table.shape[1] * self.block_size, device=table.device)
@@ -54,7 +58,7 @@ class GatherReader(Reader):
         table = torch.where(visible[:, :: self.block_size], table, 0)  # a stale entry may name unmapped memory
         if first_visible is not None:  # vLLM frees the blocks behind a sliding window, and they may hold NaN too
             visible = visible & (positions >= first_visible[:, :1])
-        # Selected, not multiplied: an unwritten slot may hold NaN. Both are [num_reqs, kv_heads, positions, dim].
+        # Both are [num_reqs, kv_heads, positions, dim]. The mask selects, since an unwritten slot may hold NaN.
         keys, values = (
             torch.where(visible[:, None, :, None], cache[table].flatten(1, 2).transpose(1, 2), 0).float()
             for cache in (self.keys, self.values)
@@ -63,8 +67,9 @@ class GatherReader(Reader):
 
 
 def read_in_pieces(reader: Reader, context: Context, query: Tensor, positions: int) -> Attended:
-    """A portable reader's result, with only about `positions` of each context gathered at a time."""
-    blocks, parts = -(-positions // reader.block_size), list[Attended]()
+    """Returns a portable reader's attention, while gathering only about `positions` of each context at a time."""
+    blocks = math.ceil(positions / reader.block_size)
+    parts = []
     for index, table in enumerate(context.block_table.split(blocks, 1)):
         lengths = context.lengths - index * blocks * reader.block_size
         parts.append(reader.open(context._replace(block_table=table, lengths=lengths))(query))
@@ -74,7 +79,7 @@ def read_in_pieces(reader: Reader, context: Context, query: Tensor, positions: i
 
 def _attend(keys: Tensor, values: Tensor, visible: Tensor, first_visible: Tensor | None, query: Tensor) -> Attended:
     _, query_len, heads, dim = query.shape
-    scores = group_heads(query.float(), keys.shape[1]) @ keys.mT * dim**-0.5
+    scores = group_heads(query.float(), keys.shape[1]) @ keys.mT * softmax_scale(dim)
     scores = torch.where(visible[:, None, None], scores, HIDDEN)
     if first_visible is not None:
         first = group_heads(first_visible[:, :, None, None].expand(-1, -1, heads, 1), keys.shape[1])

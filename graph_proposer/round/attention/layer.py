@@ -17,6 +17,10 @@ class LayerAttention:
     A sliding window must be long enough to hold any tail.
     """
 
+    # The first call sets these, for the round to write to the cache.
+    fresh_keys: Tensor
+    fresh_values: Tensor
+
     def __init__(
         self,
         reader: Reader,
@@ -30,9 +34,9 @@ class LayerAttention:
         self._read = open_context(reader, context, sliding_window, first)
 
     def __call__(self, query: Tensor, keys: Tensor, values: Tensor, positions: Tensor) -> Tensor:
-        """All are [num_reqs, length, heads, dim], but for the queries' `positions` [num_reqs, length]."""
+        """Returns the attention. `positions` [num_reqs, length] are the queries'. The rest add [heads, dim] to that."""
         if self._tail is None:
-            self.fresh = keys, values
+            self.fresh_keys, self.fresh_values = keys, values
             self._tail = self._start_tail(keys, values)
         else:
             self._tail = self._tail.extended(keys, values)
@@ -42,7 +46,7 @@ class LayerAttention:
 def open_context(
     reader: Reader, context: Context, sliding_window: int | None, first: Tensor
 ) -> Callable[[Tensor, Tensor], Attended]:
-    """A read that takes the queries and their positions. The context starts at position `first` [num_reqs]."""
+    """Returns a function of the queries and their positions. The context starts at position `first` [num_reqs]."""
     if sliding_window is not None:
         return partial(_read_window, reader.portable(), context, sliding_window, first)
     read = reader.open(context)

@@ -9,13 +9,18 @@ from torch import Tensor
 HIDDEN = -1e30
 
 
+def softmax_scale(head_dim: int) -> float:
+    """Returns the factor of every attention score. A draft with any other factor is left to stock."""
+    return float(head_dim**-0.5)
+
+
 class Context(NamedTuple):
     """The positions that each request committed before this round. All k steps see the same ones."""
 
     block_table: Tensor  # [num_reqs, max_blocks] int32; entries past a request's last block are stale
     lengths: Tensor  # [num_reqs] int32; 0 in a padded row
     host_lengths: list[int]  # exact only on some platforms, and frozen at capture unless the backend updates them
-    num_layers: int = 1  # that have this context open at once
+    num_layers: int = 1  # how many layers have this context open at once
     first_visible: Tensor | None = None  # [num_reqs, query_len]; only a portable reader takes it
 
 
@@ -26,7 +31,7 @@ class Attended(NamedTuple):
     lse: Tensor  # [num_reqs, query_len, heads] float32: the log-sum-exp of the scaled scores
 
 
-# Takes a query [num_reqs, query_len, heads, dim]. Every query sees the whole context, scaled by dim ** -0.5.
+# Takes a query [num_reqs, query_len, heads, dim]. Every query sees the whole context.
 Read = Callable[[Tensor], Attended]
 
 
@@ -36,15 +41,15 @@ class Reader(Protocol):
     keys: Tensor  # [blocks, block_size, kv_heads, dim] with any strides, as is `values`: views of the owner's cache
     values: Tensor
     block_size: int
-    # If set, it does what a graph cannot hold. Call it before each replay, with the real rows' context lengths and the
-    # padded number of rows. Several layers may have the same one.
+    # Work that a graph cannot hold, if the reader has any. It is called before each replay, with the real rows' context
+    # lengths and the padded number of rows. Layers that share one such function get a single call.
     before_replay: Callable[[Tensor, int], None] | None = None
 
     def open(self, context: Context) -> Read:
-        """Do once what the k reads of a round have in common."""
+        """Returns a function that attends to the context. What the k reads of a round share is done once, here."""
 
     def write(self, key: Tensor, value: Tensor, slots: Tensor) -> None:
-        """Store [num_tokens, kv_heads, dim] rows at block * block_size + offset. Slot -1 changes no real block."""
+        """Stores [num_tokens, kv_heads, dim] rows at block * block_size + offset. Slot -1 changes no real block."""
 
     def portable(self) -> "Reader":
-        """A reader of the same cache that gathers, in plain torch. It may be this one."""
+        """Returns a reader of the same cache that gathers, in plain torch. That may be this reader itself."""

@@ -6,13 +6,16 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from graph_proposer.round.attention.reader import HIDDEN, Attended
+from graph_proposer.round.attention.reader import HIDDEN, Attended, softmax_scale
 
 Matmul = Callable[[Tensor, Tensor], Tensor]
 
 
 def group_heads(x: Tensor, kv_heads: int) -> Tensor:
-    """[num_reqs, query_len, heads, dim] -> [num_reqs, kv_heads, query_len * group, dim], so no KV head is repeated."""
+    """Returns [num_reqs, query_len, heads, dim] as [num_reqs, kv_heads, query_len * group, dim].
+
+    The queries that share a KV head are then together, so no keys or values have to be repeated.
+    """
     return torch.unflatten(x, 2, (kv_heads, -1)).transpose(1, 2).flatten(2, 3)
 
 
@@ -23,22 +26,22 @@ def ungroup_heads(x: Tensor, query_len: int) -> Tensor:
 class TailShape(NamedTuple):
     """What the layers of a round have in common."""
 
-    num_visible: Tensor  # [num_reqs] int32: the fresh positions that count. The others may hold NaN
-    context_lens: Tensor  # [num_reqs] int32; where it is 0, so may whatever was read from the context
-    room: int  # the most drafted positions
+    num_visible: Tensor  # [num_reqs] int32: how many fresh positions count. The others may hold NaN
+    context_lens: Tensor  # [num_reqs] int32; where it is 0, the attention over the context may be NaN
+    room: int  # the most drafted positions that the tail will hold
 
 
 class Tail(Protocol):
     """The fresh positions, then the drafted ones. Keys and values are [num_reqs, length, kv_heads, dim]."""
 
     def extended(self, keys: Tensor, values: Tensor) -> "Tail":
-        """With more drafted positions."""
+        """Returns the tail with these drafted positions appended."""
 
     def attend(self, query: Tensor, context: Attended, causal_drafts: bool = False) -> Tensor:
-        """Attention over context and tail together, for queries [num_reqs, query_len, heads, dim].
+        """Returns the attention over context and tail together, for queries [num_reqs, query_len, heads, dim].
 
-        Several queries before anything is drafted are the fresh positions', and causal. Any other sees the whole tail,
-        unless `causal_drafts` says that the queries are the newest positions', and each blind to those after it.
+        Before anything is drafted, several queries belong to the fresh positions, and are causal. Otherwise a query
+        sees the whole tail. With `causal_drafts`, the queries belong to the newest positions, and are causal too.
         """
 
 
@@ -67,12 +70,14 @@ class PlainTail(NamedTuple):
         _, length, kv_heads, _ = self.keys.shape
         visible = self.visible[:, None, None]
         if query_len > 1 and (causal_drafts or not self.has_drafts):
-            group, device = heads // kv_heads, query.device
+            group = heads // kv_heads
+            device = query.device
             # Each position's first row among the grouped ones. The queries are the last positions.
             firsts = torch.arange(query_len - length, query_len, device=device) * group
             visible = visible & (firsts <= torch.arange(query_len * group, device=device)[:, None])
-        scores = self.matmul(group_heads(query.float(), kv_heads), self.keys.float().permute(0, 2, 3, 1)) * dim**-0.5
-        scores = torch.where(visible, scores, HIDDEN)  # [num_reqs, kv_heads, query_len * group, length]
+        # [num_reqs, kv_heads, query_len * group, length]
+        scores = self.matmul(group_heads(query.float(), kv_heads), self.keys.float().permute(0, 2, 3, 1))
+        scores = torch.where(visible, scores * softmax_scale(dim), HIDDEN)
         lse = torch.where(self.has_context, group_heads(context.lse[..., None], kv_heads), HIDDEN)
         weights = torch.cat([lse, scores], -1).softmax(-1)
         merged = weights[..., :1] * torch.where(self.has_context, group_heads(context.out.float(), kv_heads), 0)

@@ -8,14 +8,15 @@ from graph_proposer.round.operators.portable import Dense, Layer, Operators
 from graph_proposer.round.rotary import Rotary
 
 _MAX_INT8_SIDE = 65_535
-_MAX_ROTARY_HEADS, _MAX_ROTARY_DIM = 999, 894
+_MAX_ROTARY_HEADS = 999
+_MAX_ROTARY_DIM = 894
 
 
 class AscendRotary(Rotary):
     def _rotate_halves(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
         if x.shape[2] > _MAX_ROTARY_HEADS or x.shape[3] > _MAX_ROTARY_DIM:
             return super()._rotate_halves(x, cos, sin)
-        # As one sequence, because the operator takes fewer than 1,000 rows.
+        # All requests are passed as one sequence, because the operator takes fewer than 1,000 sequences.
         rotated: Tensor = torch_npu.npu_rotary_mul(*(part.flatten(0, 1)[None].contiguous() for part in (x, cos, sin)))
         return rotated.view(x.shape)
 
@@ -38,7 +39,7 @@ class AscendOperators(Operators):
 
 
 class AscendInt8Operators(AscendOperators):
-    """Weights as int8 with one scale an output channel, which halves what a step reads. Activations stay wide."""
+    """Keeps weights in int8, with a scale for each output, which halves what a step reads. Activations stay wide."""
 
     is_quantized = True
 
@@ -69,6 +70,6 @@ def _row_scales(weight: Tensor) -> Tensor:
 
 
 def _quantized(weight: Tensor, scale: Tensor) -> Tensor:
-    """[in, out], as vllm-ascend stores its own. In parts, so that the float32 copy stays small."""
+    """Returns int8 [in, out], as vllm-ascend stores its own. It works in parts, to keep the float32 copy small."""
     parts = zip(weight.split(4096), scale.float()[:, None].split(4096), strict=True)
     return torch.cat([(rows / by).round().clamp(-127, 127).to(torch.int8) for rows, by in parts]).t().contiguous()

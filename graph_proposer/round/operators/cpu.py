@@ -1,5 +1,7 @@
 """Linear layers on the CPU kernels, over weights that are packed once. Inductor fuses the small operators."""
 
+import math
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -15,7 +17,7 @@ MAX_INT8_INPUTS = (2**31 - 1) // 127**2  # so that no sum overflows int32
 
 
 def quantize_rows(x: Tensor) -> tuple[Tensor, Tensor]:
-    """[rows, width] -> int8, and a scale [rows, 1]. No row depends on another."""
+    """Returns `x` [rows, width] in int8, and the scale [rows, 1] of each row."""
     x = x.float()
     scale = x.abs().amax(-1, keepdim=True).clamp(min=1e-30) / 127
     return (x / scale).round().to(torch.int8), scale
@@ -25,20 +27,25 @@ class PackedLinear:
     """Call `repack` before its first use, and whenever the weights have changed."""
 
     def __init__(self, dense: Dense, int8: bool) -> None:
-        self._dense, self._columns = dense, len(dense.weight)
+        self._dense = dense
+        self._columns = len(dense.weight)
         if int8 and dense.weight.shape[1] > MAX_INT8_INPUTS:
             raise ValueError(
                 f"A layer of the draft has {dense.weight.shape[1]} inputs, and the limit under int8 is "
                 f"{MAX_INT8_INPUTS}. Drop speculator_options.quantization."
             )
-        # A compiled graph is tied to these tensors' types, so the values must not decide them. float32 panels have
-        # room for any weights. Heads are published in 16 bits, so bfloat16 often loses nothing. Then only the first
-        # half is used, which halves what a step reads, and the flag says so.
-        stored = torch.int8 if int8 else torch.bfloat16 if dense.weight.dtype == torch.bfloat16 else torch.float32
-        panel, bfloat16_a_word = cpu_kernels().layout()
-        self._a_word: int = {torch.int8: 4, torch.bfloat16: bfloat16_a_word}.get(stored, 1)  # inputs
-        depth = -(-dense.weight.shape[1] // self._a_word)
-        shape = -(-self._columns // panel), depth, panel * self._a_word
+        # A compiled graph is tied to the types of these tensors, so the weights' values must not decide the types.
+        # float32 panels have room for any weights. But heads are published in 16 bits, so bfloat16 often loses nothing.
+        # Packing then uses only the first half of the panels, which halves what a step reads, and sets `is_narrow`.
+        panel, bfloat16_per_word = cpu_kernels().layout()
+        if int8:
+            stored, self._inputs_per_word = torch.int8, 4
+        elif dense.weight.dtype == torch.bfloat16:
+            stored, self._inputs_per_word = torch.bfloat16, bfloat16_per_word
+        else:
+            stored, self._inputs_per_word = torch.float32, 1
+        depth = math.ceil(dense.weight.shape[1] / self._inputs_per_word)
+        shape = (math.ceil(self._columns / panel), depth, panel * self._inputs_per_word)
         self.panels = torch.empty(shape, dtype=stored, device="cpu")  # as kernels/cpu/linear.h describes them
         self.is_narrow = torch.zeros(1, dtype=torch.bool, device="cpu")
         self.scales = torch.empty(self._columns, dtype=torch.float32, device="cpu") if int8 else None
@@ -69,21 +76,24 @@ class PackedLinear:
 
     def _rows(self, x: Tensor) -> tuple[Tensor, Tensor | None]:
         rows = x.flatten(0, -2)
-        rows, scale = (rows, None) if self.scales is None else quantize_rows(rows)
-        if missing := -rows.shape[1] % self._a_word:
+        scale = None
+        if self.scales is not None:
+            rows, scale = quantize_rows(rows)
+        if missing := -rows.shape[1] % self._inputs_per_word:
             rows = F.pad(rows, (0, missing))
-        return rows.to(self.panels.dtype if self._a_word > 1 else torch.float32), scale
+        return rows.to(self.panels.dtype if self._inputs_per_word > 1 else torch.float32), scale
 
 
 class ScreenedMax:
-    """A layer's exact maximum, for the bytes of int8. kernels/cpu/screen.h says how."""
+    """Finds a layer's exact maximum while reading little more than an int8 copy. kernels/cpu/screen.h says how."""
 
     def __init__(self, weight: Tensor) -> None:
-        self._weight, self.copy = weight, PackedLinear(Dense(weight), int8=True)
+        self._weight = weight
+        self.copy = PackedLinear(Dense(weight), int8=True)
 
     @staticmethod
     def suits(dense: Dense) -> bool:
-        """Without VNNI, the two int8 products would take longer than one in float32."""
+        """Whether screening works and pays. Without VNNI, its two int8 products take longer than one in float32."""
         has_vnni = any(torch.cpu.get_capabilities().get(name) for name in ("avx512_vnni", "avx_vnni"))
         return has_vnni and dense.bias is None and dense.weight.shape[1] <= MAX_INT8_INPUTS
 
@@ -111,7 +121,8 @@ class CpuOperators(Operators):
             return self.linear_max(dense)
         screened = ScreenedMax(dense.weight)
         self.derived.follow(screened.copy.repack)
-        if dense.weight.dtype != torch.bfloat16 or cpu_kernels().layout()[1] == 1:
+        _, bfloat16_per_word = cpu_kernels().layout()  # 1 unless the CPU multiplies bfloat16 natively
+        if dense.weight.dtype != torch.bfloat16 or bfloat16_per_word == 1:
             return screened
         native = self.linear_max(dense)
         return lambda x: screened(x) if x.shape[:-1].numel() <= SCREENED_ROWS else native(x)
@@ -121,7 +132,7 @@ class CpuOperators(Operators):
 
 
 def _matmul(left: Tensor, right: Tensor) -> Tensor:
-    """Inductor writes a sum of products as one more of its loops, where a matmul is a call to BLAS."""
+    """Returns `left @ right`. A small one is a sum of products, which Inductor fuses, and not a call to BLAS."""
     if left.numel() * right.shape[-1] > FEW_PRODUCTS:
         return left @ right
     return (left.unsqueeze(-1) * right.unsqueeze(-3)).sum(-2)

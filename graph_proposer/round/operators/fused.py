@@ -48,7 +48,9 @@ class FusedRotary(AscendRotary):
         num_queries: int,
     ) -> None:
         query, keys, values = (x.flatten(0, 1) for x in raw)  # still strided views of the projection's output
-        (_, heads, dim), (num_keys, kv_heads, _), table = query.shape, keys.shape, self.table.contiguous()
+        _, heads, dim = query.shape
+        num_keys, kv_heads, _ = keys.shape
+        table = self.table.contiguous()
         weights = (table if norm.weight is None else norm.weight for norm in (q_norm, k_norm))  # unread if absent
         rotary.rotate[(min(self._cores, num_queries + num_keys),)](
             query, keys, values, *out, query_at.positions.contiguous(), keys_at.positions.contiguous(), table, *weights,
@@ -70,8 +72,10 @@ class FusedOperators(AscendOperators):
         self._cores = cores
 
     def joined_norms(self, left: Normed, right: Normed, eps: float) -> Tensor:
-        (*leading, left_width), right_width = left[0].shape, right[0].shape[-1]
-        out, rows = left[0].new_empty(*leading, left_width + right_width), left[0].shape[:-1].numel()
+        leading = left[0].shape[:-1]
+        left_width, right_width = left[0].shape[-1], right[0].shape[-1]
+        out = left[0].new_empty(*leading, left_width + right_width)
+        rows = leading.numel()
         norms.joined_norms[self._grid(2 * rows)](
             *(x.contiguous() for x in (*left, *right)), out, rows, eps, LEFT=left_width, RIGHT=right_width, TILE=TILE
         )
@@ -85,9 +89,13 @@ class FusedOperators(AscendOperators):
 
     def unpack(self, inputs: RoundInputs, shift: int) -> Fresh:
         num_reqs, width = inputs.token_ids.shape
-        new, length = inputs.spans.new_empty, width + 1 - shift
-        tokens, positions = inputs.next_tokens.new_empty(num_reqs, length), new(num_reqs, length)
-        rows, slots, ahead = new(num_reqs * width), new(num_reqs, width), new(width - 1, num_reqs, 1)
+        length = width + 1 - shift
+        new = inputs.spans.new_empty  # int32
+        tokens = inputs.next_tokens.new_empty(num_reqs, length)
+        positions = new(num_reqs, length)
+        rows = new(num_reqs * width)  # where each column's state is among the packed states
+        slots = new(num_reqs, width)
+        ahead = new(width - 1, num_reqs, 1)
         num_visible, last, context_lens = new(num_reqs), new(num_reqs), new(num_reqs)
         unpack.unpack[self._grid(num_reqs)](
             inputs.spans, inputs.dropped, inputs.next_tokens, inputs.token_ids, inputs.slots,
@@ -104,7 +112,8 @@ class FusedOperators(AscendOperators):
         return out
 
     def best_of_ranks(self, ranks: RankGroup, score: Tensor, index: Tensor, start: int, last: int) -> Tensor:
-        rows, best = len(score), torch.empty_like(index)
+        rows = len(score)
+        best = torch.empty_like(index)
         offers = score.new_empty(rows, ranks.size, 2, dtype=torch.float32)
         vocabulary.offer[self._grid(rows)](score, index, offers, rows, start, ranks.rank, RANKS=ranks.size)
         vocabulary.best_offer[self._grid(rows)](ranks.sum(offers), best, rows, last, RANKS=ranks.size)
@@ -115,4 +124,4 @@ class FusedOperators(AscendOperators):
 
 
 class FusedInt8Operators(FusedOperators, AscendInt8Operators):
-    joins_qkv = False  # it would be a second copy
+    joins_qkv = False  # a joined matrix would be a second int8 copy of the same weights

@@ -15,7 +15,7 @@ from graph_proposer.round.ranks import RankGroup
 from graph_proposer.round.rotary import Rotary
 
 Layer = Callable[[Tensor], Tensor]
-# The largest of a layer's outputs, and its index.
+# Returns the largest of a layer's outputs, and the index of that output.
 MaxLayer = Callable[[Tensor], tuple[Tensor, Tensor]]
 Normed = tuple[Tensor, Tensor]  # an input, and the weight of its norm
 
@@ -40,16 +40,16 @@ class Operators:
         self.derived = Derived()  # any copy of a weight is made through this, so that it follows a reload
 
     def linear(self, dense: Dense) -> Layer:
-        """Called once a layer, at load: the place to repack weights."""
+        """Returns the layer as a function. It is called once for each layer, at load, so it may repack the weights."""
         return partial(F.linear, weight=dense.weight, bias=dense.bias)
 
     def linear_max(self, dense: Dense) -> MaxLayer:
-        """For the output layer, whose logits a kernel need not store."""
+        """Returns the output layer as a function that gives only the best logit, so a kernel need not store all."""
         linear = self.linear(dense)
         return lambda x: linear(x).max(-1)
 
     def block_max(self, dense: Dense) -> MaxLayer:
-        """The same, for a block draft: its output layer has the whole vocabulary, and scores k rows a request."""
+        """Returns `linear_max` for a block draft, whose output layer is large and scores k rows of each request."""
         return self.linear_max(dense)
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
@@ -57,12 +57,12 @@ class Operators:
         return (wide * torch.rsqrt((wide * wide).mean(-1, keepdim=True) + eps)).to(x.dtype) * weight
 
     def add_rms_norm(self, x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
-        """The normed sum, and the sum."""
+        """Returns the normed sum of `x` and `residual`, and the sum itself."""
         total = x + residual
         return self.rms_norm(total, weight, eps), total
 
     def joined_norms(self, left: Normed, right: Normed, eps: float) -> Tensor:
-        """Each input under its own norm, side by side."""
+        """Returns the two inputs side by side, each under its own norm."""
         return torch.cat([self.rms_norm(*left, eps), self.rms_norm(*right, eps)], -1)
 
     def swiglu(self, gate_up: Tensor) -> Tensor:
@@ -73,19 +73,19 @@ class Operators:
         return Rotary(table, interleaved)
 
     def tail(self, keys: Tensor, values: Tensor, shape: TailShape) -> Tail:
-        """One layer's tail, from its fresh keys and values."""
+        """Returns one layer's tail, given its fresh keys and values."""
         return PlainTail.of_fresh(keys, values, shape)
 
     def unpack(self, inputs: RoundInputs, shift: int) -> Fresh:
         return unpack(inputs, shift)
 
     def embed_shard(self, tokens: Tensor, table: Tensor, start: int, size: int) -> Tensor:
-        """`table` holds `size` tokens from `start` on. Any other token gets zeros."""
+        """Returns the embeddings of the `size` tokens from `start` on, which `table` holds, and zeros for any other."""
         local = tokens - start
         mine = (local >= 0) & (local < size)
         return torch.where(mine[..., None], F.embedding(torch.where(mine, local, 0), table), 0)
 
     def best_of_ranks(self, ranks: RankGroup, score: Tensor, index: Tensor, start: int, last: int) -> Tensor:
-        """Each rank offers the id `start + index` [num_reqs, 1]. All get the best one, which is at most `last`."""
+        """Returns the best of the ids `start + index` [num_reqs, 1] that the ranks offer. It is at most `last`."""
         # While a graph warms up, vLLM's CUDA all-reduce returns uninitialized memory, so an id could be anything.
         return ranks.best(score, index + start).clamp(0, last)

@@ -41,9 +41,9 @@ def unfused():
 def fa3_readers():
     """Makes the readers of one draft."""
     pytest.importorskip("flash_attn_npu_3", reason="FA3 is optional")
-    from graph_proposer.round.attention.fa3 import Fa3Reader, Planner
+    from graph_proposer.round.attention.fa3 import Fa3Reader, WorkSplitter
 
-    return partial(Fa3Reader, planner=Planner())
+    return partial(Fa3Reader, splitter=WorkSplitter())
 
 
 def ascend_rig(head, k, backend=None, buckets=(), **overrides):
