@@ -120,7 +120,7 @@ class Failure(Reason):
         "with `--dtype bfloat16`.",
     )
     UNSUPPORTED_DRAFT = "unsupported_draft", '`torchair` cannot hold this draft, so `acl` does. Set `"backend": "acl"`.'
-    AUDIT = "audit", "A graph drafted wrongly on live traffic, and was retired. Please report it."
+    AUDIT = "audit", "A graph or our round drafted wrongly on live traffic, and was retired. Please report it."
 
 
 class Fallback(Reason):

@@ -57,6 +57,10 @@ class GraphSpeculator(BaseSpeculator):
         with self.platform.drafting():
             self.proposer.capture()
 
+    def reset_state(self) -> None:
+        super().reset_state()
+        self.proposer.end_warm_up()
+
     def add_request(self, req_index: int, new_req_data: Any) -> None:
         super().add_request(req_index, new_req_data)
         max_length = min(self._req_states.max_seq_len[req_index], self.max_model_len)

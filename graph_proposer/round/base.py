@@ -1,7 +1,7 @@
 """What all kinds of round share: their input buffers, their outputs, and how they are captured or run eagerly."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -61,8 +61,18 @@ class Round(ABC):
         """Returns at least `steps` drafts for each row. It is a pure function: it reads the cache, and never writes."""
 
     @abstractmethod
+    def cache_rows(self, batch: Batch) -> Iterator[tuple[Tensor, Tensor]]:
+        """Yields each layer's keys and values [num_tokens, kv_heads, dim]. It is not called if `needs_prefill`."""
+
     def ingest(self, batch: Batch, prefill: Prefill | None) -> None:
         """Writes the keys and values of a batch of any size to the cache."""
+        if not self.needs_prefill:
+            for reader, (keys, values) in zip(self.readers, self.cache_rows(batch), strict=True):
+                reader.write(keys, values, batch.slots)
+        elif prefill is None:
+            raise ValueError("A stand-alone draft, or one of several layers, cannot ingest a step without `prefill`.")
+        else:
+            prefill()
 
     @property
     def needs_prefill(self) -> bool:

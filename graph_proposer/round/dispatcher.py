@@ -60,16 +60,7 @@ class Dispatcher:
                 return batch.next_tokens.new_full((num_reqs, self.round.k), -1)
             batch = batch.last_tokens(self.round.k + 1)  # now shaped like any decode batch, so the round still replays
 
-        with profiler_range("graph_proposer: fill"):
-            host_lengths = self.round.fill(batch, plan.rows)
-        if plan.bucket is None:
-            outputs = self.run_eagerly(host_lengths, plan.steps)
-        else:
-            outputs = self.replay(host_lengths)
-            if self.audit:
-                again = partial(self.run_eagerly, host_lengths, self._steps[plan.bucket])
-                outputs = self.audit(plan.bucket, batch, outputs, again)
-
+        outputs = self._run(batch, plan)
         if not plan.ingest:
             # Outside the graph, because a compiler may copy a cache that it sees written.
             with profiler_range("graph_proposer: write"):
@@ -77,6 +68,12 @@ class Dispatcher:
         elif self.overflow:
             self.overflow.look_at(outputs.states[:num_reqs])
         return outputs.drafts[:num_reqs]
+
+    @torch.inference_mode()
+    def rehearse(self, batch: Batch, plan: Plan) -> RoundOutputs:
+        """Runs the round on a batch that only decodes, and leaves the cache as it is."""
+        self._count(plan, len(batch.progress.query_lens))
+        return self._run(batch, plan)
 
     def plan(self, progress: Progress, num_drafts: int | None = None, min_rows: int = 0) -> Plan:
         """Returns what `propose` will do. `min_rows` lets ranks whose batches differ run rounds of one size."""
@@ -113,6 +110,18 @@ class Dispatcher:
         """Forgets a bucket's graph. The batches that it served then pad to the next bucket, or run eagerly."""
         self._graphs.pop(bucket, None)
         self._index_graphs()
+
+    def _run(self, batch: Batch, plan: Plan) -> RoundOutputs:
+        with profiler_range("graph_proposer: fill"):
+            host_lengths = self.round.fill(batch, plan.rows)
+        if plan.bucket is None:
+            outputs = self.run_eagerly(host_lengths, plan.steps)
+        else:
+            outputs = self.replay(host_lengths)
+            if self.audit:
+                again = partial(self.run_eagerly, host_lengths, self._steps[plan.bucket])
+                outputs = self.audit(plan.bucket, batch, outputs, again)
+        return outputs
 
     def _index_graphs(self) -> None:
         buckets = sorted(self._graphs)

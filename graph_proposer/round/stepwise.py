@@ -5,6 +5,7 @@ A request has `c` committed positions in the cache. The target has just run up t
 the ones drafted so far). So the round is a pure function with static shapes, and it is the whole graph.
 """
 
+from collections.abc import Iterator
 from functools import partial
 
 import torch
@@ -13,7 +14,7 @@ from torch import Tensor
 from graph_proposer.round.attention.layer import LayerAttention
 from graph_proposer.round.attention.reader import Context
 from graph_proposer.round.attention.tail import TailShape
-from graph_proposer.round.base import Prefill, Round, RoundOutputs
+from graph_proposer.round.base import Round, RoundOutputs
 from graph_proposer.round.batch import Batch
 from graph_proposer.round.fresh import RoundInputs
 from graph_proposer.round.observer import Observer
@@ -67,15 +68,7 @@ class StepwiseRound(Round):
     def needs_prefill(self) -> bool:
         return len(self.readers) > 1 or self.head.shift == 0
 
-    def ingest(self, batch: Batch, prefill: Prefill | None) -> None:
-        if not self.needs_prefill:
-            self._ingest_one_layer(batch)
-        elif prefill is None:
-            raise ValueError("A stand-alone draft, or one of several layers, cannot ingest a step without `prefill`.")
-        else:
-            prefill()
-
-    def _ingest_one_layer(self, batch: Batch) -> None:
+    def cache_rows(self, batch: Batch) -> Iterator[tuple[Tensor, Tensor]]:
         """A first layer's keys and values depend on no other position, so a prompt needs no attention and no MLP."""
         states = torch.cat(list(batch.states), -1)[None]  # [1, num_tokens, states_width]
         tokens = batch.shifted_tokens()[None]
@@ -83,7 +76,7 @@ class StepwiseRound(Round):
         x, _ = self.head.enter(tokens, self.head.combine(states), positions)
         qkv = self.head.layers[0].qkv
         keys, values = qkv.keys_values(x, qkv.rotary.angles(positions.int()))
-        self.readers[0].write(keys[0], values[0], batch.slots)
+        yield keys[0], values[0]
 
 
 def _cache_rows(of_layers: list[Tensor], k: int) -> Tensor:

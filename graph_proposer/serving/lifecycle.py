@@ -71,6 +71,8 @@ class Lifecycle:
         self._catch_up()
 
     def _catch_up(self) -> None:
+        if isinstance(self.state, Bound | Drafting) and self._setup.live_check.has_failed:
+            self.state = self._setup.retire_round(self.state)
         # This waits for a step, because an update may take many calls, and after a sleep the cache may not be back yet.
         if self._stock.take_weight_change():
             with self._stock.syncing():

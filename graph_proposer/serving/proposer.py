@@ -41,6 +41,9 @@ class Proposer:
         self.lifecycle.capture()
         self.status.show(self.lifecycle.state)
 
+    def end_warm_up(self) -> None:
+        self.setup.live_check.reset()
+
     def add_request(self, request: NewRequest) -> None:
         if self.lookup:
             self.lookup.add_request(request)
@@ -74,7 +77,7 @@ class Proposer:
         demand = state.drafter.demand(step)
         our_buckets = state.drafter.dispatcher.buckets_for(demand.num_drafts)
         if route(demand, our_buckets, self.stock.graphs.buckets) is not Drafter.STOCK:
-            return state.drafter.propose(step)
+            return self.setup.live_check.propose(state, step, self._draft_with_stock)
         if demand.needs_stock and not step.is_dummy:
             self.counts.fallback(demand.needs_stock)
         return self._draft_with_stock(step)

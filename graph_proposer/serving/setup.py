@@ -23,6 +23,7 @@ from graph_proposer.serving.buckets import default_buckets
 from graph_proposer.serving.drafters.alone import RoundDrafter
 from graph_proposer.serving.drafters.lockstep import LockstepDrafter
 from graph_proposer.serving.heads import Heads
+from graph_proposer.serving.live_check import LiveCheck
 from graph_proposer.serving.platform import Platform
 from graph_proposer.serving.report.advice import advise_on_buckets
 from graph_proposer.serving.report.status import Status
@@ -40,6 +41,7 @@ class Setup:
         self._stock = stock
         self._platform = platform
         self._status = status
+        self.live_check = LiveCheck(stock, platform, status.counts)
         if settings.hand_over:
             self._refuse_if_strict(settings.hand_over)  # now, before any weights load
 
@@ -83,6 +85,7 @@ class Setup:
 
         self._status.log_round_passed()
         platform.note_who_drafts(is_our_round=True)
+        self.live_check.reset()
         drafter_class = LockstepDrafter if self.settings.drafts_in_lockstep else RoundDrafter
         drafter = drafter_class(self_check.create_dispatcher(parts), cache, self._stock, heads.sampler)
         return Bound(heads, drafter, self_check, parts, step_downs, retired=set())
@@ -137,6 +140,7 @@ class Setup:
             self._status.log_moved_weights()
             return False
         state.heads.refresh()
+        self.live_check.note_update()
         # Data-parallel ranks may hear of an update in different steps, and an audit needs all of them in the same one.
         if isinstance(state, Drafting) and not self.settings.drafts_in_lockstep:
             self._start_audit(state, first_rounds=FIRST_ROUNDS)
@@ -147,6 +151,10 @@ class Setup:
         if not self._platform.stock_has_graphs:
             return state
         self._status.log_no_graph_left()
+        return self.retire_round(state)
+
+    def retire_round(self, state: Bound | Drafting) -> HandedOver:
+        """For a round that has failed on live traffic."""
         return self._leave_to_stock(Failure.AUDIT.label, "stepped_down" if state.step_downs else "passed")
 
     def note_late_hand_over(self) -> None:

@@ -34,13 +34,14 @@ def engine(tmp_path_factory):
         target, draft = pair.save(folder / name)
         speculative = {"method": f"graph_{pair.method}", "model": draft, "num_speculative_tokens": K}
         speculative["speculator_options"] = options | {"buckets": [4]}
-        jobs[name] = {"model": target, "speculative_config": speculative, "judged": True}
+        jobs[name] = {"model": target, "speculative_config": speculative, "judged": True, "then": "held_to_stock"}
     outlasting = [(prompt, count + 12 * (len(prompt) == 1)) for prompt, count in workload()]
     jobs["EAGLE-3"] |= {"planted": ["failing_torchair"], "kv_transfer_config": CONNECTOR, "requests": outlasting}
     # A lone request gets no drafts, so stock's prefill also has to follow the target's graph.
     jobs["EAGLE-3"]["speculative_config"]["num_speculative_tokens_per_batch_size"] = [(1, 1, 0), (2, 4, K)]
     jobs["Qwen3.5"]["enable_prefix_caching"] = False  # for linear attention it needs triton-ascend
     jobs["GLM-4 MoE"]["speculative_config"]["draft_sample_method"] = "probabilistic"
+    jobs["EAGLE"]["then"] = "misread"
     return run_engines(jobs, folder)
 
 
@@ -73,6 +74,18 @@ def test_a_round_is_one_replay_with_a_task_for_each_layer_and_step(engine, name)
     assert {(cost["replays"], cost.get("task updates", 0), cost.get("eager projections")) for cost in costs} == {
         (1, tasks, None)
     }
+
+
+@pytest.mark.parametrize("name", [name for name in CASES if name != "EAGLE"])
+def test_a_sound_round_agrees_with_stock_on_real_steps(engine, name):
+    run = engine(name)
+    assert run["then"]["graph_proposer_stock_rounds_total"]["eager"] >= 2
+    assert "differs from stock's" not in run["log"]
+
+
+def test_a_round_that_misreads_real_steps_gives_way_to_stock(engine):
+    metrics = engine("EAGLE")["then"]
+    assert metrics["graph_proposer_backend"]["stock: audit"] == metrics["graph_proposer_audits_total"]["mismatch"] == 1
 
 
 def test_a_hybrid_targets_blocks_are_larger_than_the_caches(engine):

@@ -18,6 +18,7 @@ class World:
     def __init__(self, hands_over_at=None):
         self.hands_over_at, self.calls, self.events = hands_over_at, [], set()
         self.retired, self.buckets = set(), [1, 4]
+        self.live_check = SimpleNamespace(has_failed=False)
         graphs = SimpleNamespace(capture=partial(self.calls.append, "stock's capture"), forget=lambda: None)
         stock = SimpleNamespace(
             graphs=graphs, take_weight_change=lambda: self.has("loaded weights"), syncing=nullcontext

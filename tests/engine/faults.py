@@ -106,6 +106,23 @@ reader_of_host_lengths = partial(
 )
 
 
+def misreading(**changes):
+    """Each keyword is a field of a Batch, with what a wrong reading of a real step makes of it."""
+
+    def plant(monkeypatch):
+        from graph_proposer.engine.cache import VllmCache
+
+        read = VllmCache.batch
+
+        def misread(*args, **kwargs):
+            batch = read(*args, **kwargs)
+            return batch._replace(**{field: change(getattr(batch, field)) for field, change in changes.items()})
+
+        monkeypatch.setattr(VllmCache, "batch", misread)
+
+    return plant
+
+
 class KernelsWithoutRotation(Operators):
     def rotary(self, table, interleaved):
         rotary = super().rotary(table, interleaved)

@@ -79,7 +79,7 @@ def assert_same_drafts(run, other):
 
 
 @contextmanager
-def engine(target, head, method="graph_eagle3", options=None, speculative=None, **settings):
+def engine(target, head, method="graph_eagle3", options=None, speculative=None, first_checks=False, **settings):
     from vllm import LLM
 
     speculative = {"method": method, "model": head, "num_speculative_tokens": K} | (speculative or {})
@@ -102,6 +102,8 @@ def engine(target, head, method="graph_eagle3", options=None, speculative=None, 
         **defaults | settings,
     )
     try:
+        if not first_checks:
+            llm.collective_rpc("skip_first_checks")
         yield llm
     finally:
         llm.llm_engine.engine_core.shutdown()

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 
 from graph_proposer.capture.host_sync import forbid_host_sync
-from tests.support.inside import dispatcher_of, hand_over_of
+from tests.support.inside import dispatcher_of, hand_over_of, skip_first_checks
 
 
 class Proposal(NamedTuple):
@@ -19,6 +19,9 @@ class Proposal(NamedTuple):
 
 
 class Recorder:
+    def skip_first_checks(self):
+        skip_first_checks(self.model_runner.speculator)
+
     def start_recording(self):
         speculator = self.model_runner.speculator
         self.proposals, self.steps, self.idle_steps = [], [], []

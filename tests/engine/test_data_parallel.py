@@ -8,12 +8,13 @@ import pytest
 import torch
 
 from graph_proposer.round.attention.gather import GatherReader
+from graph_proposer.serving.live_check import FIRST_CHECKS, VOTE_EVERY
 from tests.engine import families, faults, models
 from tests.engine.harness import MAX_MODEL_LEN, K, Run, engine, run_workload
 from tests.engine.images import SETTINGS, taking_images, waves as waves_with_an_image
 from tests.engine.live import text
 from tests.engine.wiring import save_random
-from tests.support.inside import set_up_again
+from tests.support.inside import set_up_again, settings_with
 from tests.support.versions import vllm_is_at_least
 
 pytestmark = pytest.mark.slow
@@ -32,6 +33,33 @@ def plant_on_rank_1(worker, name):
         if worker.parallel_config.data_parallel_rank == 1:
             ON_RANK_1[name](monkeypatch)
         set_up_again(worker)
+
+
+def check_without_audits(worker):
+    """As under default settings."""
+    speculator = worker.model_runner.speculator
+    worker.patches = pytest.MonkeyPatch()
+    worker.patches.delattr(speculator.proposer.setup.live_check, "begin")  # which the recorder has replaced
+    for owner in (speculator.platform, speculator.proposer.setup):
+        worker.patches.setattr(owner, "settings", settings_with(speculator, backend="replay", buckets=[1, 3]))
+    set_up_again(worker)
+
+
+def stop_checking(worker):
+    worker.patches.undo()
+    set_up_again(worker)
+    worker.skip_first_checks()
+
+
+def update_rank(worker, rank):
+    if worker.parallel_config.data_parallel_rank == rank:
+        worker.model_runner.speculator.model.load_state_dict({}, strict=False)
+
+
+def misread_on_rank_1(worker):
+    if worker.parallel_config.data_parallel_rank == 1:
+        faults.misreading(next_tokens=lambda tokens: tokens ^ 1)(worker.patches)
+    set_up_again(worker)
 
 
 def take_images(worker, is_on):
@@ -78,6 +106,7 @@ class Pair:
             return AsyncLLMEngine.from_engine_args(self.arguments)
 
         self.llm = self.run(start(), 300)
+        self.run(self.llm.collective_rpc("skip_first_checks"))
         return self
 
     def __exit__(self, *error):
@@ -175,6 +204,37 @@ class TestAHeadWithExperts:
         while rounds < ROUNDS / 2:  # of each kind of head
             wave = [(rng.randrange(len(REQUESTS)), rng.randrange(2)) for _ in range(rng.randint(1, 7))]
             rounds += max(len(rank["steps"]) for rank in pair.serve(wave))
+
+    @pytest.fixture
+    def checking(self, server):
+        server.on_workers(take_images, False)  # so only the checks give a step to stock
+        server.on_workers(check_without_audits)
+        yield server
+        server.on_workers(stop_checking)
+
+    def test_an_idle_rank_joins_the_checks_also_of_an_update_that_it_has_not_heard_of(self, checking):
+        def stocks_rounds(wave=((0, 0),)):
+            """Returns how many stock has drafted so far on rank 0. By default, rank 1 is idle meanwhile."""
+            counts = checking.serve(wave)[0]["counts"]
+            assert not counts["audits", "mismatch"]
+            return sum(count for (name, *_), count in counts.items() if name == "stock_rounds")
+
+        def once_the_checks_are_over(rounds):
+            while (later := stocks_rounds()) > rounds:
+                rounds = later
+            return rounds
+
+        rounds = once_the_checks_are_over(stocks_rounds([(0, 0), (1, 0), (3, 0)]))
+        for rank in (1, 0):
+            checking.on_workers(update_rank, rank)
+            assert any(stocks_rounds() > rounds for _ in range(VOTE_EVERY // 4))
+            before, rounds = rounds, once_the_checks_are_over(rounds)
+            assert rounds >= before + FIRST_CHECKS
+
+    def test_a_step_that_one_rank_misreads_hands_both_over(self, checking):
+        checking.on_workers(misread_on_rank_1)
+        ranks = checking.serve(*[[(0, 1)], [(1, 0), (4, 1)]] * 3)
+        assert [rank["handed_over"] for rank in ranks] == ["audit"] * 2
 
     @pytest.mark.parametrize(("fault", "buckets"), list(zip(ON_RANK_1, [[3], [1], None], strict=True)))
     def test_a_fault_on_one_rank_takes_both_down_alike(self, server, fault, buckets):

@@ -50,6 +50,7 @@ def test_the_demo(server, monkeypatch, capsys):
         return nullcontext(server)
 
     monkeypatch.setitem(DEMO["main"].__globals__, "serving", serving)
+    DEMO["chat"](server, "Name five colours.")  # stock drafts a server's first prompt, to check our round
     DEMO["main"]()
     output = capsys.readouterr().out
     assert "Paris" in output

@@ -71,8 +71,11 @@ def test_an_installed_copy_serves(source, workers, tmp_path):
     environment.pop("VLLM_ENABLE_V1_MULTIPROCESSING", None)
     demo = runpy.run_path(EXAMPLE / "demo.py")
     with demo["serving"](command, cwd=tmp_path, env=environment) as client:
+        first = {"prompt": [4], "max_tokens": 16, "ignore_eos": True}  # it runs past the first live checks
+        client.post("/v1/completions", json=first, timeout=120).raise_for_status()
+        replays = demo["read_metrics"](client)["graph_proposer_replays_total"]["1"]
         request = {"prompt": [1, 2, 3], "max_tokens": 6, "temperature": 0.8, "top_p": 0.95, "ignore_eos": True}
         assert client.post("/v1/completions", json=request, timeout=120).json()["usage"]["completion_tokens"] == 6
         metrics = demo["read_metrics"](client)
-    assert metrics["graph_proposer_replays_total"]["1"] >= 2
+    assert metrics["graph_proposer_replays_total"]["1"] >= replays + 2
     assert metrics["graph_proposer_fallbacks_total"]["prefill"] == 1

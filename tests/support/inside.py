@@ -39,3 +39,14 @@ def set_up_again(worker):
         speculator = worker.model_runner.speculator
         speculator.proposer.lifecycle.load()
         speculator.capture()
+
+
+def skip_first_checks(speculator):
+    """From now on our round drafts every step that no audit takes, as in a server that has run for a while.
+
+    Otherwise stock would draft the first steps, and those after an update, and a test would hold stock to itself.
+    """
+    if hasattr(speculator, "proposer"):
+        live_check = speculator.proposer.setup.live_check
+        live_check.series = None
+        live_check.begin = lambda: None

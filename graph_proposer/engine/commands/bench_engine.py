@@ -113,6 +113,8 @@ class BenchEngine:
                     stock=partial(self._speculator.stock.own_propose, batch, *args, **kwargs),
                     reset=_restorer(list(slot_mappings.values())),
                 )
+                # What is timed is a server that is past its first steps, which stock drafts to check our round.
+                self._speculator.proposer.setup.live_check.series = None
                 results.append(work(step))
             return ours(batch, *args, **kwargs)
 

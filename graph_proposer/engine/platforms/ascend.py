@@ -64,6 +64,7 @@ def _loads_by_layer(transfer: Any) -> bool:
 
 class AscendPlatform(VllmPlatform):
     needs_its_kernels = True  # an ACL graph fuses nothing, and torch_npu's operators alone launch more than stock
+    stock_ignores_rejections = True  # vllm-ascend takes those steps' lengths from the host, to save a wait
 
     def __init__(self, speculator: Any, settings: Settings) -> None:
         if settings.k > MAX_K:

@@ -14,7 +14,7 @@ from graph_proposer.families.dflash.maths import DFlash, DFlashWeights
 from graph_proposer.round.attention.layer import open_context
 from graph_proposer.round.attention.reader import Context
 from graph_proposer.round.attention.tail import TailShape
-from graph_proposer.round.base import Prefill, Round, RoundOutputs
+from graph_proposer.round.base import Round, RoundOutputs
 from graph_proposer.round.batch import Batch
 from graph_proposer.round.fresh import RoundInputs
 from graph_proposer.round.observer import Observer
@@ -57,11 +57,10 @@ class BlockRound(Round):
         keys, values = torch.stack(keys_to_write), torch.stack(values_to_write)
         return RoundOutputs(drafts, keys, values, fresh.slots.flatten(), attended[:, -k:], states)
 
-    def ingest(self, batch: Batch, prefill: Prefill | None) -> None:
+    def cache_rows(self, batch: Batch) -> Iterator[tuple[Tensor, Tensor]]:
         states = torch.cat(list(batch.states), -1).to(self.head.weights.dtype)
-        rows = self._keys_values(self.head.combine(states[None]), batch.positions[None].int())
-        for reader, (keys, values) in zip(self.readers, rows, strict=True):
-            reader.write(keys[0], values[0], batch.slots)
+        for keys, values in self._keys_values(self.head.combine(states[None]), batch.positions[None].int()):
+            yield keys[0], values[0]
 
     def _keys_values(self, hidden: Tensor, positions: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
         """Yields each layer's cache rows [num_reqs, length, kv_heads, dim], given the combined states of the target.

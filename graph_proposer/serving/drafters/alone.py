@@ -7,7 +7,10 @@ from functools import partial
 from torch import Tensor
 
 from graph_proposer.reasons import Fallback
+from graph_proposer.round.base import RoundOutputs
+from graph_proposer.round.batch import Batch
 from graph_proposer.round.dispatcher import Dispatcher
+from graph_proposer.round.plan import Plan
 from graph_proposer.serving.route import Demand
 from graph_proposer.serving.step import TargetStep
 from graph_proposer.serving.stock import DraftCache, Sampler, StockDraft
@@ -33,12 +36,24 @@ class RoundDrafter:
     def propose(self, step: TargetStep) -> Tensor:
         return self.stock.idle(step) if step.is_dummy else self._run_round(step)
 
-    def _run_round(self, step: TargetStep, min_rows: int = 0) -> Tensor:
-        dispatcher = self.dispatcher
+    def only_decodes(self, step: TargetStep) -> bool:
+        """Whether the step wants drafts and holds no prompt. The round then writes nothing until it ends."""
+        return step.num_drafts > 0 and not step.has_prefill
+
+    def rehearse(self, step: TargetStep) -> tuple[Batch, RoundOutputs]:
+        """Runs the round on a step that only decodes, without its write and without its calls to a KV connector."""
+        batch, plan = self._prepare(step)
+        return batch, self.dispatcher.rehearse(batch, plan)
+
+    def _prepare(self, step: TargetStep) -> tuple[Batch, Plan]:
         if self.sampler:
             self.sampler.take_requests(step)
-        batch = self.cache.batch(step, with_states=dispatcher.round.head.weights.states_width > 0)
-        plan = dispatcher.plan(batch.progress, step.num_drafts, min_rows)
+        batch = self.cache.batch(step, with_states=self.dispatcher.round.head.weights.states_width > 0)
+        return batch, self.dispatcher.plan(batch.progress, step.num_drafts, self.demand(step).num_reqs)
+
+    def _run_round(self, step: TargetStep) -> Tensor:
+        dispatcher = self.dispatcher
+        batch, plan = self._prepare(step)
         # Stock ingests through vLLM's attention layers, which call the KV connector themselves.
         stock_ingests = plan.ingest and dispatcher.round.needs_prefill
         with nullcontext() if stock_ingests else self.cache.connector_hooks(step):

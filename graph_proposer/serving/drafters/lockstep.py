@@ -14,6 +14,7 @@ from torch import Tensor
 from graph_proposer.reasons import Fallback
 from graph_proposer.round.attention.state import Progress
 from graph_proposer.round.batch import Batch
+from graph_proposer.round.plan import Plan
 from graph_proposer.serving.drafters.alone import RoundDrafter
 from graph_proposer.serving.route import Demand
 from graph_proposer.serving.step import TargetStep
@@ -36,15 +37,22 @@ class LockstepDrafter(RoundDrafter):
         return Demand(step.agreement.num_reqs, step.num_drafts, needs_stock)
 
     def propose(self, step: TargetStep) -> Tensor:
-        assert step.agreement is not None
         if not step.is_dummy:
-            return self._run_round(step, min_rows=step.agreement.num_reqs)
-        # An idle rank's own rows name stale block tables. Its experts serve the others' tokens beside a made-up one.
-        drafts = self.stock.idle(step)
+            return self._run_round(step)
         if step.num_drafts:
-            plan = self.dispatcher.plan(self._made_up.progress, step.num_drafts, min_rows=step.agreement.num_reqs)
-            self.dispatcher.propose(self._made_up, plan)
-        return drafts
+            self.dispatcher.propose(*self._prepare(step))
+        return self.stock.idle(step)
+
+    def only_decodes(self, step: TargetStep) -> bool:
+        assert step.agreement is not None
+        return step.num_drafts > 0 and step.agreement.all_decode
+
+    def _prepare(self, step: TargetStep) -> tuple[Batch, Plan]:
+        if not step.is_dummy:
+            return super()._prepare(step)
+        # An idle rank's own rows name stale block tables. Its experts serve the others' tokens beside a made-up one.
+        self.stock.idle(step)  # so that a sampler stores nothing
+        return self._made_up, self.dispatcher.plan(self._made_up.progress, step.num_drafts, self.demand(step).num_reqs)
 
     @cached_property
     def _made_up(self) -> Batch:

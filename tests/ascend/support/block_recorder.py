@@ -9,12 +9,13 @@ import torch
 from graph_proposer.capture.host_sync import forbid_host_sync
 from tests.ascend.support import launches
 from tests.ascend.support.recorder import _counting
-from tests.support.inside import attentions_of, dispatcher_of, hand_over_of, head_of, state_of
+from tests.support.inside import attentions_of, dispatcher_of, hand_over_of, head_of, skip_first_checks, state_of
 
 
 class BlockRecorder:
     def start_recording(self):
         speculator, self.steps = self.model_runner.speculator, []
+        skip_first_checks(speculator)
         propose = speculator.propose
 
         @torch.inference_mode()

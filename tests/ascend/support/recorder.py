@@ -19,7 +19,15 @@ from graph_proposer.capture.host_sync import forbid_host_sync
 from graph_proposer.engine.draft.module import architecture_of
 from graph_proposer.engine.platforms import ascend
 from tests.ascend.support import connector, launches, triton_on_cpu
-from tests.support.inside import attentions_of, dispatcher_of, hand_over_of, head_of, set_up_again, state_of
+from tests.support.inside import (
+    attentions_of,
+    dispatcher_of,
+    hand_over_of,
+    head_of,
+    set_up_again,
+    skip_first_checks,
+    state_of,
+)
 from tests.support.whole_text import WholeText
 
 
@@ -111,6 +119,7 @@ class Recorder:
 
     def start_timing(self):
         speculator, self.seconds = self.model_runner.speculator, {}
+        skip_first_checks(speculator)
         propose = type(speculator).propose
 
         def timed(batch, *args, **kwargs):
@@ -132,6 +141,7 @@ class Recorder:
     def start_recording(self, with_costs=True):
         """Counting the costs also forbids a wait for the device, which an audit needs."""
         speculator, self.steps = self.model_runner.speculator, []
+        skip_first_checks(speculator)
         self.compiled_before = set(triton_on_cpu.compiled)
         propose, is_ours = partial(type(speculator).propose, speculator), hasattr(state_of(speculator), "heads")
 

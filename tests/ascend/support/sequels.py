@@ -1,14 +1,17 @@
 """What a job may go on to do with its engine, named by its setting "then". Each returns what the test looks at."""
 
 import pickle
+from dataclasses import replace
 from pathlib import Path
 from unittest import mock
 
 import pytest
 
+from graph_proposer.serving.live_check import MAX_DOUBTS
+from graph_proposer.serving.options import Options
 from tests.ascend.support import models
 from tests.ascend.support.engine import serve, workload
-from tests.engine import training
+from tests.engine import faults, training
 from tests.engine.models import without_shared
 from tests.support.heads import random_head
 from tests.support.inside import dispatcher_of, head_of, set_up_again, settings_with
@@ -118,3 +121,24 @@ def with_no_backend_named(llm):
 def patches_that_hold(llm):
     """It needs no engine, but with no NPU only an engine's process can import vllm-ascend."""
     return [patch.name for patch in OF_ASCEND if has(patch.resolve_owner(), patch.attribute)]
+
+
+def _audit_every_step(worker):
+    speculator = worker.model_runner.speculator
+    del speculator.propose  # the recorder's, which forbids a wait for the device
+    speculator.platform.settings = replace(speculator.platform.settings, options=Options.parse({"audit": 1}))
+
+
+def held_to_stock(llm):
+    """Returns the metrics once every step of some more requests has been checked against stock."""
+    llm.collective_rpc(_audit_every_step)
+    serve(llm, [(prompt[:40], 8) for prompt, _ in workload()])
+    return _state(llm)
+
+
+def misread(llm):
+    llm.collective_rpc(_audit_every_step)
+    with pytest.MonkeyPatch.context() as monkeypatch:
+        faults.misreading(next_tokens=lambda tokens: tokens ^ 1)(monkeypatch)
+        serve(llm, [([1, 2, 3], 4 * MAX_DOUBTS + 8)])
+    return _state(llm)
