@@ -11,7 +11,7 @@ from typing import Any
 from graph_proposer.checkpoint.report import Report
 from graph_proposer.cli.vllm_flags import add_pair_arguments
 from graph_proposer.engine.commands.environment import keeping_stdout_clean, load_vllm
-from graph_proposer.engine.commands.serve_line import ServeLine
+from graph_proposer.engine.commands.serve_line import ServeLine, prefill_only_setting
 from graph_proposer.errors import cause
 from graph_proposer.methods import PREFIX
 
@@ -142,7 +142,7 @@ def _with_k(line: ServeLine, report: Report) -> dict[str, Any]:
 def _check_schedule(line: ServeLine, config: Any, report: Report) -> None:
     key, spec = "num_speculative_tokens_per_batch_size", config.speculative_config
     if line.speculative.get(key) and not getattr(spec, key):
-        setting = "prefill_context_kv_only" if spec.prefill_context_kv_only else "an MoE target under data parallelism"
+        setting = prefill_only_setting(spec) or "an MoE target under data parallelism"
         message = f"vLLM drops {key} for {setting}, and keeps k = {spec.num_speculative_tokens} at every batch size."
         report.warn("ignored_schedule", message, 'Remove it, and set "num_speculative_tokens" for your usual batch.')
 

@@ -21,6 +21,7 @@ from graph_proposer.engine.commands.cost import Cost
 from tests.engine import models
 from tests.support.blocks import random_block
 from tests.support.examples import DEMO, MONITORING, users_environment
+from tests.support.versions import needs_vllm
 
 pytestmark = pytest.mark.slow
 
@@ -122,12 +123,15 @@ def test_what_it_refuses_before_the_engine_starts(target, folders, capfd, more, 
     assert words in message and "Starting" not in message
 
 
-def test_a_prefill_instance_has_no_drafts_to_measure(target, tmp_path, capfd):
+@pytest.mark.parametrize(
+    "setting", ["prefill_context_kv_only", pytest.param("prefill_skip_draft_verification", marks=needs_vllm("0.36"))]
+)
+def test_a_prefill_instance_has_no_drafts_to_measure(target, tmp_path, capfd, setting):
     producer = json.dumps({"kv_connector": "ExampleConnector", "kv_role": "kv_producer"})
-    flags = "-sc.prefill_context_kv_only", "true", "--kv-transfer-config", producer
+    flags = f"-sc.{setting}", "true", "--kv-transfer-config", producer
     with pytest.raises(SystemExit, match="1"):
         tune(target, models.save(random_block("dflash"), tmp_path), *flags)
-    assert '"prefill_context_kv_only" makes no drafts' in capfd.readouterr().err.splitlines()[-1]
+    assert f'"{setting}" makes no drafts' in capfd.readouterr().err.splitlines()[-1]
 
 
 @contextmanager

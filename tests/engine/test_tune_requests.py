@@ -93,6 +93,7 @@ def tuned(target, folders, tmp_path_factory):
     return report, {bytes(prompt["prompt_token_ids"]).decode(): params for prompt, params in reversed(added)}
 
 
+@pytest.mark.next_vllm
 def test_each_prompt_is_the_servers(tuned):
     assert set(tuned[1]) == {prompt for _, prompt in REQUESTS}
 

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from typing import Any
 
 from vllm import SamplingParams
-from vllm.entrypoints.common.cli_args import resolve_default_chat_template_kwargs
 from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
 from vllm.entrypoints.openai.completion.protocol import CompletionRequest
 from vllm.entrypoints.openai.responses.protocol import ResponsesRequest
@@ -15,12 +14,11 @@ from vllm.entrypoints.serve.utils.api_utils import get_max_tokens
 from vllm.exceptions import ChatTemplateResolutionError
 from vllm.reasoning import ReasoningParserManager
 from vllm.renderers import renderer_from_config
-from vllm.renderers.chat_utils import load_chat_template
 from vllm.renderers.inputs.preprocess import extract_prompt_len
-from vllm.renderers.online_renderer import OnlineRenderer
 from vllm.tool_parsers import ToolParserManager
 from vllm.v1.engine.input_processor import InputProcessor
 
+from graph_proposer.engine.commands.renderer import online_renderer
 from graph_proposer.engine.commands.server import Server
 
 JsonObject = dict[str, Any]
@@ -60,24 +58,7 @@ class Frontend:
             ReasoningParserManager.import_reasoning_parser(flags.reasoning_parser_plugin)
         self._renderer = renderer_from_config(config)
         self._input_processor = InputProcessor(config, self._renderer)
-        self._online = OnlineRenderer(
-            config.model_config,
-            self._renderer,
-            request_logger=None,
-            chat_template=load_chat_template(flags.chat_template),
-            chat_template_content_format=flags.chat_template_content_format,
-            trust_request_chat_template=flags.trust_request_chat_template,
-            trust_request_mm_kwargs=flags.trust_request_mm_kwargs,
-            enable_auto_tools=flags.enable_auto_tool_choice,
-            exclude_tools_when_tool_choice_none=flags.exclude_tools_when_tool_choice_none,
-            tool_parser=flags.tool_call_parser,
-            tool_strict_level=flags.tool_strict_level,
-            reasoning_parser=config.structured_outputs_config.reasoning_parser,
-            default_chat_template_kwargs=resolve_default_chat_template_kwargs(
-                flags, tokenizer_mode=config.model_config.tokenizer_mode
-            ),
-            reasoning_effort_map=flags.reasoning_effort_map,
-        )
+        self._online = online_renderer(self._renderer, config, flags)
 
     def close(self) -> None:
         self._renderer.shutdown()

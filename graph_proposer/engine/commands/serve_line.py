@@ -57,6 +57,12 @@ class ServeLine:
         return AsyncEngineArgs.from_cli_args(flags).create_engine_config(UsageContext.OPENAI_API_SERVER)
 
 
+def prefill_only_setting(spec: Any) -> str | None:
+    """Returns the key of a SpeculativeConfig that keeps its engine from verifying drafts, if one is set."""
+    keys = "prefill_context_kv_only", "prefill_skip_draft_verification"  # vLLM 0.35 lacks the second
+    return next((key for key in keys if getattr(spec, key, False)), None)
+
+
 def _check_types(speculative: dict[str, Any]) -> None:
     for key in _TEXT_KEYS:
         if not isinstance(speculative.get(key), str | None):

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from graph_proposer.engine.commands.serve_line import ServeLine
+from graph_proposer.engine.commands.serve_line import ServeLine, prefill_only_setting
 from graph_proposer.methods import PREFIX
 
 
@@ -16,10 +16,8 @@ class Server:
             )
         if spec.rejection_sample_method == "synthetic":
             raise ValueError('tune measures acceptance, and "rejection_sample_method": "synthetic" makes it up.')
-        if spec.prefill_context_kv_only:
-            raise ValueError(
-                'An engine with "prefill_context_kv_only" makes no drafts. Give tune the flags of the decode instance.'
-            )
+        if setting := prefill_only_setting(spec):
+            raise ValueError(f'An engine with "{setting}" makes no drafts. Give tune the flags of the decode instance.')
         self.line = line
         self.config = config
         # Its --speculative-config, with our method. The method comes first in the line that `tune` prints.
