@@ -35,8 +35,9 @@ def frozen(field):
 
 
 def _stale_mask(buffers, meanwhile):
-    """In attention alone, so that the slots and the newest row are still right."""
-    of_fresh, every = PlainTail.of_fresh, torch.full_like(buffers.dropped, buffers.token_ids.shape[1])
+    """Attention sees rejected positions too. The slots and the newest row are still right."""
+    of_fresh = PlainTail.of_fresh
+    every = torch.full_like(buffers.dropped, buffers.token_ids.shape[1])
     meanwhile.setattr(
         PlainTail, "of_fresh", lambda k, v, shape, *rest: of_fresh(k, v, shape._replace(num_visible=every), *rest)
     )
@@ -52,7 +53,7 @@ def _unmapped_drafts(buffers, meanwhile):
 
 
 def raising(error):
-    """Part of the way through the round, where under tensor parallelism some collectives are still to come."""
+    """Returns a fault that raises part of the way through the round, with some of its collectives still to come."""
 
     def fail(*args):
         raise error
@@ -60,8 +61,10 @@ def raising(error):
     return partial(in_capture, lambda buffers, meanwhile: meanwhile.setattr(PlainTail, "extended", fail))
 
 
-frozen_length, frozen_table = partial(in_capture, _frozen_length), frozen("block_table")
-stale_mask, unmapped_drafts = partial(in_capture, _stale_mask), partial(in_capture, _unmapped_drafts)
+frozen_length = partial(in_capture, _frozen_length)
+frozen_table = frozen("block_table")
+stale_mask = partial(in_capture, _stale_mask)
+unmapped_drafts = partial(in_capture, _unmapped_drafts)
 exception = raising(RuntimeError("operator not supported\nsecond line"))
 out_of_memory = raising(torch.OutOfMemoryError("tried to allocate 2 GiB"))
 
@@ -100,7 +103,7 @@ def reader_that_stops_at(length):
 
 
 sound_reader = partial(in_reader, lambda context: context)
-# Right when it runs eagerly, and frozen in a graph.
+# This reader is right when it runs eagerly, but a graph freezes its lengths.
 reader_of_host_lengths = partial(
     in_reader, lambda context: context._replace(lengths=torch.tensor(context.host_lengths, dtype=torch.int32))
 )

@@ -18,7 +18,7 @@ INT8 = NO_GRAPHS | {"options": {"backend": "inductor", "quantization": "int8"}}
 
 
 def with_config(pair, **more):
-    """Of the target and the draft."""
+    """Returns the pair with these keys added to the configs of both the target and the draft."""
     target, draft = (each and each._replace(config=each.config | more) for each in (pair.target, pair.draft))
     return pair._replace(target=target, draft=draft)
 
@@ -36,7 +36,7 @@ def block_draft(method):
 
 
 def faults_for(create, outliers):
-    """The names of those that must be caught in the draft that `create` makes.
+    """Returns the names of the faults that must be caught in the draft that `create` makes.
 
     Outliers make the dense head attend to one key, and it goes on doing so under another scale.
     """
@@ -54,7 +54,8 @@ def serving(pair, folder, **settings):
 
 def nearness(server, seed=0):
     """Sets the draft up again on other probes. Returns the worst error and its name; above 1, something steps down."""
-    worst, create = [(0.0, "")], Probes.__init__
+    worst = [(0.0, "")]
+    create = Probes.__init__
 
     def seeded(self, *args):
         create(self, *args)
@@ -62,7 +63,7 @@ def nearness(server, seed=0):
 
     def first_fault(errors):
         errors = list(errors)
-        if errors[0].name != "states after the experts":  # doubts, which count only when they persist
+        if errors[0].name != "states after the experts":  # inconclusive errors count only when they persist
             worst.extend((size / limit, name) for name, size, limit in errors if limit)
         return rounding.first_fault(errors)
 
@@ -78,10 +79,14 @@ def nearness(server, seed=0):
 
 @contextmanager
 def redrawn(server, seed, outliers=False):
-    """Other weights of the same spread. With outliers, as in a large model, two channels of the residual are 100 times
-    the rest, a norm's largest weights are 20 times the rest, and a few biases of queries and keys are 50 times."""
+    """Gives the draft other weights of the same spread.
+
+    With outliers, as in a large model, two channels of the residual are 100 times the rest, a norm's largest weights
+    are 20 times the rest, and a few biases of queries and keys are 50 times the rest.
+    """
     model = server.speculator.model
-    generator, weights = torch.Generator().manual_seed(seed), dict(model.named_parameters())
+    generator = torch.Generator().manual_seed(seed)
+    weights = dict(model.named_parameters())
     own = (name for name in weights if not name.endswith(("head.weight", "embed_tokens.weight")))  # not the target's
     saved = {name: weights[name].data.clone() for name in own if weights[name].is_floating_point()}
     with torch.inference_mode():
@@ -108,7 +113,7 @@ def redrawn(server, seed, outliers=False):
 
 
 def honest(server, seed, outliers=False):
-    """Of a sound draft whose kernels round otherwise than vLLM's, and its graphs otherwise than eager."""
+    """Returns the nearness of a sound draft that rounds differently from vLLM, and in its graphs than in eager."""
     with pytest.MonkeyPatch.context() as monkeypatch, redrawn(server, seed, outliers):
         subtle.split_sums(monkeypatch)
         if seed % 2:

@@ -58,7 +58,7 @@ def _in_angles(change, monkeypatch):
 
 
 def rope_base(monkeypatch, size=1):
-    """Twice the base."""
+    """The rotary table has twice the base that it should."""
     _in_angles(lambda p, f: p * f * ((1 + size) ** (-torch.arange(len(f)) / len(f)) - 1), monkeypatch)
 
 
@@ -133,12 +133,12 @@ FAULTS = {
 
 
 def in_graphs(plant, monkeypatch):
-    """For the faults that change code, not weights. Eager stays as it was."""
+    """Plants a fault in the graphs alone. This works for faults that change code, and not for those in weights."""
     faults.in_capture(lambda buffers, meanwhile: plant(meanwhile), monkeypatch)
 
 
 def fused_rounding(monkeypatch):
-    """As kernels that keep float32 inside, and one that scales its queries before their product."""
+    """Rounds like kernels that keep float32 inside, and like one that scales its queries before their product."""
 
     def add_rms_norm(self, x, residual, weight, eps):
         total = x.float() + residual
@@ -151,7 +151,7 @@ def fused_rounding(monkeypatch):
 
 
 def split_sums(monkeypatch):
-    """As a matmul that sums four parts of its input in 16 bits, like four ranks."""
+    """Rounds like a matmul that sums four parts of its input in 16 bits, as four ranks do."""
 
     def linear(self, dense):
         def multiply(x):

@@ -34,7 +34,7 @@ class LayerAttention:
         self._read = open_context(reader, context, sliding_window, first)
 
     def __call__(self, query: Tensor, keys: Tensor, values: Tensor, positions: Tensor) -> Tensor:
-        """Returns the attention. `positions` [num_reqs, length] are the queries'. The rest add [heads, dim] to that."""
+        """Returns the attention. Tensors are [num_reqs, length, heads, dim], apart from the queries' `positions`."""
         if self._tail is None:
             self.fresh_keys, self.fresh_values = keys, values
             self._tail = self._start_tail(keys, values)
