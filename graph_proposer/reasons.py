@@ -100,6 +100,22 @@ class NoGraphs(Reason):
     NOT_CAPTURED = "not_captured", "vLLM captured no graph for the target, so it never asked for the draft's."
 
 
+class NoControls(Reason):
+    """Why stock's graphs are not proven by control rounds, under a hand-over."""
+
+    TURNED_OFF = "speculator_options.control_rounds", "It is set to false."
+    CHANGING_RANKS = (
+        "elastic or fault-tolerant ranks",
+        "A rank that joins or recovers would lose count of the rounds, and might run eagerly while its peers replay.",
+    )
+    NEEDS_GRAPHS = (
+        "fine-grained tensor parallelism of projections or MLPs",
+        "vllm-ascend supports that only in graphs.",
+    )
+    NO_FULL_GRAPHS = "cudagraph_mode PIECEWISE", "Stock has only full graphs for a block draft, so it drafts eagerly."
+    KV_PRODUCER = "kv_role kv_producer", "Such an engine verifies no drafts, so there is nothing to compare."
+
+
 class Failure(Reason):
     """Why a part was given up for a slower one. Each is a step down."""
 

@@ -114,6 +114,7 @@ class Patch(Enum):
         _GRAPH_MANAGER, "_capture_descs", How.READ,
         "To know before any capture which batches stock would have a graph for.",
     )
+    DISPATCH = _GRAPH_MANAGER, "dispatch", How.FOR_GOOD, "To have stock draft a control round without its graphs."
     RUN_FULL_GRAPH = _GRAPH_MANAGER, "run_fullgraph", How.FOR_GOOD, _COUNT_ROUNDS
     RUN_PIECEWISE_GRAPH = _GRAPH_MANAGER, "run_pw_graph", How.FOR_GOOD, _COUNT_ROUNDS
     RELEASE_GRAPHS = (

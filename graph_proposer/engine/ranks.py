@@ -6,9 +6,11 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch.utils._python_dispatch import _disable_current_modes
-from vllm.distributed import get_dp_group, get_tp_group
+from vllm.distributed import get_dp_group, get_pcp_group, get_tp_group
 
 from graph_proposer.engine.patches import Patch
 from graph_proposer.round.ranks import ALONE, FailedElsewhere, RankGroup
@@ -39,6 +41,15 @@ def with_data_parallel_ranks(ranks: RankGroup, speculator: Any) -> RankGroup:
         return [*_collectives(), *((layer, Patch.EXPERTS) for layer in layers)]
 
     return replace(ranks, any=vote, in_lockstep=partial(_in_lockstep, vote, collectives))
+
+
+def sum_on_hosts(values: NDArray[np.int64], *, across_data_parallel: bool) -> NDArray[np.int64]:
+    """Returns the sum over the ranks of this pipeline stage, with or without those of other data-parallel engines."""
+    total = torch.from_numpy(values.copy())
+    groups = [get_tp_group(), get_pcp_group()]
+    for group in [*groups, get_dp_group()] if across_data_parallel else groups:
+        group.cpu_all_reduce_(total)
+    return total.numpy()
 
 
 def _collectives() -> list[tuple[object, Patch]]:

@@ -7,6 +7,7 @@ from vllm.platforms import current_platform
 from vllm.v1.spec_decode.dynamic.utils import build_dynamic_sd_schedule_lookup
 
 from graph_proposer.engine.config.stock_class import stock_config_class
+from graph_proposer.engine.control import can_drop_enforce_eager, reason_for_no_controls, shares_arms
 from graph_proposer.engine.handover import drafts_in_lockstep, reason_in_settings
 from graph_proposer.engine.platforms import platform_class
 from graph_proposer.reasons import NoGraphs
@@ -34,7 +35,11 @@ def read_settings(vllm_config: Any) -> Settings:
         hand_over=reason_in_settings(vllm_config) or platform_class().reason_in_settings(),
         no_graphs=_setting_without_graphs(vllm_config, backend),
         drafts_in_lockstep=drafts_in_lockstep(vllm_config),
+        no_controls=reason_for_no_controls(vllm_config),
+        shares_arms=shares_arms(vllm_config),
+        can_drop_enforce_eager=backend != "eager" and can_drop_enforce_eager(vllm_config),
         async_scheduling=bool(vllm_config.scheduler_config.async_scheduling),
+        steps_in_flight=vllm_config.max_concurrent_batches,
         has_kv_connector=vllm_config.kv_transfer_config is not None,
     )
 

@@ -1,13 +1,17 @@
-"""Stock's graphs: their batch sizes, and which of them a round replayed. All of this is known to the host."""
+"""Stock's graphs: their batch sizes, which of them a round replayed, and how a round goes without them."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
 from vllm.config import CUDAGraphMode
-from vllm.v1.worker.gpu.cudagraph_utils import CudaGraphManager
+from vllm.v1.worker.gpu.cudagraph_utils import BatchExecutionDescriptor, CudaGraphManager
 
 from graph_proposer.engine.patches import Patch
+from graph_proposer.engine.ranks import sum_on_hosts
 from graph_proposer.round.counts import StockMode
 from graph_proposer.serving.platform import Platform
 from graph_proposer.serving.stock import StockGraphs
@@ -29,7 +33,10 @@ class VllmGraphs(StockGraphs):
         self._captured: set[str] = set()  # the managers, by attribute
         self._replayed: set[str] = set()  # those that have replayed a full graph in this round
         self._ran_piecewise = False
+        self._is_bypassed = False
         self.buckets = []
+        self.were_captured = False
+        self.last_round_had_graph = False
 
     def planned_buckets(self) -> list[int]:
         return self._batch_sizes(lambda manager: Patch.PLANNED_GRAPHS.get(manager).get(CUDAGraphMode.FULL, ()))
@@ -42,7 +49,9 @@ class VllmGraphs(StockGraphs):
         self.buckets = self._batch_sizes(lambda manager: manager.graphs)
         managers = graph_managers(self._speculator)
         self._captured = set(managers)
+        self.were_captured |= any(manager.needs_capture() for manager in managers.values())
         for name, manager in managers.items():
+            Patch.DISPATCH.set(partial(self._dispatch, name), manager)
             Patch.RUN_FULL_GRAPH.set(partial(self._run_full_graph, name), manager)
             Patch.RUN_PIECEWISE_GRAPH.set(partial(self._run_piecewise_graph, name), manager)
 
@@ -52,6 +61,7 @@ class VllmGraphs(StockGraphs):
     def start_round(self) -> None:
         self._replayed.clear()
         self._ran_piecewise = False
+        self.last_round_had_graph = False
 
     def mode_of_last_round(self, num_drafts: int) -> StockMode:
         """A round is `full` only if all of it was."""
@@ -59,6 +69,17 @@ class VllmGraphs(StockGraphs):
         if self._replayed and self._replayed >= needed:
             return "full"
         return "piecewise" if self._ran_piecewise else "eager"
+
+    @contextmanager
+    def bypassed(self) -> Iterator[None]:
+        self._is_bypassed = True
+        try:
+            yield
+        finally:
+            self._is_bypassed = False
+
+    def sum_over_peers(self, values: NDArray[np.int64]) -> NDArray[np.int64]:
+        return sum_on_hosts(values, across_data_parallel=self._platform.settings.shares_arms)
 
     def _batch_sizes(self, shapes_of: Callable[[Any], Iterable[Any]]) -> list[int]:
         if not self._platform.stock_has_graphs:
@@ -70,6 +91,19 @@ class VllmGraphs(StockGraphs):
         }
         return sorted(sizes - {0})
 
+    def _dispatch(self, name: str, num_reqs: int, num_tokens: int, *args: Any, **kwargs: Any) -> Any:
+        """Under data parallelism `num_tokens` is the padded count that the ranks have agreed, and it stays so."""
+        shape = self._call_stocks(Patch.DISPATCH, name, num_reqs, num_tokens, *args, **kwargs)
+        self.last_round_had_graph |= shape.cg_mode != CUDAGraphMode.NONE
+        if not self._is_bypassed:
+            return shape
+        return BatchExecutionDescriptor(
+            cg_mode=CUDAGraphMode.NONE,
+            num_tokens=num_tokens,
+            num_reqs=num_reqs,
+            num_active_loras=shape.num_active_loras,
+        )
+
     def _run_full_graph(self, name: str, *args: Any) -> Any:
         self._replayed.add(name)
         return self._call_stocks(Patch.RUN_FULL_GRAPH, name, *args)
@@ -78,7 +112,7 @@ class VllmGraphs(StockGraphs):
         self._ran_piecewise = True
         return self._call_stocks(Patch.RUN_PIECEWISE_GRAPH, name, *args)
 
-    def _call_stocks(self, method: Patch, name: str, *args: Any) -> Any:
+    def _call_stocks(self, method: Patch, name: str, *args: Any, **kwargs: Any) -> Any:
         """The manager is looked up by name, since a method bound to it would keep it and its graphs alive."""
         manager = getattr(self._speculator, name)
-        return method.get(type(manager))(manager, *args)
+        return method.get(type(manager))(manager, *args, **kwargs)

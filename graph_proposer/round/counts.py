@@ -6,6 +6,7 @@ from typing import Literal, NamedTuple, get_args
 
 from graph_proposer.reasons import Fallback
 
+Arm = Literal["graph", "control"]
 AuditResult = Literal["passed", "mismatch", "skipped"]
 StockMode = Literal["full", "piecewise", "eager"]
 Series = tuple[str, ...]  # a metric's name, then the value of each of its labels
@@ -22,9 +23,11 @@ COUNTERS = {
     "replays": Metric(["bucket"], "Draft rounds that ran as one graph replay."),
     "fallbacks": Metric(["reason"], "Proposals that did eager work.", [reason.label for reason in Fallback]),
     "padded_rows": Metric(["bucket"], "Rows of replayed graphs that held no request."),
-    "audits": Metric(["result"], "Rounds that were also run eagerly and compared.", get_args(AuditResult)),
+    "audits": Metric(["result"], "Verdicts on graphs, from comparing them with eager rounds.", get_args(AuditResult)),
     "captures": Metric([], "Attempts to capture a draft graph."),
     "stock_rounds": Metric(["mode"], "Rounds that vLLM's stock speculator drafted.", get_args(StockMode)),
+    "control_rows": Metric(["arm"], "Verified drafts of stock's graphs, and of eager control rounds.", get_args(Arm)),
+    "control_accepted": Metric(["arm"], "Draft tokens that the target accepted in those rows.", get_args(Arm)),
     "lookup_rows": Metric([], "Drafts that lookup replaced, one for each request and round."),
 }
 GAUGES = {
@@ -71,6 +74,10 @@ class Counts:
 
     def stock_round(self, mode: StockMode) -> None:
         self._add("stock_rounds", mode)
+
+    def control_rows(self, arm: Arm, rows: int, accepted: int) -> None:
+        self._add("control_rows", arm, amount=rows)
+        self._add("control_accepted", arm, amount=accepted)
 
     def lookup_rows(self, rows: int) -> None:
         self._add("lookup_rows", amount=rows)

@@ -15,6 +15,7 @@ class Lifecycle:
         self._setup = setup
         self._stock = stock
         self.state: State = Unloaded()
+        self.changes = 0  # how often new weights have come, or vLLM has asked for new graphs
         self._wants_graphs = False  # vLLM asks once for each cache, and a later set-up has to remember that
         self._has_served = False
 
@@ -37,6 +38,7 @@ class Lifecycle:
 
     def capture(self) -> None:
         """If stock needs graphs too, it captures first. We can do with fewer when memory runs out, and it cannot."""
+        self.changes += 1
         self.release_graphs()
         self._catch_up()
         if isinstance(self.state, Bound) and not self._setup.stock_needs_graphs(self.state):
@@ -75,6 +77,7 @@ class Lifecycle:
             self.state = self._setup.retire_round(self.state)
         # This waits for a step, because an update may take many calls, and after a sleep the cache may not be back yet.
         if self._stock.take_weight_change():
+            self.changes += 1
             with self._stock.syncing():
                 self._follow_weights()
         if isinstance(self.state, Bound | Drafting) and self.state.drafter.cache.has_moved():

@@ -50,6 +50,7 @@ class Options(BaseModel):
     strict: bool = Field(default=False, description="be true or false")
     # Every how many rounds of a bucket.
     audit: _Count | None = Field(default=None, description="be a positive number of rounds")
+    control_rounds: bool = Field(default=True, description="be true or false")
     check_checkpoint: bool = Field(default=True, description="be true or false")
     lookup: Annotated[Annotated[int, Field(gt=0, le=MAX_MATCH)] | None, BeforeValidator(_as_match)] = Field(
         default=None, description="be true, false or the shortest match that counts, in tokens"

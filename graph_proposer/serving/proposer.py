@@ -5,29 +5,32 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from graph_proposer.round.counts import Counts
+from graph_proposer.serving.control.rounds import ControlRounds
 from graph_proposer.serving.lifecycle import Lifecycle
 from graph_proposer.serving.lookup.drafter import Lookup
 from graph_proposer.serving.platform import Platform
-from graph_proposer.serving.report.advice import AcceptanceWatch
+from graph_proposer.serving.report.advice import AcceptanceWatch, advise_on_enforce_eager
 from graph_proposer.serving.report.status import Status
 from graph_proposer.serving.route import Drafter, route
 from graph_proposer.serving.settings import Settings
 from graph_proposer.serving.setup import Setup
+from graph_proposer.serving.states import HandedOver
 from graph_proposer.serving.step import TargetStep
 from graph_proposer.serving.stock import NewRequest, StockDraft
 
 
 class Proposer:
     def __init__(self, settings: Settings, stock: StockDraft, platform: Platform, counts: Counts) -> None:
-        is_first_rank = platform.ranks.rank == 0  # every rank does the same, so only the first reports
+        self.is_first_rank = platform.ranks.rank == 0  # every rank does the same, so only the first reports
         self.stock = stock
         self.counts = counts
-        self.status = Status(settings, counts, stock.device, is_first_rank=is_first_rank)
+        self.status = Status(settings, counts, stock.device, is_first_rank=self.is_first_rank)
         self.setup = Setup(settings, stock, platform, self.status)
         self.lifecycle = Lifecycle(self.setup, stock)
-        self.acceptance = AcceptanceWatch(settings.max_num_reqs, stock.device) if is_first_rank else None
+        self.acceptance = AcceptanceWatch(settings.max_num_reqs, stock.device) if self.is_first_rank else None
         shortest_match = settings.options.lookup
         self.lookup = Lookup(shortest_match, settings, stock, counts) if shortest_match else None
+        self.control = ControlRounds(settings, stock, counts, is_first_rank=self.is_first_rank)
 
     def load(self) -> None:
         """Call it once stock has loaded the draft's weights."""
@@ -35,6 +38,8 @@ class Proposer:
         self.lifecycle.load()
         if self.lookup and (step_down := self.lookup.load()):
             self.setup.step_down_for_good(step_down)
+        if self.is_first_rank:
+            advise_on_enforce_eager(self.setup.settings)
         self.status.show(self.lifecycle.state)
 
     def capture(self) -> None:
@@ -43,8 +48,10 @@ class Proposer:
 
     def end_warm_up(self) -> None:
         self.setup.live_check.reset()
+        self.control.reset()
 
     def add_request(self, request: NewRequest) -> None:
+        self.control.add_request(request.slot)
         if self.lookup:
             self.lookup.add_request(request)
 
@@ -62,8 +69,8 @@ class Proposer:
         self.status.log_if_due()
         drafts = self._draft(step)
         self.status.show(self.lifecycle.state)
-        if self.lookup and not step.is_dummy:
-            self.lookup.improve(step, drafts)
+        replaced = self.lookup.improve(step, drafts) if self.lookup and not step.is_dummy else None
+        self.control.finish_round(step, replaced)
         return drafts
 
     def shut_down(self) -> None:
@@ -72,6 +79,9 @@ class Proposer:
 
     def _draft(self, step: TargetStep) -> Tensor:
         state = self.lifecycle.prepare(step)
+        if isinstance(self.lifecycle.state, HandedOver):
+            with self.control.start_round(step, self.lifecycle.changes):
+                return self._draft_with_stock(step)
         if state is None:
             return self._draft_with_stock(step)
         demand = state.drafter.demand(step)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import torch
 
-from graph_proposer.reasons import HandOver, NoGraphs
+from graph_proposer.reasons import HandOver, NoControls, NoGraphs
 from graph_proposer.serving.options import Options
 
 
@@ -27,7 +27,11 @@ class Settings:
     hand_over: HandOver | None  # set if the settings alone rule our round out
     no_graphs: NoGraphs | None  # set if a setting turns the draft's graphs off
     drafts_in_lockstep: bool  # whether the data-parallel ranks must run each round together
+    no_controls: NoControls | None  # set if stock's graphs must go without control rounds
+    shares_arms: bool  # whether the data-parallel ranks must all take a control round together
+    can_drop_enforce_eager: bool  # whether it is set on the draft alone, and nothing needs it
     async_scheduling: bool
+    steps_in_flight: int  # vLLM starts at most so many steps before it has the output of the first
     has_kv_connector: bool
 
     def label_of(self, reason: HandOver) -> str:

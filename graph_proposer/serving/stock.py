@@ -69,6 +69,8 @@ class DraftModule(Protocol):
 
 class StockGraphs(Protocol):
     buckets: Sequence[int]  # the batch sizes at which stock has a graph now, if that beats our eager round
+    were_captured: bool  # whether stock has ever captured one. It is the same on every rank
+    last_round_had_graph: bool  # whether any pass of it had one, even if that was bypassed
 
     def planned_buckets(self) -> list[int]:
         """Returns what `buckets` would be after a capture."""
@@ -82,6 +84,12 @@ class StockGraphs(Protocol):
         """Call it when vLLM has dropped them."""
 
     def mode_of_last_round(self, num_drafts: int) -> StockMode: ...
+
+    def bypassed(self) -> AbstractContextManager[None]:
+        """Within it stock drafts eagerly, as it does for a batch that fits no graph."""
+
+    def sum_over_peers(self, values: NDArray[np.int64]) -> NDArray[np.int64]:
+        """Returns the sum over the ranks that must bypass their graphs together. Only their hosts take part."""
 
 
 class Texts(NamedTuple):

@@ -57,6 +57,7 @@ def test_every_series_starts_at_zero(name):
         **{("fallbacks_total", "0", reason.value): 0 for reason in Fallback},
         **{("audits_total", "0", result): 0 for result in ("passed", "mismatch", "skipped")},
         **{("stock_rounds_total", "0", mode): 0 for mode in ("full", "piecewise", "eager")},
+        **{(f"control_{name}_total", "0", arm): 0 for name in ("rows", "accepted") for arm in ("graph", "control")},
         ("captures_total", "0"): 0,
         ("lookup_rows_total", "0"): 0,
         ("info", "0", "3", "graph_eagle3", '{"window":64}', version("graph-proposer")): 1,

@@ -15,6 +15,7 @@ from vllm.model_executor.layers.attention import Attention
 from vllm.model_executor.layers.linear import ColumnParallelLinear, LinearBase, RowParallelLinear
 from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
 from vllm.triton_utils import HAS_TRITON
+from vllm_ascend.ascend_config import get_ascend_config
 from vllm_ascend.ascend_forward_context import (
     MoECommType,
     get_mrv2_draft_routing_config,
@@ -32,9 +33,10 @@ from graph_proposer.capture.acl import AclBackend
 from graph_proposer.capture.acl_workspace import Workspace
 from graph_proposer.capture.backend import Backend
 from graph_proposer.capture.torchair_backend import TorchairBackend
+from graph_proposer.engine.config.stock_class import stock_config_class
 from graph_proposer.engine.patches import Patch
 from graph_proposer.engine.platforms.ascend_readers import BLOCK_SIZE, Readers, runs_on_fa3
-from graph_proposer.engine.platforms.default import VllmPlatform
+from graph_proposer.engine.platforms.default import GraphRules, VllmPlatform
 from graph_proposer.engine.stock_graphs import graph_managers
 from graph_proposer.errors import describe
 from graph_proposer.reasons import Failure, HandOver, first_match
@@ -86,6 +88,28 @@ class AscendPlatform(VllmPlatform):
     @staticmethod
     def reason_in_settings() -> HandOver | None:
         return HandOver.ASCEND_310P if is_310p() else None
+
+    @staticmethod
+    def graph_rules(vllm_config: Any) -> GraphRules:
+        ascend, spec = get_ascend_config(), vllm_config.speculative_config
+        fine_grained = ascend.finegrained_tp_config
+        is_split_otherwise = (
+            spec.draft_parallel_config.tensor_parallel_size != vllm_config.parallel_config.tensor_parallel_size
+        )
+        return GraphRules(
+            heeds_enforce_eager=True,
+            needs_enforce_eager=(
+                stock_config_class(spec).speculator_class.endswith(".LiLiCorrSpeculator")
+                or ascend.expert_offload_config.enabled
+                or (ascend.ascend_compilation_config.enable_static_kernel and is_split_otherwise)
+            ),
+            needs_graphs=fine_grained.requires_graph(vllm_config),
+            ties_data_parallel_ranks=(
+                is_drafter_moe_model(vllm_config)
+                or fine_grained.lmhead_tensor_parallel_size > 1
+                or fine_grained.embedding_tensor_parallel_size > 1
+            ),
+        )
 
     def reason_in_draft(self, layers: Sequence[Any], unsharded: Sequence[str]) -> HandOver | None:
         model = self.speculator.model

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import psutil
@@ -23,6 +23,15 @@ from graph_proposer.round.attention.reader import Reader
 from graph_proposer.round.devices import gathers, reader_for
 from graph_proposer.serving.platform import Platform
 from graph_proposer.serving.settings import Settings
+
+
+class GraphRules(NamedTuple):
+    """What a platform demands of stock's draft in one set-up."""
+
+    heeds_enforce_eager: bool = False  # on the draft alone. vLLM's own speculators ignore it
+    needs_enforce_eager: bool = False
+    needs_graphs: bool = False
+    ties_data_parallel_ranks: bool = False  # through collectives that vLLM itself would not have in this draft
 
 
 class VllmPlatform(Platform):
@@ -52,6 +61,10 @@ class VllmPlatform(Platform):
     def reason_in_settings() -> HandOver | None:
         """Returns a reason for a hand-over beside those in `handover.py`, as the next method does."""
         return None
+
+    @staticmethod
+    def graph_rules(vllm_config: Any) -> GraphRules:
+        return GraphRules()
 
     def reason_in_draft(self, layers: Sequence[Any], unsharded: Sequence[str]) -> HandOver | None:
         """`unsharded` has the paths of the draft's layers that every rank holds whole by design."""

@@ -16,6 +16,7 @@ from graph_proposer.kernels.lookup.torch_lookup import Rows, Search, look_up
 from graph_proposer.reasons import Failure
 from graph_proposer.round.counts import Counts
 from graph_proposer.round.devices import device_of
+from graph_proposer.round.readback import Copy
 from graph_proposer.selfcheck.fallback_order import StepDown
 from graph_proposer.selfcheck.lookup import check_lookup
 from graph_proposer.serving.lookup.tally import LookupTally
@@ -84,8 +85,8 @@ class Lookup:
             self._barred_slots.add(request.slot)
             self._stock.copy_to_device(ends, out=self.search.barred[request.slot, : len(ends)])
 
-    def improve(self, step: TargetStep, drafts: Tensor) -> None:
-        """Replaces rows of `drafts` [num_reqs, k] in place."""
+    def improve(self, step: TargetStep, drafts: Tensor) -> Copy:
+        """Replaces rows of `drafts` [num_reqs, k] in place. Returns a copy [num_reqs] that is above 0 at those rows."""
         requests = self._stock.requests_of(step)
         replaced_at = (self._replaced_at if step.num_drafts else self._nothing_replaced)[: step.num_reqs]
         if step.num_drafts:
@@ -98,8 +99,9 @@ class Lookup:
                 replaced_at=replaced_at,
             )
             self.look_up(self.search, rows)
-        self._tally.note_step(requests.slots_on_host, requests.verified_drafts, replaced_at)
+        replaced = self._tally.note_step(requests.slots_on_host, requests.verified_drafts, replaced_at)
         self.count_what_has_arrived()
+        return replaced
 
     def count_what_has_arrived(self) -> None:
         if count := self._tally.take():

@@ -7,7 +7,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from graph_proposer.round.readback import Readback
+from graph_proposer.round.readback import Copy, Readback
 
 
 class _Pending(NamedTuple):
@@ -36,10 +36,11 @@ class LookupTally:
     def add_request(self, slot: int, max_length: int) -> None:
         self._new_limits[slot] = max_length
 
-    def note_step(self, slots: NDArray[np.intp], verified_drafts: NDArray[np.bool_], replaced_at: Tensor) -> None:
+    def note_step(self, slots: NDArray[np.intp], verified_drafts: NDArray[np.bool_], replaced_at: Tensor) -> Copy:
         """`replaced_at` [num_reqs] is the length of each text whose new drafts were looked up, and otherwise 0."""
-        self._readback.send(replaced_at, _Pending(slots.copy(), verified_drafts, self._new_limits))
+        copy = self._readback.send(replaced_at, _Pending(slots.copy(), verified_drafts, self._new_limits))
         self._new_limits = {}
+        return copy
 
     def take(self) -> int:
         """Returns how many looked-up drafts were verified in the steps that have arrived since the last call."""

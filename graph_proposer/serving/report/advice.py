@@ -38,6 +38,14 @@ def advise_on_buckets(settings: Settings, our_buckets: Sequence[int], stock_buck
     )
 
 
+def advise_on_enforce_eager(settings: Settings) -> None:
+    if settings.can_drop_enforce_eager:
+        logger.info(
+            "enforce_eager is set on the draft alone. You can drop it from --speculative-config: graph-proposer then "
+            "proves the draft's graphs against its eager pass, and retires them if they draft worse."
+        )
+
+
 class AcceptanceWatch:
     """Warns once if too few drafts are accepted.
 
