@@ -17,8 +17,16 @@ def ordinary():
     return pair._replace(draft=pair.draft._replace(config=pair.draft.config | {"logit_scale": -1.0}))
 
 
+def latent():
+    """Its head's attention is strong and broad. Over a context it averages out, and over one position it does not."""
+    pair, attention = deepseek.deepseek_v3(deepseek.PUBLISHED), "model.layers.2.self_attn"
+    pair.target.tensors[f"{attention}.q_b_proj.weight"] *= 0.3
+    pair.target.tensors[f"{attention}.o_proj.weight"] *= 2.5
+    return with_config(pair, max_position_embeddings=MAX_MODEL_LEN)
+
+
 PAIRS = {
-    "DeepSeek": lambda: with_config(deepseek.deepseek_v3(deepseek.PUBLISHED), max_position_embeddings=MAX_MODEL_LEN),
+    "DeepSeek": latent,
     "ordinary": ordinary,
 }
 
@@ -32,6 +40,7 @@ def engine(tmp_path_factory):
         speculative = {"method": pair.method, "model": draft, "num_speculative_tokens": K}
         job = {
             "model": target,
+            "max_num_batched_tokens": 192,  # the stand-in has no chunked prefill for latent attention
             "worker_extension_cls": "tests.ascend.support.watched.Watched",
         }
         job["requests"] = [
@@ -42,13 +51,25 @@ def engine(tmp_path_factory):
         jobs[f"{name}, plain"] = job | {"speculative_config": speculative}
         watched = {"method": f"graph_{pair.method}"}
         jobs[name] = job | {"speculative_config": speculative | watched}
+    jobs["DeepSeek"]["then"] = "freeze_stocks_lengths"
     return run_engines(jobs, folder)
 
 
 @pytest.mark.parametrize("name", PAIRS)
-def test_stocks_rounds_are_counted_and_change_no_draft_and_no_cache(engine, name):
+def test_control_rounds_change_no_draft_and_no_cache(engine, name):
     (ours,), (plain,) = engine(name)["ranks"], engine(f"{name}, plain")["ranks"]
     counts = ours["counts so far"]
-    assert counts["stock_rounds", "full"] == ROUNDS - 1
+    assert counts["stock_rounds", "full"] + counts["stock_rounds", "eager"] == ROUNDS
+    assert min(counts["stock_rounds", "full"], counts["stock_rounds", "eager"]) >= 3
     assert ours["drafts"][:ROUNDS] == plain["drafts"][:ROUNDS]
+    assert len(ours["cache"]) >= 6 and all(part.any() for part in ours["cache"])
     assert all(map(torch.equal, ours["cache"], plain["cache"]))
+
+
+def test_a_frozen_length_in_latent_attention_is_caught(engine):
+    sound, *faulty, last = waves = engine("DeepSeek")["then"]
+    print([(w["rounds"], [v for k, v in w["metrics"].items() if "control" in k]) for w in waves])
+    assert all(wave["texts"] == sound["texts"] for wave in waves)
+    assert last["metrics"]["graph_proposer_audits_total"]["mismatch"] == 1
+    assert last["rounds"] == sound["rounds"] < min(wave["rounds"] for wave in faulty)
+    assert "retired stock's graphs" in engine("DeepSeek")["log"]

@@ -9,7 +9,9 @@ import torch
 
 from graph_proposer.round.attention.gather import GatherReader
 from graph_proposer.serving.live_check import FIRST_CHECKS, VOTE_EVERY
-from tests.engine import families, faults, models
+from tests.engine import controls, families, faults, models
+from tests.engine.controls import acceptance, counted
+from tests.engine.deepseek import deepseek_v3, plain_attention
 from tests.engine.harness import MAX_MODEL_LEN, K, Run, engine, run_workload
 from tests.engine.images import SETTINGS, taking_images, waves as waves_with_an_image
 from tests.engine.live import text
@@ -67,9 +69,15 @@ def take_images(worker, is_on):
     worker.model_runner.speculator.supports_mm_inputs = is_on
 
 
+def announce_an_update(worker, data_parallel_rank):
+    if worker.parallel_config.data_parallel_rank == data_parallel_rank:
+        worker.model_runner.speculator.model.process_weights_after_loading()
+
+
 def save_recording(worker, folder):
     """A call to data-parallel ranks returns only the first one's result."""
-    recording = worker.recording() | {"counts": worker.model_runner.speculator.proposer.counts.values}
+    worker.trials = getattr(worker, "trials", set()) | {worker.model_runner.speculator.proposer.control.trial}
+    recording = controls.report(worker) | {"trials": len(worker.trials)}
     torch.save(recording, f"{folder}/{worker.parallel_config.data_parallel_rank}.recording")
 
 
@@ -120,9 +128,9 @@ class Pair:
         return self.runner.run(asyncio.wait_for(work, seconds))
 
     def on_workers(self, function, *args):
-        self.run(self.llm.collective_rpc("call", args=(f"{__name__}:{function.__name__}", *args)))
+        self.run(self.llm.collective_rpc("call", args=(f"{function.__module__}:{function.__name__}", *args)))
 
-    def serve(self, *waves):
+    def serve(self, *waves, is_sound=True):
         """A wave lists each request's index and rank. Holds every draft to stock's, and returns each rank's record."""
         from vllm import SamplingParams
 
@@ -144,6 +152,8 @@ class Pair:
             self.run(together(wave))
         self.on_workers(save_recording, str(self.folder))
         ranks = [torch.load(self.folder / f"{rank}.recording", weights_only=False) for rank in range(2)]
+        if not is_sound:
+            return ranks
         expected = self.stock.drafts()
         found = Run(texts, ranks, 0).drafts(0) | Run(texts, ranks, 0).drafts(1)
         # Async scheduling may run a step past the end of a text, whose drafts would stand under the same key.
@@ -259,3 +269,34 @@ def test_a_dense_head_needs_no_other_rank(tmp_path):
         ranks = pair.serve(*EVERY_KIND)
     assert_replayed(ranks)
     assert all((step["replays"], step["fallbacks"]) == (1, 0) for x in ranks for step in x["steps"] if step["steady"])
+
+
+def test_control_rounds_with_an_idle_rank_and_an_update_that_it_hears_late(tmp_path):
+    """DeepSeek's head has experts, and goes to stock. Only the busy rank's graphs are faulty."""
+    target, _ = deepseek_v3().save(tmp_path)
+    requests, on_rank_0 = [(text(length, length), 60) for length in (3, 5, 8, 9)], [(index, 0) for index in range(4)]
+    with plain_attention(), Pair(tmp_path, target, None, "mtp", {}, requests) as pair:
+        sound = pair.serve(on_rank_0, [(0, 0), (1, 1), (2, 1)])
+        pair.on_workers(announce_an_update, 0)
+        updated = pair.serve(on_rank_0)
+        pair.on_workers(announce_an_update, 1)
+        pair.on_workers(controls.freeze_lengths, 0)
+        faulty = ranks = pair.serve(on_rank_0, is_sound=False)
+        while not counted(ranks[0], "audits"):
+            assert counted(ranks[0], "stock_rounds").total() < 400
+            ranks = pair.serve(on_rank_0, is_sound=False)
+        later = pair.serve(on_rank_0, [(0, 0), (1, 1)])  # which holds every draft to stock's again
+    assert [[rank["trials"] for rank in each] for each in (sound, updated, faulty)] == [[1, 1], [2, 2], [3, 3]]
+    assert faulty[1]["idle_steps"] and acceptance(faulty[0]) < 0.9 * acceptance(updated[0])
+    for before, after in zip(ranks, later, strict=True):
+        assert counted(after, "audits") == {"mismatch": 1}
+        assert set(counted(after, "stock_rounds") - counted(before, "stock_rounds")) == {"eager"}
+
+
+def test_with_a_dense_head_each_rank_draws_its_own_control_rounds(tmp_path):
+    """So one rank drafts eagerly while the other replays, both with the padding that they agreed for the target."""
+    save_random("qwen3_moe", tmp_path / "target", num_experts=4, num_experts_per_tok=2, moe_intermediate_size=32)
+    head = models.save(controls.windowed_head(), tmp_path / "head")
+    with Pair(tmp_path, str(tmp_path / "target"), head, "eagle3", {}) as pair:
+        ranks = pair.serve(*EVERY_KIND, *EVERY_KIND)
+    assert all(rank["handed_over"] and set(counted(rank, "control_rows")) == {"graph", "control"} for rank in ranks)

@@ -142,3 +142,20 @@ def misread(llm):
         faults.misreading(next_tokens=lambda tokens: tokens ^ 1)(monkeypatch)
         serve(llm, [([1, 2, 3], 4 * MAX_DOUBTS + 8)])
     return _state(llm)
+
+
+def freeze_stocks_lengths(llm):
+    """Serves the same requests with sound graphs, with faulty ones until there is a verdict, and once more."""
+    requests = [(workload()[2][0][start : start + 45], 32) for start in (0, 30, 60, 90)]
+
+    def wave():
+        before = sum(_state(llm)["graph_proposer_stock_rounds_total"].values())
+        texts, metrics = list(serve(llm, requests).values()), _state(llm)
+        rounds = sum(metrics["graph_proposer_stock_rounds_total"].values()) - before
+        return {"texts": texts, "rounds": rounds, "metrics": metrics}
+
+    waves = [wave()]
+    llm.collective_rpc("freeze_lengths")
+    while len(waves) < 12 and not any(waves[-1]["metrics"]["graph_proposer_audits_total"].values()):
+        waves.append(wave())
+    return [*waves, wave()]

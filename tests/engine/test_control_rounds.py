@@ -1,0 +1,83 @@
+"""Control rounds catch a fault in stock's graphs, with no option set. Data parallelism is in test_data_parallel.py."""
+
+import pytest
+
+from tests.engine import controls, models
+from tests.engine.controls import acceptance, counted
+from tests.engine.harness import engine
+from tests.engine.live import greedy, text
+
+pytestmark = pytest.mark.slow
+
+PROMPTS = [{"prompt_token_ids": text(length, length)} for length in (3, 5, 8, 9)]
+
+
+def serve(llm, max_tokens):
+    """Returns the answers, and a report from each rank that drafts."""
+    llm.collective_rpc(controls.record)
+    outputs = llm.generate(PROMPTS, greedy(max_tokens), use_tqdm=False)
+    return [output.outputs[0].token_ids for output in outputs], list(filter(None, llm.collective_rpc(controls.report)))
+
+
+def assert_a_fault_is_caught(llm):
+    answers, sound = serve(llm, 40)
+    assert all(rank["handed_over"] and not counted(rank, "audits") for rank in sound)
+
+    llm.collective_rpc(controls.freeze_lengths)
+    faulty_answers, ranks = serve(llm, 40)
+    assert acceptance(*ranks) < 0.8 * acceptance(*sound)
+    while not counted(ranks[0], "audits"):
+        assert counted(ranks[0], "stock_rounds").total() < 300
+        _, ranks = serve(llm, 40)
+
+    later_answers, later = serve(llm, 40)
+    assert answers == faulty_answers == later_answers
+    assert acceptance(*later) == pytest.approx(acceptance(*sound), rel=0.03)
+    for before, after in zip(ranks, later, strict=True):
+        assert counted(after, "audits") == {"mismatch": 1}
+        assert set(counted(after, "stock_rounds") - counted(before, "stock_rounds")) == {"eager"}
+    rows, accepted = counted(later[0], "control_rows"), counted(later[0], "control_accepted")
+    assert accepted["graph"] / rows["graph"] < accepted["control"] / rows["control"]
+
+
+@pytest.fixture(scope="module")
+def head(tmp_path_factory):
+    return models.save(controls.windowed_head(), tmp_path_factory.mktemp("head"))
+
+
+def test_a_block_draft(folders, tmp_path, log):
+    with engine(folders["target"], models.save(controls.windowed_block(), tmp_path), "graph_dflash") as llm:
+        assert_a_fault_is_caught(llm)
+    assert log.text.count("retired stock's graphs") == 1
+
+
+def test_beside_a_kv_connector(folders, head, tmp_path):
+    transfer = {
+        "kv_connector": "RecordingConnector",
+        "kv_connector_module_path": "tests.engine.connector",
+        "kv_role": "kv_both",
+        "kv_connector_extra_config": {"shared_storage_path": str(tmp_path)},
+    }
+    with engine(folders["target"], head, kv_transfer_config=transfer, enable_prefix_caching=False) as llm:
+        assert_a_fault_is_caught(llm)
+
+
+@pytest.mark.parametrize("parallelism", ["pipeline_parallel_size", "tensor_parallel_size"])
+def test_on_two_ranks(folders, head, parallelism):
+    with engine(folders["target"], head, **{parallelism: 2}) as llm:
+        assert_a_fault_is_caught(llm)
+
+
+def test_rows_that_lookup_replaced_do_not_count(folders, head):
+    """The target's text runs in cycles. So once a prompt holds its own answer, lookup has a match in every round."""
+    with engine(folders["target"], head, options={"lookup": 1}) as llm:
+        answers, _ = serve(llm, 40)
+        prompts = [{"prompt_token_ids": [*answer, answer[0]]} for answer in answers]
+        llm.collective_rpc(lambda worker: worker.model_runner.speculator.reset_state())
+        (before,) = llm.collective_rpc(lambda worker: worker.model_runner.speculator.proposer.counts.of("control_rows"))
+        for _ in range(5):
+            llm.generate(prompts, greedy(34), use_tqdm=False)
+        (counts, trial) = llm.collective_rpc(
+            lambda worker: ((proposer := worker.model_runner.speculator.proposer).counts, proposer.control.trial)
+        )[0]
+    assert trial.rounds >= 16 and counts.of("lookup_rows").total() > 100 and counts.of("control_rows") == before
