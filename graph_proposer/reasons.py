@@ -1,6 +1,7 @@
 """Every reason that graph-proposer gives for not drafting in its own graph. The manual's tables are made from these."""
 
 from enum import Enum
+from typing import TypeVar
 
 
 class Reason(Enum):
@@ -103,7 +104,7 @@ class NoGraphs(Reason):
 class NoControls(Reason):
     """Why stock's graphs are not proven by control rounds, under a hand-over."""
 
-    TURNED_OFF = "speculator_options.control_rounds", "It is set to false."
+    TURNED_OFF = "control_rounds", "That option is set to false."
     CHANGING_RANKS = (
         "elastic or fault-tolerant ranks",
         "A rank that joins or recovers would lose count of the rounds, and might run eagerly while its peers replay.",
@@ -113,7 +114,7 @@ class NoControls(Reason):
         "vllm-ascend supports that only in graphs.",
     )
     NO_FULL_GRAPHS = "cudagraph_mode PIECEWISE", "Stock has only full graphs for a block draft, so it drafts eagerly."
-    KV_PRODUCER = "kv_role kv_producer", "Such an engine verifies no drafts, so there is nothing to compare."
+    ONLY_PREFILLS = "an engine that only prefills", "It verifies no drafts, so there is nothing to compare."
 
 
 class Failure(Reason):
@@ -151,6 +152,9 @@ class Fallback(Reason):
     MULTIMODAL = "multimodal", "The step held image or audio embeddings, so stock drafted it."
 
 
-def first_match(rows: dict[HandOver, object]) -> HandOver | None:
+ReasonT = TypeVar("ReasonT", bound=Reason)
+
+
+def first_match(rows: dict[ReasonT, object]) -> ReasonT | None:
     """Returns the first reason whose condition holds."""
     return next((reason for reason, matches in rows.items() if matches), None)

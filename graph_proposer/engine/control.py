@@ -6,7 +6,7 @@ from vllm.config import CUDAGraphMode
 
 from graph_proposer.engine.handover import drafts_in_lockstep
 from graph_proposer.engine.platforms import platform_class
-from graph_proposer.reasons import NoControls, NoGraphs
+from graph_proposer.reasons import NoControls, NoGraphs, first_match
 from graph_proposer.serving.options import Options
 
 
@@ -26,14 +26,20 @@ def can_drop_enforce_eager(vllm_config: Any) -> bool:
 
 
 def reason_for_no_controls(vllm_config: Any) -> NoControls | None:
-    parallel, transfer = vllm_config.parallel_config, vllm_config.kv_transfer_config
-    rows = {
-        NoControls.TURNED_OFF: not Options.parse(vllm_config.speculative_config.speculator_options).control_rounds,
-        NoControls.CHANGING_RANKS: parallel.enable_elastic_ep or parallel.enable_fault_tolerance,
-        NoControls.NEEDS_GRAPHS: platform_class().graph_rules(vllm_config).needs_graphs,
-        NoControls.KV_PRODUCER: transfer is not None and transfer.kv_role == "kv_producer",
-    }
-    return next((reason for reason, matches in rows.items() if matches), None)
+    spec, parallel = vllm_config.speculative_config, vllm_config.parallel_config
+    transfer = vllm_config.kv_transfer_config
+    return first_match(
+        {
+            NoControls.TURNED_OFF: not Options.parse(spec.speculator_options).control_rounds,
+            NoControls.CHANGING_RANKS: parallel.enable_elastic_ep or parallel.enable_fault_tolerance,
+            NoControls.NEEDS_GRAPHS: platform_class().graph_rules(vllm_config).needs_graphs,
+            NoControls.ONLY_PREFILLS: (
+                (transfer is not None and transfer.kv_role == "kv_producer")
+                or spec.prefill_context_kv_only
+                or getattr(spec, "prefill_skip_draft_verification", False)  # new in vLLM 0.36
+            ),
+        }
+    )
 
 
 def shares_arms(vllm_config: Any) -> bool:
@@ -51,9 +57,9 @@ def _other_reason(vllm_config: Any) -> NoGraphs | NoControls | None:
     """Returns any reason but `enforce_eager` on the draft alone."""
     mode = vllm_config.compilation_config.cudagraph_mode
     is_block_draft = vllm_config.speculative_config.speculator_config.projects_context_kv
-    rows: dict[NoGraphs | NoControls, bool] = {
+    rows: dict[NoGraphs | NoControls, object] = {
         NoGraphs.ENFORCE_EAGER: vllm_config.model_config.enforce_eager,
         NoGraphs.CUDAGRAPH_MODE: mode == CUDAGraphMode.NONE,
         NoControls.NO_FULL_GRAPHS: is_block_draft and mode.decode_mode() != CUDAGraphMode.FULL,
     }
-    return next((reason for reason, matches in rows.items() if matches), None) or reason_for_no_controls(vllm_config)
+    return first_match(rows) or reason_for_no_controls(vllm_config)

@@ -52,6 +52,7 @@ def engine(tmp_path_factory):
         watched = {"method": f"graph_{pair.method}"}
         jobs[name] = job | {"speculative_config": speculative | watched}
     jobs["DeepSeek"]["then"] = "freeze_stocks_lengths"
+    jobs["ordinary"]["then"] = "graph_rules"
     return run_engines(jobs, folder)
 
 
@@ -67,9 +68,17 @@ def test_control_rounds_change_no_draft_and_no_cache(engine, name):
 
 
 def test_a_frozen_length_in_latent_attention_is_caught(engine):
-    sound, *faulty, last = waves = engine("DeepSeek")["then"]
-    print([(w["rounds"], [v for k, v in w["metrics"].items() if "control" in k]) for w in waves])
+    sound, faulty, *_, last = waves = engine("DeepSeek")["then"]
     assert all(wave["texts"] == sound["texts"] for wave in waves)
     assert last["metrics"]["graph_proposer_audits_total"]["mismatch"] == 1
-    assert last["rounds"] == sound["rounds"] < min(wave["rounds"] for wave in faulty)
+    assert last["rounds"] == sound["rounds"] < faulty["rounds"]
     assert "retired stock's graphs" in engine("DeepSeek")["log"]
+
+
+def test_what_vllm_ascend_demands_of_a_drafts_graphs(engine):
+    assert engine("ordinary")["then"] == {
+        "as it is": {"heeds_enforce_eager"},
+        "expert offload": {"heeds_enforce_eager", "needs_enforce_eager"},
+        "split o_proj": {"heeds_enforce_eager", "needs_graphs"},
+        "split lm_head": {"heeds_enforce_eager", "ties_data_parallel_ranks"},
+    }

@@ -2,6 +2,7 @@
 
 import pytest
 
+from graph_proposer.reasons import NoControls, NoGraphs
 from tests.engine import controls, models
 from tests.engine.controls import acceptance, counted
 from tests.engine.harness import engine
@@ -45,6 +46,7 @@ def head(tmp_path_factory):
     return models.save(controls.windowed_head(), tmp_path_factory.mktemp("head"))
 
 
+@pytest.mark.next_vllm
 def test_a_block_draft(folders, tmp_path, log):
     with engine(folders["target"], models.save(controls.windowed_block(), tmp_path), "graph_dflash") as llm:
         assert_a_fault_is_caught(llm)
@@ -81,3 +83,58 @@ def test_rows_that_lookup_replaced_do_not_count(folders, head):
             lambda worker: ((proposer := worker.model_runner.speculator.proposer).counts, proposer.control.trial)
         )[0]
     assert trial.rounds >= 16 and counts.of("lookup_rows").total() > 100 and counts.of("control_rows") == before
+
+
+def config_of(folders, head, speculative, **flags):
+    from vllm import EngineArgs
+
+    speculative = {"method": "graph_eagle3", "model": head, "num_speculative_tokens": 3} | speculative
+    arguments = EngineArgs(folders["target"], skip_tokenizer_init=True, speculative_config=speculative, **flags)
+    return arguments.create_engine_config()
+
+
+DRAFT_EAGER = {"enforce_eager": True}
+TURNED_OFF = {"speculator_options": {"control_rounds": False}}
+PRODUCER, CONSUMER = (
+    {"kv_transfer_config": {"kv_connector": "ExampleConnector", "kv_role": role}}
+    for role in ("kv_producer", "kv_consumer")
+)
+ASCEND = {"heeds_enforce_eager": True}
+
+
+@pytest.mark.parametrize(
+    ("flags", "speculative", "rules", "reason", "is_advised"),
+    [
+        ({}, {}, {}, None, False),
+        (CONSUMER, {}, {}, None, False),
+        (PRODUCER, DRAFT_EAGER, {}, NoControls.ONLY_PREFILLS, False),
+        ({}, TURNED_OFF, {}, NoControls.TURNED_OFF, False),
+        ({}, {}, {"needs_graphs": True}, NoControls.NEEDS_GRAPHS, False),
+        ({"enforce_eager": True}, DRAFT_EAGER, ASCEND, NoGraphs.ENFORCE_EAGER, False),
+        ({}, DRAFT_EAGER, {}, None, True),
+        ({}, DRAFT_EAGER, ASCEND, NoGraphs.DRAFT_ENFORCE_EAGER, True),
+        ({}, DRAFT_EAGER, ASCEND | {"needs_enforce_eager": True}, NoGraphs.DRAFT_ENFORCE_EAGER, False),
+    ],
+)
+def test_what_the_settings_say(folders, head, monkeypatch, flags, speculative, rules, reason, is_advised):
+    from graph_proposer.engine.control import can_drop_enforce_eager, why_not_proven
+    from graph_proposer.engine.platforms.default import GraphRules, VllmPlatform
+
+    monkeypatch.setattr(VllmPlatform, "graph_rules", lambda config: GraphRules(**rules))
+    config = config_of(folders, head, speculative, **flags)
+    assert (why_not_proven(config), can_drop_enforce_eager(config)) == (reason, is_advised)
+
+
+@pytest.mark.parametrize("flag", ["enable_elastic_ep", "enable_fault_tolerance"])
+def test_ranks_that_may_change_are_left_out(folders, head, flag):
+    from graph_proposer.engine.settings import read_settings
+
+    config = config_of(folders, head, {})
+    setattr(config.parallel_config, flag, True)  # vLLM takes these flags only with kernels that the host lacks
+    assert read_settings(config).no_controls is NoControls.CHANGING_RANKS
+
+
+def test_an_eager_draft_is_obeyed_and_told_once_that_it_need_not_be(folders, log):
+    with engine(folders["target"], folders["some"], speculative=DRAFT_EAGER) as llm:
+        _, (rank,) = serve(llm, 8)
+    assert log.text.count("You can drop it from --speculative-config") == 1 and not counted(rank, "replays")

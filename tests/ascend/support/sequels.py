@@ -1,6 +1,7 @@
 """What a job may go on to do with its engine, named by its setting "then". Each returns what the test looks at."""
 
 import pickle
+from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
 from unittest import mock
@@ -159,3 +160,23 @@ def freeze_stocks_lengths(llm):
     while len(waves) < 12 and not any(waves[-1]["metrics"]["graph_proposer_audits_total"].values()):
         waves.append(wave())
     return [*waves, wave()]
+
+
+def graph_rules(llm):
+    """Returns which rules hold as the engine is, and with each of vllm-ascend's settings that should add one."""
+    from vllm_ascend.ascend_config import get_ascend_config
+
+    from graph_proposer.engine.platforms.ascend import AscendPlatform
+
+    def rules_with(owner=None, name=None, value=None):
+        with mock.patch.object(owner, name, value) if owner else nullcontext():
+            rules = AscendPlatform.graph_rules(llm.llm_engine.vllm_config)
+        return {rule for rule, holds in rules._asdict().items() if holds}
+
+    ascend = get_ascend_config()
+    return {
+        "as it is": rules_with(),
+        "expert offload": rules_with(ascend.expert_offload_config, "enabled", True),
+        "split o_proj": rules_with(ascend.finegrained_tp_config, "oproj_tensor_parallel_size", 2),
+        "split lm_head": rules_with(ascend.finegrained_tp_config, "lmhead_tensor_parallel_size", 2),
+    }
