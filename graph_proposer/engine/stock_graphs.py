@@ -78,8 +78,8 @@ class VllmGraphs(StockGraphs):
         finally:
             self._is_bypassed = False
 
-    def sum_over_peers(self, values: NDArray[np.int64]) -> NDArray[np.int64]:
-        return sum_on_hosts(values, across_data_parallel=self._platform.settings.shares_arms)
+    def sum_over_ranks(self, values: NDArray[np.int64], *, across_data_parallel: bool) -> NDArray[np.int64]:
+        return sum_on_hosts(values, across_data_parallel=across_data_parallel)
 
     def _batch_sizes(self, shapes_of: Callable[[Any], Iterable[Any]]) -> list[int]:
         if not self._platform.stock_has_graphs:

@@ -36,6 +36,8 @@ class Proposer:
         """Call it once stock has loaded the draft's weights."""
         self.status.show_settings()  # not earlier: vllm-ascend builds two speculators, and loads only one
         self.lifecycle.load()
+        if isinstance(self.lifecycle.state, HandedOver):
+            self.control.note_hand_over_at_load()
         if self.lookup and (step_down := self.lookup.load()):
             self.setup.step_down_for_good(step_down)
         if self.is_first_rank:

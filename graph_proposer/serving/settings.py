@@ -28,7 +28,7 @@ class Settings:
     no_graphs: NoGraphs | None  # set if a setting turns the draft's graphs off
     drafts_in_lockstep: bool  # whether the data-parallel ranks must run each round together
     no_controls: NoControls | None  # set if stock's graphs must go without control rounds
-    shares_arms: bool  # whether the data-parallel ranks must all take a control round together
+    shares_arms: bool  # whether stock's draft ties the data-parallel ranks, so all must take a control round together
     can_drop_enforce_eager: bool  # whether it is set on the draft alone, and nothing needs it
     async_scheduling: bool
     steps_in_flight: int  # vLLM starts at most so many steps before it has the output of the first

@@ -88,8 +88,8 @@ class StockGraphs(Protocol):
     def bypassed(self) -> AbstractContextManager[None]:
         """Within it stock drafts eagerly, as it does for a batch that fits no graph."""
 
-    def sum_over_peers(self, values: NDArray[np.int64]) -> NDArray[np.int64]:
-        """Returns the sum over the ranks that must bypass their graphs together. Only their hosts take part."""
+    def sum_over_ranks(self, values: NDArray[np.int64], *, across_data_parallel: bool) -> NDArray[np.int64]:
+        """Returns the sum over the ranks that replay the graphs together. Only their hosts take part."""
 
 
 class Texts(NamedTuple):

@@ -115,15 +115,16 @@ def test_ranks_that_see_different_things_take_the_same_arms():
     barrier, offers = Barrier(2, timeout=60), [None, None]
 
     def run(rank):
-        def sum_over_peers(values):
+        def sum_over_ranks(values, across_data_parallel):
+            assert across_data_parallel
             offers[rank] = values
             barrier.wait()
             total = offers[0] + offers[1]
             barrier.wait()
             return total
 
-        server, trials = Server(Traffic(rank, 4), shares_arms=True), []
-        server.graphs.sum_over_peers = sum_over_peers
+        server, trials = Server(Traffic(rank, 4), drafts_in_lockstep=True), []
+        server.graphs.sum_over_ranks = sum_over_ranks
         for number in range(900):
             server.changes += number == (100, 150)[rank]
             server.loss = float(rank == 0 and number > 250)
@@ -136,3 +137,13 @@ def test_ranks_that_see_different_things_take_the_same_arms():
     was_eager, num_trials, audits = first
     assert first == second and num_trials == 3 and audits == {"mismatch": 1}
     assert not any(was_eager[:40]), "vLLM may time the dummy steps of start-up"
+
+
+@pytest.mark.parametrize("is_at_load", [True, False])
+def test_an_engine_that_hands_over_later_than_its_peers_might_does_not_wait_for_them(is_at_load):
+    server, sums = Server(Traffic(0, 2), shares_arms=True), []
+    server.graphs.sum_over_ranks = lambda values, across_data_parallel: sums.append(across_data_parallel) or values
+    if is_at_load:
+        server.control.note_hand_over_at_load()
+    server.run(20)
+    assert sums == [is_at_load] * 2

@@ -47,7 +47,7 @@ class Graphs:
         yield
         self.is_bypassed = False
 
-    def sum_over_peers(self, values):
+    def sum_over_ranks(self, values, across_data_parallel):
         return values
 
 
@@ -57,7 +57,9 @@ class Server:
     def __init__(self, traffic, *, loss=0.0, options=None, **settings):
         self.traffic, self.loss, self.graphs, self.counts = traffic, loss, Graphs(), Counts()
         defaults = {"k": K, "max_num_reqs": traffic.batch, "steps_in_flight": 2, "no_controls": None}
-        settings = SimpleNamespace(options=Options.parse(options), **defaults | {"shares_arms": False} | settings)
+        settings = SimpleNamespace(
+            options=Options.parse(options), **defaults | {"drafts_in_lockstep": False} | settings
+        )
         stock = SimpleNamespace(device=torch.device("cpu"), graphs=self.graphs, requests_of=lambda step: step.arguments)
         self.control = ControlRounds(settings, stock, self.counts, is_first_rank=True)
         self.changes = 0

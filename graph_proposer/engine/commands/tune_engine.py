@@ -20,6 +20,7 @@ from graph_proposer.engine.commands.frontend import Prompt
 from graph_proposer.engine.commands.server import Server
 from graph_proposer.engine.patches import Patch
 from graph_proposer.errors import naming_failure
+from graph_proposer.serving.options import Options
 
 TIMED = 5  # rounds in one timing
 
@@ -60,15 +61,13 @@ def _tuning_config(server: Server, sizes: Sequence[int]) -> Any:
     if captured and not (compilation.cudagraph_capture_sizes or line.flags.cudagraph_capture_sizes):
         needed = {select_bucket(sorted(captured), size) or max(captured) for size in sizes}
         compilation.decode_cudagraph_capture_request_sizes = sorted(needed)
-    # Half of a new server's rounds are eager controls, which would make its drafts look slower than they will be.
-    options = dict(server.config.speculative_config.speculator_options or {})
-    options.pop("control-rounds", None)
+    speculative = server.speculative | {"num_speculative_tokens_per_batch_size": schedule}
+    if (spec := server.config.speculative_config).custom_method:
+        # Half of a new server's rounds are eager controls, which would make its drafts look slower than they will be.
+        options = Options.parse(spec.speculator_options).model_dump(mode="json", exclude_defaults=True)
+        speculative["speculator_options"] = options | {"control_rounds": False}
     return line.engine_config(
-        server.speculative
-        | {
-            "num_speculative_tokens_per_batch_size": schedule,
-            "speculator_options": options | {"control_rounds": False},
-        },
+        speculative,
         max_num_seqs=most + k,
         max_num_batched_tokens=max(server.config.scheduler_config.max_num_batched_tokens, most + k),
         compilation_config=compilation,

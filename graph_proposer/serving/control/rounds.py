@@ -37,8 +37,13 @@ class ControlRounds:
         self._counts = counts
         self._is_first_rank = is_first_rank
         self._lag = max(MIN_LAG, 2 * settings.steps_in_flight)
+        self._shares_arms = settings.drafts_in_lockstep  # with the other data-parallel ranks
         self._has_explained = False
         self.reset()
+
+    def note_hand_over_at_load(self) -> None:
+        """All ranks have made that one. A later one may be one engine's alone, unless they draft in lockstep."""
+        self._shares_arms = self._settings.shares_arms
 
     def reset(self) -> None:
         """Forgets vLLM's warm-up requests, which look live. Every rank must call it between the same two steps."""
@@ -87,7 +92,7 @@ class ControlRounds:
                 )
             self._has_explained = True
             return False
-        return self._settings.shares_arms or not step.is_dummy
+        return self._shares_arms or not step.is_dummy
 
     def _draw_control(self) -> bool:
         if self.trial is None:
@@ -104,7 +109,8 @@ class ControlRounds:
         own = self._tally.take(rounds) if rounds else np.zeros((3, 0), np.int64)
         # The dummy steps of start-up begin nothing, since vLLM may time them.
         wants_new_trial = changes != self._changes_heard if self.trial else not step.is_dummy
-        total = self._stock.graphs.sum_over_peers(np.append(own, wants_new_trial))
+        offer = np.append(own, wants_new_trial)
+        total = self._stock.graphs.sum_over_ranks(offer, across_data_parallel=self._shares_arms)
 
         if self.trial and rounds:
             self._weigh(self.trial, own, total[:-1].reshape(own.shape))
