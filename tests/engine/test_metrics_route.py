@@ -54,7 +54,7 @@ def test_every_series_starts_at_zero(name):
     worker(name).serving_with([1, 8])
     assert scrape(name) == {
         **{(counter, "0", bucket): 0 for counter in ("replays_total", "padded_rows_total") for bucket in ("1", "8")},
-        **{("fallbacks_total", "0", reason.value): 0 for reason in Fallback},
+        **{("fallbacks_total", "0", reason.label): 0 for reason in Fallback},
         **{("audits_total", "0", result): 0 for result in ("passed", "mismatch", "skipped")},
         **{("stock_rounds_total", "0", mode): 0 for mode in ("full", "piecewise", "eager")},
         **{(f"control_{name}_total", "0", arm): 0 for name in ("rows", "accepted") for arm in ("graph", "control")},
