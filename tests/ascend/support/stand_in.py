@@ -10,6 +10,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from itertools import count
+from threading import current_thread
 from types import SimpleNamespace
 from weakref import WeakSet
 
@@ -109,6 +110,7 @@ class Stalled(TorchFunctionMode):
     def __init__(self, steps):
         super().__init__()
         self.stream, self._steps, self.task = state.stream, iter(steps), None
+        self.thread = current_thread()
 
     def resume(self):
         with torch._C.DisableTorchFunction(), _disable_current_modes(), torch.inference_mode():
@@ -247,7 +249,10 @@ def current_stream(device=None):
 
 
 def synchronize(device=None):
-    require(state.stalled is None, "a sync between a replay and its updates hangs the device")
+    # vLLM's output thread may wait at any time, since that does not keep the replaying thread from its updates.
+    stalled = state.stalled
+    is_own_replay = stalled is not None and stalled.thread is current_thread()
+    require(not is_own_replay, "a sync between a replay and its updates hangs the device")
     require(state.capturing is None, "a sync inside a capture")
 
 
