@@ -9,6 +9,8 @@ import pytest
 import torch
 
 from graph_proposer.cli import main
+from graph_proposer.cli.bench.timing import Stopwatch
+from graph_proposer.round.dispatcher import Dispatcher
 from tests.engine import models
 from tests.engine.block_drafts import (
     DRAFTS,
@@ -244,6 +246,12 @@ def test_the_benchmark_has_a_block_shape(tmp_path, monkeypatch):
         replayed.append(type(manager).__name__)
         return run(manager, *args)
 
+    def with_no_live_check(*args):
+        with patch.object(Dispatcher, "rehearse", side_effect=AssertionError("a live check was timed")):
+            return take_turns(*args)
+
+    take_turns = Stopwatch.take_turns
+    monkeypatch.setattr(Stopwatch, "take_turns", with_no_live_check)
     arguments = "--shape dflash-tiny --backend replay --rounds 2 --batch 2 --context 20"
     with Patch.RUN_FULL_GRAPH.wrapping(replay):
         main(["bench", *arguments.split(), "--json", str(tmp_path / "report.json")])
