@@ -99,15 +99,19 @@ class StepComparison:
         num_wrong = sum(error > TOLERANCES[self.dtype] for error in errors)
         num_compared, gaps = self._draft_gaps(requests, stock_drafts.tolist()) if requests else (0, [])
         num_other = sum(gap > TOLERANCES[self.dtype] for gap in gaps)
-        # With the same noise, int8 changes as many sampled drafts as a fault might.
-        is_int8_sampling = self.dtype == torch.int8 and self.round.head.sampler is not None
 
         difference = None
         if num_wrong and num_wrong >= SHARE_OF_REQUESTS * len(errors):
             difference = f"the keys or values of {num_wrong} of {len(errors)} requests are not those in the cache"
-        elif num_other and num_other >= SHARE_OF_DRAFTS * num_compared and not is_int8_sampling:
+        elif num_other and num_other >= SHARE_OF_DRAFTS * num_compared and not self._drafts_may_differ:
             difference = f"{num_other} of {num_compared} drafts differ"
         return Finding(is_judged=bool(errors), difference=difference, has_other_drafts=bool(gaps))
+
+    @property
+    def _drafts_may_differ(self) -> bool:
+        """Our int8 changes as many drafts as a fault might. So may vLLM's quantized layers, if drafts are sampled."""
+        head = self.round.head
+        return head.operators.is_quantized or (self.dtype == torch.int8 and head.sampler is not None)
 
     def _comparable_drafts(self, num_drafts: int, context: int, num_rejected: int) -> int:
         if self.window is not None and context > self.window:

@@ -25,7 +25,7 @@ logger = logging.getLogger("vllm.graph_proposer")
 
 FIRST_CHECKS = 4  # at start-up, at the first batch of several requests, and after a weight update
 # A step that differs adds a doubt, one that agrees takes one away, and a series goes on while any is left.
-# If as many as 15% of a sound round's steps differed by chance, one series in a billion would reach this limit.
+# If as many as 15% of a sound round's steps differed by chance, about one series in a billion would reach this limit.
 MAX_DOUBTS = 12
 MAX_CHECKS = 64  # of a series, even if none of them could be judged
 # Steps that cannot be checked, and that stock drafts during a series. Some servers never only decode, and stock may

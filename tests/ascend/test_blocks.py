@@ -64,8 +64,14 @@ def engine(tmp_path_factory):
         jobs[method] = common | {"speculative_config": head | {"speculator_options": options}}
         jobs[method]["tensor_parallel_size"] = RANKS
     few = [(prompt[:20], 7) for prompt, _ in workload()]
-    jobs["dflash, one rank"] = jobs["dflash"] | {"tensor_parallel_size": 1, "requests": few}
+    jobs["dflash, one rank"] = jobs["dflash"] | {"tensor_parallel_size": 1, "requests": few, "then": "held_to_stock"}
     return run_engines(jobs, folder)
+
+
+def test_a_sound_round_agrees_with_stock_on_real_steps(engine):
+    run = engine("dflash, one rank")
+    assert sum(run["then"]["graph_proposer_stock_rounds_total"].values()) >= 2
+    assert "differs from stock's" not in run["log"]
 
 
 @pytest.mark.parametrize("method", DRAFTS)
