@@ -92,7 +92,9 @@ class LiveCheck:
         with self._stock.syncing():
             batch, outputs = drafter.rehearse(step)
             requests = [] if step.is_dummy else comparison.note(batch, outputs, step.num_drafts)
-            drafts = draft_with_stock(step)  # last, so that any stored logits are those of the drafts
+            # Stock goes last, so that any stored logits are those of its drafts. Its graphs have not been proven.
+            with self._stock.graphs.bypassed():
+                drafts = draft_with_stock(step)
             self._weigh(state, series, comparison.compare(requests, drafts))
         return drafts
 

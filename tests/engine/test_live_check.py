@@ -15,7 +15,7 @@ from tests.engine.block_drafts import DRAFTS
 from tests.engine.families import FAMILIES
 from tests.engine.harness import MAX_MODEL_LEN, K
 from tests.engine.heads import HEADS
-from tests.engine.live import greedy, live, metric, text
+from tests.engine.live import greedy, live, metric, text, with_options
 from tests.engine.sampling import PROBABILISTIC
 from tests.support.inside import settings_with
 
@@ -146,6 +146,17 @@ class TestOneEngine:
         audit_every(1, server, monkeypatch)
         server.serve(batch(4 * MAX_DOUBTS))
         assert log.text.count(DIFFERS) > MAX_DOUBTS and server.state() == SOUND
+
+    def test_a_fault_in_stocks_graphs_is_not_taken_for_ours(self, engine, monkeypatch, log):
+        log.set_level("INFO", "vllm.graph_proposer")
+        monkeypatch.setattr(engine.speculator.platform, "stock_has_graphs", True)
+        with_options(engine, monkeypatch, buckets=[1, 4])  # so stock captures, for larger batches
+        engine.set_up_again()
+        assert engine.speculator.stock.graphs.buckets
+        engine.llm.collective_rpc(faults.freeze_stocks_length, args=("decode_cudagraph_manager",))
+        engine.serve(batch(8))
+        engine.speculator.capture()  # which mends them
+        assert engine.state() == SOUND and DIFFERS not in log.text
 
     def test_a_server_that_never_decodes_gets_our_round_back(self, server):
         with counting() as counts:
