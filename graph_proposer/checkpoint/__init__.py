@@ -1,1 +1,1 @@
-"""Whether a draft checkpoint fits its target, by vLLM's loading rules but without importing vLLM."""
+"""What vLLM cannot tell us about a draft checkpoint. Each family has its own rules in its `files.py`."""

@@ -7,12 +7,9 @@ from typing import Any
 from graph_proposer.checkpoint.limits import MAX_NUMBER, PastLimit, check_counts
 from graph_proposer.errors import cause
 
-# vLLM takes these from the top of a speculators config, with these defaults, over whatever the layer's config says.
-SPECULATORS_KEYS = {
-    "draft_vocab_size": None, "norm_before_residual": True, "norm_before_fc": False, "fc_norm": False,
-    "norm_output": False,
-}  # fmt: skip
-_ALSO_FROM_THE_TOP = "target_hidden_size", "eagle_aux_hidden_state_layer_ids", "quantization_config"
+# vLLM takes these from the top of a config in the speculators format, and the layers' sizes from LAYER_SECTION.
+_FROM_THE_TOP = "draft_vocab_size", "target_hidden_size", "quantization_config"
+LAYER_SECTION = "transformer_layer_config"
 _WRAPPERS = "thinker_config", "text_config", "llm_config", "language_config"
 # vLLM reads these with transformers' own classes, so what transformers refuses, vLLM refuses.
 _STRICT_TYPES = "llama", "mistral", "qwen2", "qwen3"
@@ -36,7 +33,7 @@ class Config:
 
     @classmethod
     def resolved(cls, name: str, values: dict[str, Any], raw: dict[str, Any]) -> "Config":
-        """From values that have their defaults. A multimodal wrapper gives way to its language model."""
+        """Takes values that have their defaults. Of a multimodal model, it keeps the language model's."""
         outer = values
         for wrapper in _WRAPPERS:
             if isinstance(values.get(wrapper), dict):
@@ -61,9 +58,23 @@ class Config:
             raise ValueError(f"The config of {self.name!r} needs an object for {key!r}, not {value!r}.")
         return value
 
+    def pick(self, *keys: str) -> dict[str, Any]:
+        """Returns those of these settings that the config has."""
+        return {key: self.values[key] for key in keys if self.values.get(key) is not None}
+
     def is_written(self, key: str) -> bool:
         """Whether the checkpoint's author gave the value, and not a default."""
         return self.raw.get(key) is not None if self.raw else self.get(key) is not None
+
+    @property
+    def speculators_type(self) -> str | None:
+        """The type of a draft in the speculators format."""
+        return str(self.raw["speculators_model_type"]) if "speculators_model_type" in self.raw else None
+
+    @property
+    def written_names(self) -> str:
+        """What the config calls the draft. vLLM renames the architecture after the method, so `values` cannot say."""
+        return f"{self.speculators_type} {self.raw.get('architectures')}"
 
     @property
     def architecture(self) -> str:
@@ -95,19 +106,10 @@ class Config:
 
 
 def _from_speculators(name: str, raw: dict[str, Any]) -> dict[str, Any]:
-    layer = Config(name, raw).section("transformer_layer_config")
-    if (kind := raw["speculators_model_type"]) in ("dflash", "dspark"):
-        keys = "draft_vocab_size", "target_hidden_size", "mask_token_id", "markov_rank", "quantization_config"
-        return (layer | {key: raw[key] for key in keys if raw.get(key) is not None}) | {
-            "architectures": ["DFlashDraftModel" if kind == "dflash" else "Qwen3DSparkModel"],
-            "eagle_aux_hidden_state_layer_ids": raw.get("aux_hidden_state_layer_ids"),
-            "sample_from_anchor": bool(raw.get("sample_from_anchor")),
-        }
-    if kind != "eagle3":
-        return layer | {"architectures": raw.get("architectures") or [str(kind)]}
-    architecture = f"Eagle3{str(layer.get('model_type', 'llama')).capitalize()}ForCausalLM"
-    values = layer | {key: raw.get(key, default) for key, default in SPECULATORS_KEYS.items()}
-    return values | {key: raw[key] for key in _ALSO_FROM_THE_TOP if raw.get(key)} | {"architectures": [architecture]}
+    """Returns what all types of draft have in this format. The draft's family adds the rest."""
+    written = Config(name, raw)
+    architectures = raw.get("architectures") or [str(raw["speculators_model_type"])]
+    return written.section(LAYER_SECTION) | written.pick(*_FROM_THE_TOP) | {"architectures": architectures}
 
 
 def _with_defaults(name: str, values: dict[str, Any]) -> dict[str, Any]:

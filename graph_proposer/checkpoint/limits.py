@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-from graph_proposer.checkpoint.report import size
+from graph_proposer.checkpoint.wording import size
 
 MAX_CONFIG_BYTES, MAX_INDEX_BYTES, MAX_NESTING = 16 * 2**20, 64 * 2**20, 32
 MAX_JSON_ITEMS = 2_000_000  # each costs about 100 bytes once it is parsed, however short its text

@@ -12,7 +12,7 @@ from huggingface_hub.errors import HFValidationError
 from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 
 from graph_proposer.checkpoint.limits import MAX_CONFIG_BYTES, read_json
-from graph_proposer.checkpoint.report import some
+from graph_proposer.checkpoint.wording import some
 from graph_proposer.errors import cause
 
 

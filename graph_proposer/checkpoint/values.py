@@ -1,4 +1,4 @@
-"""The numbers in a checkpoint. In numpy, since threads that torch started here would hang a forked worker."""
+"""Reads the numbers in a checkpoint. It uses numpy, since threads that torch started would hang a forked worker."""
 
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from graph_proposer.checkpoint.report import Report, size, some
 from graph_proposer.checkpoint.weights import Stored
 
 # Without its sign bit, a float is infinite or NaN from this pattern up.
@@ -23,7 +22,7 @@ def array(tensor: Stored) -> NDArray[Any]:
 
 
 def _largest_magnitude(tensor: Stored, nbytes: int) -> int:
-    """As a bit pattern, among the first `nbytes`."""
+    """Returns the largest magnitude among the first `nbytes`, as a bit pattern."""
     bits = _FIRST_NON_FINITE[tensor.dtype].dtype
     chunks = (tensor.read(start, min(_CHUNK, nbytes - start)) for start in range(0, nbytes, _CHUNK))
     return max((int((np.frombuffer(chunk, bits) & (np.iinfo(bits).max >> 1)).max()) for chunk in chunks), default=0)
@@ -33,8 +32,11 @@ def is_zero(tensor: Stored) -> bool:
     return tensor.dtype in _FIRST_NON_FINITE and _largest_magnitude(tensor, tensor.nbytes) == 0
 
 
-def check_finite(report: Report, tensors: dict[str, Stored], budget: int) -> None:
-    """Beyond `budget` bytes, each tensor gives the same share from its start. Training spreads a NaN everywhere."""
+def search_for_nan(tensors: dict[str, Stored], budget: int) -> tuple[list[str], int, int]:
+    """Returns the tensors that hold NaN or infinity, the bytes that were searched, and the bytes of all floats.
+
+    Beyond `budget` bytes, each tensor gives the same share from its start. Training spreads a NaN everywhere.
+    """
     floats = {name: tensor for name, tensor in tensors.items() if tensor.dtype in _FIRST_NON_FINITE}
     local = {name: tensor.nbytes for name, tensor in floats.items() if not tensor.is_remote}
     share = budget / max(sum(local.values()), 1)
@@ -47,12 +49,4 @@ def check_finite(report: Report, tensors: dict[str, Stored], budget: int) -> Non
 
     with ThreadPoolExecutor(8) as pool:
         broken = [name for name, verdict in zip(lengths, pool.map(is_broken, lengths), strict=True) if verdict]
-    scanned, total = sum(lengths.values()), sum(tensor.nbytes for tensor in floats.values())
-    extent = f"all {size(total)}" if scanned == total else f"a sample of {size(scanned)} in {size(total)}"
-    report.fact("values", f"{extent} searched for NaN and infinity", scanned_bytes=scanned, total_bytes=total)
-    if broken:
-        report.fault(
-            "not_finite",
-            f"There is NaN or infinity in {some(broken)}.",
-            "Export the head again from a training step that had not diverged, in a dtype that does not overflow.",
-        )
+    return broken, sum(lengths.values()), sum(tensor.nbytes for tensor in floats.values())

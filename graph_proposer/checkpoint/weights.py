@@ -16,8 +16,8 @@ from huggingface_hub.utils import TensorInfo  # type: ignore[attr-defined]
 from safetensors import SafetensorError, safe_open
 
 from graph_proposer.checkpoint.limits import MAX_INDEX_BYTES, read_json
-from graph_proposer.checkpoint.report import some
 from graph_proposer.checkpoint.source import Source
+from graph_proposer.checkpoint.wording import some
 from graph_proposer.errors import cause
 
 _INDEX = "model.safetensors.index.json"

@@ -4,7 +4,7 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from graph_proposer.methods import METHODS, PREFIX
+from graph_proposer.families import METHODS, PREFIX
 
 
 def add_pair_arguments(parser: argparse.ArgumentParser) -> None:

@@ -4,13 +4,20 @@ The round bypasses vLLM's attention layer and its draft sampler, and other featu
 rows of its own. In each table the first row that matches gives the reason.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 from vllm import envs
 from vllm.platforms import current_platform
 
 from graph_proposer.engine.config.stock_class import other_stock_class
-from graph_proposer.engine.draft.description import Description
+from graph_proposer.engine.draft.layers import (
+    has_experts,
+    has_rotary_table,
+    has_swiglu,
+    is_ordinary,
+    logits_processor_of,
+)
 from graph_proposer.reasons import HandOver, first_match
 from graph_proposer.round.devices import DEVICES, device_of
 from graph_proposer.serving.options import Options
@@ -60,21 +67,27 @@ def reason_in_settings(vllm_config: Any) -> HandOver | None:
     )
 
 
-def reason_in_draft(draft: Description, vllm_config: Any) -> HandOver | None:
-    parallel, k = vllm_config.parallel_config, vllm_config.speculative_config.num_speculative_tokens
+def reason_in_draft(model: Any, layers: Sequence[Any], vllm_config: Any, *, num_ranks: int) -> HandOver | None:
+    """Takes vLLM's draft module, its decoder layers, and the number of ranks that the target is split over."""
+    parallel = vllm_config.parallel_config
+    k = vllm_config.speculative_config.num_speculative_tokens
+    attentions = [layer.self_attn.attn for layer in layers]
+    windows = [attention.sliding_window for attention in attentions if attention.sliding_window]
+    experts_move = parallel.use_sequence_parallel_moe or parallel.enable_eplb
+    dtype = vllm_config.model_config.dtype
     return first_match(
         {
-            HandOver.MOVING_EXPERTS: draft.has_experts and (parallel.use_sequence_parallel_moe or parallel.enable_eplb),
-            HandOver.OTHER_SHARDING: draft.shards != {parallel.tensor_parallel_size},
-            HandOver.ATTENTION: not draft.has_ordinary_attention,
+            HandOver.MOVING_EXPERTS: experts_move and any(map(has_experts, layers)),
+            HandOver.OTHER_SHARDING: any(layer.self_attn.o_proj.tp_size != num_ranks for layer in layers),
+            HandOver.ATTENTION: not all(map(is_ordinary, attentions)),
             # The tail has up to 2k + 1 positions, and is not masked by the window.
-            HandOver.SHORT_SLIDING_WINDOW: any(size < 2 * k + 2 for size in draft.sliding_windows),
-            HandOver.ROTARY_EMBEDDING: not draft.has_rotary_table,
-            HandOver.ACTIVATION: not draft.has_swiglu,
-            HandOver.LAYER_SCALES: draft.has_layer_scales,
-            HandOver.LOGIT_SCALE: draft.logit_scale <= 0,
-            HandOver.QUANTIZED_CACHE: draft.cache_dtypes != {vllm_config.model_config.dtype},
-            HandOver.SLIDING_WINDOW: any(_loses_by_gathering(size, vllm_config) for size in draft.sliding_windows),
+            HandOver.SHORT_SLIDING_WINDOW: any(size < 2 * k + 2 for size in windows),
+            HandOver.ROTARY_EMBEDDING: not has_rotary_table(model, layers),
+            HandOver.ACTIVATION: not all(map(has_swiglu, layers)),
+            HandOver.LAYER_SCALES: any(getattr(layer, "layer_scale", False) for layer in layers),
+            HandOver.LOGIT_SCALE: logits_processor_of(model).scale <= 0,
+            HandOver.QUANTIZED_CACHE: any(attention.kv_cache_torch_dtype != dtype for attention in attentions),
+            HandOver.SLIDING_WINDOW: any(_loses_by_gathering(size, vllm_config) for size in windows),
         }
     )
 

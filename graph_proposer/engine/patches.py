@@ -17,7 +17,9 @@ _DSPARK = f"{_GPU}.spec_decode.dspark.speculator:DSparkSpeculator"
 _MODELS = "vllm.model_executor.models"
 _LOGITS = "vllm.model_executor.layers.logits_processor:LogitsProcessor"
 _GROUP = "vllm.distributed.parallel_state:GroupCoordinator"
+_PARALLEL_STATE = "vllm.distributed.parallel_state"
 
+_ONE_RANK = "The draft is built whole, as by a single rank, with no process group."
 _HEAR_OF_UPDATES = "vLLM tells nobody of new weights, and packed copies must follow them."
 _PICK_FROM_THE_LIST = "With `shortlist`, stock must pick from the same list as the round."
 _COUNT_ROUNDS = "To count which of stock's rounds ran in a graph."
@@ -30,6 +32,7 @@ class How(Enum):
     READ = "read"
     ADDED = "added"
     FOR_GOOD = "changed for the engine's life"
+    ON_META = "changed while the draft is built on the meta device"
     WHILE_LOADING = "changed while the draft loads"
     IN_THE_CHECK = "changed during the self-check"
     WHILE_WE_DRAFT = "changed while our round drafts"
@@ -65,7 +68,49 @@ class Patch(Enum):
         "With several API servers, vLLM serves this one collector, so it has to add our series.",
     )
 
+    # Checking a draft's tensors.
+    DRAFT_INVENTORY = (
+        "vllm.config:ModelConfig", "graph_proposer_inventory", How.ADDED,
+        "Carries the names and shapes of the draft's tensors from the front end to the workers.",
+    )
+    WORLD_GROUP = _PARALLEL_STATE, "_WORLD", How.ON_META, _ONE_RANK
+    TP_GROUP = _PARALLEL_STATE, "_TP", How.ON_META, _ONE_RANK
+    PP_GROUP = _PARALLEL_STATE, "_PP", How.ON_META, _ONE_RANK
+    DP_GROUP = _PARALLEL_STATE, "_DP", How.ON_META, _ONE_RANK
+    EP_GROUP = _PARALLEL_STATE, "_EP", How.ON_META, _ONE_RANK
+    ETP_GROUP = _PARALLEL_STATE, "_ETP", How.ON_META, _ONE_RANK
+    DCP_GROUP = _PARALLEL_STATE, "_DCP", How.ON_META, _ONE_RANK
+    PCP_GROUP = _PARALLEL_STATE, "_PCP", How.ON_META, _ONE_RANK
+    ROTARY_TABLES = (
+        "vllm.model_executor.layers.rotary_embedding", "_ROPE_DICT", How.ON_META,
+        "The real models would otherwise be given the cached tables, which hold no values.",
+    )
+    PLATFORM_LAYERS = (
+        "vllm.model_executor.custom_op", "op_registry_oot", How.ON_META,
+        "vllm-ascend's own layers keep the first rotary table and the experts' settings in global variables.",
+    )
+    ROUTED_EXPERTS = (
+        "vllm.model_executor.layers.fused_moe.routed_experts:RoutedExperts", "__init__", How.ON_META,
+        "vllm-ascend passes it an argument that only its own layer takes.",
+    )
+    OFFLOADER = (
+        "vllm.model_executor.offloader.base", "_instance", How.ON_META,
+        "The trial layers must not count against the budget for offloading.",
+    )
+    LATENT_ATTENTION = (
+        "vllm.model_executor.layers.attention:MLAAttention", "__init__", How.ON_META,
+        "That layer has no weights, and its kernels would reserve memory on the device.",
+    )
+
     # Loading and updating weights.
+    DRAFT_OWN_LAYERS = (
+        "vllm.config:ModelConfig", "graph_proposer_own_layers", How.ADDED,
+        "Tells the workers which of `embed_tokens` and `lm_head` the files of a draft with dummy weights hold.",
+    )
+    DUMMY_LOADER = (
+        "vllm.model_executor.model_loader.dummy_loader:DummyModelLoader", "load_weights", How.WHILE_LOADING,
+        "With dummy weights, vLLM would give the draft the target's layers in place of its own.",
+    )
     LOAD_WEIGHTS = (
         f"{_MODELS}.llama_eagle3:Eagle3LlamaForCausalLM", "load_weights", How.FOR_GOOD,
         f"On the draft and the target. {_HEAR_OF_UPDATES} It also keeps the draft's updates out of the target.",

@@ -4,7 +4,7 @@ import logging
 from typing import get_args
 
 from graph_proposer.engine.versions import check_versions
-from graph_proposer.methods import METHODS, PREFIX
+from graph_proposer.families import METHODS, PREFIX
 
 logger = logging.getLogger("vllm.graph_proposer")
 

@@ -12,6 +12,7 @@ from vllm.v1.worker.gpu.spec_decode.speculator import BaseSpeculator
 
 from graph_proposer.engine.config.stock_class import stock_config_class
 from graph_proposer.engine.loading import load_draft
+from graph_proposer.engine.meta.start_up import refuse_misfitting_tensors
 from graph_proposer.engine.metrics import create_counts
 from graph_proposer.engine.platforms import platform_class
 from graph_proposer.engine.settings import read_settings
@@ -29,6 +30,7 @@ class GraphSpeculator(BaseSpeculator):
         return object.__new__(_extending(platform_class().stock_speculator(name)))
 
     def __init__(self, vllm_config: Any, device: torch.device, req_states: Any) -> None:
+        refuse_misfitting_tensors(vllm_config)
         super().__init__(vllm_config, device)
         self._req_states = req_states
         self.platform = platform_class()(self, read_settings(self.vllm_config))

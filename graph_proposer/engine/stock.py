@@ -10,7 +10,6 @@ from torch import Tensor, nn
 from vllm.utils.gpu_sync_debug import gpu_sync_allowed
 from vllm.utils.torch_utils import async_tensor_h2d
 
-from graph_proposer.engine.draft.description import describe
 from graph_proposer.engine.draft.module import VllmModule, architecture_of
 from graph_proposer.engine.draft.shortlist import Shortlist, listed_ids
 from graph_proposer.engine.handover import reason_in_draft
@@ -74,7 +73,9 @@ class VllmDraft(StockDraft):
         if architecture is None:
             return HandOver.ARCHITECTURE
         module = VllmModule(self._speculator, self._platform, architecture, self.shortlist)
-        reason = reason_in_draft(describe(module.model, module.layers), self._speculator.vllm_config)
+        vllm_config = self._speculator.vllm_config
+        num_ranks = vllm_config.parallel_config.tensor_parallel_size
+        reason = reason_in_draft(module.model, module.layers, vllm_config, num_ranks=num_ranks)
         return reason or self._platform.reason_in_draft(module.layers, architecture.unsharded) or module
 
     def take_weight_change(self) -> bool:

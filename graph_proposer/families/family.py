@@ -6,6 +6,9 @@ from typing import Any, Generic, TypeVar
 
 from torch import Tensor
 
+from graph_proposer.checkpoint.config import Config
+from graph_proposer.checkpoint.inventory import Settings, Tensors
+from graph_proposer.checkpoint.pair import Pair
 from graph_proposer.families.view import ModuleView
 from graph_proposer.round.base import Round
 from graph_proposer.round.head import Head
@@ -44,6 +47,27 @@ class Architecture(Generic[WeightsT]):
 
 
 @dataclass(frozen=True)
+class FileRules:
+    """What only a family knows of its checkpoints. vLLM itself judges the names and shapes of their tensors."""
+
+    check: Callable[[Pair], None]  # adds facts and faults to the pair's report, and takes the inventory
+
+    # To tell which family a checkpoint is of.
+    is_evident: Callable[[Config, Tensors], bool]  # whether the files prove it to be of this one
+    is_named: Callable[[Config], bool] = lambda head: False  # whether its config calls it a draft of this family
+    is_likely: Callable[[Config], bool] = lambda head: False  # where the files prove nothing
+    # Whether vLLM may serve it with this family's method, although it looks like another family's.
+    may_be_a_variant: Callable[[Pair], bool] = lambda pair: False
+
+    # For a head that may live inside its target: whether a tensor of this name is the head's.
+    is_head_tensor: Callable[[Config, str], bool] | None = None
+    num_layers: Callable[[Config], int] = lambda head: head.num_layers
+    # Returns the settings that vLLM makes of a config in the speculators format.
+    from_speculators: Callable[[Config], Settings] = lambda head: {}
+
+
+@dataclass(frozen=True)
 class Family:
     # By the exact name of vLLM's class, since a subclass may have other maths.
     architectures: Mapping[str, Architecture[Any]]
+    files: FileRules

@@ -50,6 +50,7 @@ def test_a_family_passes_its_self_check_and_replays(engine, name):
     run, (_, draft_class, options, backend) = engine(name), CASES[name]
     (report,) = run["ranks"]
     assert (report["draft_class"], report["handed_over"], report["stock_graphs"]) == (draft_class, None, 0)
+    assert "tensors were not compared" not in run["log"] and "FAULT" not in run["log"]
     assert run["self_check"] == ("stepped_down" if backend != options.get("backend", "acl") else "passed")
     assert (report["backend"], report["buckets"]) == (backend, [4])
     parts = ("AscendOperators", "BsndReader") if name.startswith("EAGLE") else ("FusedOperators", "TndReader")

@@ -62,6 +62,7 @@ def test_control_rounds_change_no_draft_and_no_cache(engine, name):
     counts = ours["counts so far"]
     assert counts["stock_rounds", "full"] + counts["stock_rounds", "eager"] == ROUNDS
     assert min(counts["stock_rounds", "full"], counts["stock_rounds", "eager"]) >= 3
+    assert "tensors were not compared" not in engine(name)["log"]
     assert ours["drafts"][:ROUNDS] == plain["drafts"][:ROUNDS]
     assert len(ours["cache"]) >= 6 and all(part.any() for part in ours["cache"])
     assert all(map(torch.equal, ours["cache"], plain["cache"]))

@@ -1,7 +1,5 @@
 """Hand-overs, brought about by real flags and real checkpoints."""
 
-from dataclasses import replace
-
 import pytest
 
 from graph_proposer.families.eagle3.maths import Eagle3
@@ -94,11 +92,10 @@ class TestALoadedDraft:
         from vllm.model_executor.layers.attention import Attention
         from vllm.model_executor.layers.linear import RowParallelLinear
 
-        from graph_proposer.engine.draft.description import describe
         from graph_proposer.engine.handover import reason_in_draft
 
         draft, config = state_of(runner.speculator).heads.module, runner.vllm_config
-        assert reason_in_draft(describe(draft.model, draft.layers), config) is None
+        assert reason_in_draft(draft.model, draft.layers, config, num_ranks=1) is None
         monkeypatch.setattr(config.compilation_config, "static_forward_context", {})
         with set_current_vllm_config(config):
             if layer:
@@ -108,8 +105,7 @@ class TestALoadedDraft:
                 monkeypatch.setitem(
                     draft.layers[0].self_attn._modules, "o_proj", RowParallelLinear(128, 64, disable_tp=True)
                 )
-                monkeypatch.setattr(config.parallel_config, "tensor_parallel_size", 2)
-        assert label(reason_in_draft(describe(draft.model, draft.layers), config)) == reason
+        assert label(reason_in_draft(draft.model, draft.layers, config, num_ranks=1 if layer else 2)) == reason
 
     @pytest.mark.parametrize(
         ("is_accelerator", "options", "goes_to_stock"),
@@ -124,15 +120,15 @@ class TestALoadedDraft:
     def test_a_sliding_window_that_would_move_more_bytes_than_stock(
         self, runner, monkeypatch, is_accelerator, options, goes_to_stock
     ):
-        from graph_proposer.engine.draft.description import describe
+
         from graph_proposer.engine.handover import reason_in_draft
 
         monkeypatch.setitem(devices.DEVICES, "cpu", devices.DEVICES["cpu"]._replace(is_accelerator=is_accelerator))
         monkeypatch.setattr(runner.vllm_config.speculative_config, "speculator_options", options)
         draft = state_of(runner.speculator).heads.module
-        description = replace(describe(draft.model, draft.layers), sliding_windows={90})
+        monkeypatch.setattr(draft.layers[0].self_attn.attn, "sliding_window", 90)
         expected = "a sliding window on an accelerator" if goes_to_stock else None
-        assert label(reason_in_draft(description, runner.vllm_config)) == expected
+        assert label(reason_in_draft(draft.model, draft.layers, runner.vllm_config, num_ranks=1)) == expected
 
     def test_borrowed_layers(self, runner, monkeypatch):
         """Nothing is copied. And layers can be called whole: the path of quantized heads, which the host lacks."""

@@ -4,6 +4,7 @@ import pytest
 
 from graph_proposer import families as record
 from tests.engine import families
+from tests.engine.checking import check, served
 from tests.engine.harness import assert_same_drafts, run_engine
 
 pytestmark = pytest.mark.slow
@@ -20,7 +21,7 @@ class HalvingEagle(Eagle):
         return super().enter(tokens, hidden / 2, positions)
 
 
-FAMILY = Family(architectures={{"{NAME}": Architecture(HalvingEagle, eagle.borrow)}})
+FAMILY = Family(architectures={{"{NAME}": Architecture(HalvingEagle, eagle.borrow)}}, files=eagle.FAMILY.files)
 """
 
 
@@ -43,11 +44,14 @@ def paths(tmp_path, monkeypatch):
 def test_a_folder_and_a_row_put_a_draft_in_the_graph(paths, tmp_path, monkeypatch):
     by_stock = run_engine(*paths, "graph_eagle")
     assert by_stock.report["handed_over"] == "this draft architecture"
+    assert served(check(*paths)) == ("stock", "this draft architecture")
 
     (tmp_path / "halving").mkdir()
     (tmp_path / "halving" / "__init__.py").write_text(SOURCE)
     monkeypatch.syspath_prepend(tmp_path)
-    monkeypatch.setattr(record, "FAMILIES", [*record.FAMILIES, "halving"])
+    monkeypatch.setattr(record, "FAMILIES", [*record.FAMILIES, record.METHODS["eagle"]._replace(package="halving")])
+    report = check(*paths)
+    assert (report["problems"], served(report)) == ([], ("graph", None))
     ours = run_engine(*paths, "graph_eagle", {"strict": True})
     assert ours.report["buckets"] == [1, 4]
     assert_same_drafts(ours, by_stock)

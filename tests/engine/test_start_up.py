@@ -122,7 +122,7 @@ def test_a_vllm_without_the_hook(monkeypatch, log):
     monkeypatch.setattr(versions, "version", lambda package: "0.11.0")
     plugin.register()
     (record,) = log.records
-    assert record.levelname == "WARNING" and "cannot offer graph_eagle3" in record.message
+    assert record.levelname == "WARNING" and "cannot offer graph_dspark, graph_dflash, graph_eagle3" in record.message
     assert "needs vllm>=0.35,<0.37, and vllm 0.11.0 is installed" in record.message
 
 

@@ -115,10 +115,12 @@ REDUCED = {"draft_vocab_size": 150, "own": ("lm_head",)}
         ("dspark", random_block("dspark", **REDUCED)),
         ("dflash", random_block("dflash", **REDUCED)),
         ("eagle3", with_tensors(random_head(), {EMBEDDING: None})),
+        ("eagle3", random_head(draft_vocab_size=256)),
+        ("dflash", random_block("dflash", own=("embed_tokens", "lm_head"))),
     ],
-    ids=["dspark", "dflash", "eagle3"],
+    ids=["dspark", "dflash", "eagle3", "eagle3 with both layers", "dflash with both layers"],
 )
-def test_a_reduced_vocabulary_that_starts_with_dummy_weights(tmp_path, method, draft):
+def test_a_head_with_layers_of_its_own_that_starts_with_dummy_weights(tmp_path, method, draft):
     """As an RL framework starts a server, which then sends the real weights."""
     trainer = training.Trainer(tmp_path, draft)
     with training.serving(tmp_path, f"graph_{method}", OURS["options"], draft=draft, load_format="dummy") as server:
@@ -126,4 +128,5 @@ def test_a_reduced_vocabulary_that_starts_with_dummy_weights(tmp_path, method, d
             trainer.send(server.llm, name)
         assert server.llm.reset_prefix_cache()
         run = run_workload(server.llm, WAVES)
-    assert_drafts_as(run, with_tensors(draft, {EMBEDDING: TARGET.tensors[f"model.{EMBEDDING}"]}))
+    embedding = draft.tensors.get(EMBEDDING, TARGET.tensors[f"model.{EMBEDDING}"])
+    assert_drafts_as(run, with_tensors(draft, {EMBEDDING: embedding}))

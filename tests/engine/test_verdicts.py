@@ -1,21 +1,18 @@
 """`graph-proposer check` against real engines."""
 
-import io
 import json
 import sys
-from contextlib import redirect_stdout
 
 import pytest
 import torch
 
 from graph_proposer.cli import main
 from tests.engine import families, models
+from tests.engine.checking import AS_THE_ENGINE, check, engines_verdict, served
 from tests.engine.deepseek import deepseek_v3, plain_attention
 from tests.engine.families import qwen3_next
 from tests.engine.handovers import CHECKPOINTS, FLAGS, with_config
-from tests.engine.harness import MAX_MODEL_LEN, K
 from tests.engine.hub import hub as hub
-from tests.engine.live import greedy, live, text
 from tests.product.checkpoints import (
     AUX,
     BIASED_MTP,
@@ -23,6 +20,7 @@ from tests.product.checkpoints import (
     DFLASH2_WITHOUT_SIZES,
     HEAD,
     KEPT,
+    MISFITS,
     OVERRIDDEN,
     PROBLEMS,
     SOUND,
@@ -36,7 +34,6 @@ from tests.support.hub import NAME
 
 pytestmark = pytest.mark.slow
 
-AS_THE_ENGINE = "--dtype", "float32", "--max-model-len", str(MAX_MODEL_LEN), "--spec-tokens", str(K)
 DYNAMIC_ROPE = {"rope_scaling": {"rope_type": "dynamic", "factor": 2.0}}
 
 
@@ -47,7 +44,10 @@ def beside_the_target(head):
 PAIRS = {
     **{name: beside_the_target(head) for name, (_, head) in SOUND.items()},
     **{f"sets {next(iter(keys))}": beside_the_target(head) for keys, head in OVERRIDDEN},
-    **{f"{outcome} {code} {words} {i}": beside_the_target(x) for i, (outcome, code, words, x) in enumerate(PROBLEMS)},
+    **{
+        f"{outcome} {code} {words} {i}": beside_the_target(x)
+        for i, (outcome, code, words, x) in enumerate(PROBLEMS + MISFITS)
+    },
     **{f"refused DFlash2 {i}": beside_the_target(x) for i, x in enumerate(DFLASH2_WITHOUT_SIZES)},
     "several MTP modules": lambda: families.qwen3_5(modules=3),
     "an MTP bias": lambda: families.Pair(None, BIASED_MTP, None),
@@ -73,27 +73,6 @@ KNOWN = {
     **{name: (pair, None) for name, pair in (families.FAMILIES | {"Qwen3-Next": qwen3_next}).items()},
     **{reason: (pair, reason) for reason, pair in CHECKPOINTS.items()},
 }
-
-
-def check(*arguments):
-    with redirect_stdout(io.StringIO()) as output:  # under capsys, vLLM's logger would keep a stream that gets closed
-        try:
-            main(["check", *filter(None, arguments), "--json", "--skip-tokenizer-init"])
-        except SystemExit as stop:
-            assert stop.code == 1
-    return json.loads(output.getvalue())
-
-
-def served(report):
-    return report["served"] and (report["served"]["by"], report["served"]["reason"])
-
-
-def engines_verdict(target, head, method, **settings):
-    """Who drafted a request."""
-    with live(target, head, f"graph_{method}", enforce_eager=True, compilation_config=None, **settings) as server:
-        server.generate([(text(5), greedy(3))])
-        backend, reason, *_ = server.state()
-    return ("stock", reason) if backend == "stock" else ("graph", None)
 
 
 @pytest.mark.parametrize("name", PAIRS)

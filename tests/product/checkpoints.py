@@ -121,6 +121,8 @@ SOUND = {
     )),
     "eagle-1": ("eagle", EAGLE1),
     "eagle-1 with a bias": ("eagle", changed(EAGLE1, {"fc.bias": torch.ones(64)})),
+    "DFlash as DSpark of rank 0": ("dspark", changed(DSPARK, without=["markov"], markov_rank=0)),
+    "a block draft with few positions": ("dflash", changed(DFLASH, max_position_embeddings=48)),
     "draft model": ("draft_model", TARGET),
     "tied draft model": ("draft_model", changed(TARGET, without=["lm_head"], tie_word_embeddings=True)),
 }  # fmt: skip
@@ -139,9 +141,11 @@ OVERRIDDEN = [
     ({"qkv_bias": True}, changed(EAGLE1, qkv_biases("layers.0"))),
     ({"bias": False}, changed(EAGLE1, {"fc.bias": torch.ones(64)}, bias=True)),
     ({"layer_types": ["sliding_attention"]}, changed(HEAD, sliding_window=16, use_sliding_window=True)),
+    ({"markov_rank": 8}, changed(DSPARK, markov_rank=None, dflash_config={"markov_rank": 8})),
     ({"sample_from_anchor": False}, changed(UNSAID, dflash_config={"sample_from_anchor": False})),
 ]
 
+GATED_MARKOV_HEAD = ones({"markov_head.gate_proj": (8, 72)}) | {"markov_head.gate_proj.bias": torch.ones(8)}
 FP8 = {"quant_method": "fp8", "activation_scheme": "dynamic"}
 PROBLEMS = [
     ("refused", "missing_d2t", "150 of the target's 256", changed(HEAD, without=["d2t"])),
@@ -160,13 +164,6 @@ PROBLEMS = [
     ),
     ("refused", "cannot_share", "own lm_head", changed(HEAD, without=["lm_head"])),
     ("refused", "cannot_share", "own embed_tokens", changed(SOUND["narrower"][1], without=["embed_tokens"])),
-    ("refused", "missing_tensors", "up_proj", changed(HEAD, without=["up_proj"])),
-    ("refused", "missing_tensors", "'layers.1.", changed(HEAD, num_hidden_layers=2)),
-    ("refused", "missing_tensors", '"bias"', changed(EAGLE1, bias=True)),
-    ("refused", "missing_tensors", "'lm_head.weight'", changed(TARGET, without=["lm_head"])),
-    ("refused", "left_over_tensors", "Qwen3", changed(HEAD, QK_NORMS)),
-    ("refused", "left_over_tensors", '"fc_norm"', changed(random_head(fc_norm=True), fc_norm=False)),
-    ("refused", "wrong_shape", "head_dim", changed(HEAD, head_dim=None)),
     ("refused", "wrong_width", "hidden size 128, but", random_head(hidden_size=128)),
     ("refused", "aux_layers", "[9] do not exist", changed(HEAD, **{AUX: [2, 4, 9]})),
     ("refused", "aux_layers", "[9] do not exist", changed(HEAD, target_layer_ids=[1, 3, 8])),
@@ -181,10 +178,6 @@ PROBLEMS = [
     ("refused", "unreadable", "limit is 4096", changed(HEAD, fc_norm=True, num_aux_hidden_states=10**9)),
     ("refused", "unreadable", "limit is 100000", changed(HEAD, num_labels=10**9)),
     ("refused", "unreadable", "limit is 2147483647", changed(HEAD, max_position_embeddings=10**400)),
-    ("refused", "ignored_tensors", "No setting gives", changed(HEAD, {"fc.bias": torch.ones(64)})),
-    ("refused", "ignored_tensors", "o_proj.bias: add zeros", changed(HEAD, qkv_biases("midlayer"))),
-    ("refused", "ignored_tensors", '"norm_before_fc"', changed(HEAD, ones({"input_norm": 192}), norm_before_fc=False)),
-    ("refused", "ignored_tensors", "'fc.weight'", changed(HEAD, eagle_config={"use_aux_hidden_state": False})),
     ("refused", "ignored_tensors", "parallel", changed(HEAD, {"mask_hidden": torch.ones(192)})),
     ("refused", "ignored_setting", "to [2, 3, 7]", changed(HEAD, eagle_config={AUX: [1, 2, 6]})),
     ("refused", "ignored_setting", "use_last_layernorm", changed(HEAD, eagle_config={"use_last_layernorm": False})),
@@ -194,7 +187,7 @@ PROBLEMS = [
     ("refused", "ambiguous_setting", "norm_before_residual", speculators()),
     ("refused", "aux_order", "ascending", changed(HEAD, **{AUX: [5, 4, 2]})),
     ("fault", "bad_d2t", "different tokens", changed(HEAD, {"d2t": 0 * D2T, "t2d": T2D})),
-    ("fault", "unknown_architecture", "'EagleQwen2ForCausalLM'", changed(EAGLE1, architectures=["Qwen2ForCausalLM"])),
+    ("refused", "unknown_architecture", "'EagleQwen2ForCausalLM'", changed(EAGLE1, architectures=["Qwen2ForCausalLM"])),
     ("warning", "padded_vocabulary", "harmless", random_head(vocab_size=258, draft_vocab_size=258)),
     ("warning", "odd_d2t", "all zeros", changed(HEAD, {"d2t": 0 * D2T})),
     ("warning", "default_rope", "10000", changed(HEAD, rope_theta=None)),
@@ -203,6 +196,8 @@ PROBLEMS = [
     ("refused", "ambiguous_setting", "partial_rotary_factor", changed(HEAD, partial_rotary_factor=0.5)),
     ("refused", "unlisted_layers", '"quantization_config"', changed(HEAD, quantization_config=FP8)),
     # Block drafts.
+    ("refused", "missing_setting", '"markov_rank" to 8', changed(DSPARK, markov_rank=None)),
+    ("refused", "left_over_tensors", '"markov_head_type"', changed(DSPARK, GATED_MARKOV_HEAD)),
     ("refused", "ambiguous_setting", "partial_rotary_factor", changed(DFLASH, partial_rotary_factor=0.25)),
     ("refused", "unlisted_layers", '"quantization_config"', changed(DSPARK, quantization_config=FP8)),
     ("refused", "unsupported", "only silu", changed(DFLASH, hidden_act="gelu_pytorch_tanh")),
@@ -212,9 +207,7 @@ PROBLEMS = [
     ("refused", "aux_layers", "[9] do not exist", with_dflash_config(target_layer_ids=[0, 8])),
     ("refused", "aux_layers", "repeat", with_dflash_config(target_layer_ids=[2, 2])),
     ("refused", "aux_layers", "does not say", with_dflash_config(target_layer_ids=None)),
-    ("refused", "wrong_shape", "'fc.weight' is", with_dflash_config(target_layer_ids=[0, 2, 4])),
     ("refused", "missing_setting", "mask_token_id is 256", with_dflash_config(mask_token_id=256)),
-    ("refused", "missing_tensors", "markov_w2", changed(DSPARK, without=["markov_w2"])),
     ("refused", "missing_d2t", "150", changed(random_block("dflash", **REDUCED), without=["d2t"])),
     ("refused", "cannot_share", "own lm_head", random_block("dflash", draft_vocab_size=150)),
     ("refused", "wrong_width", "hidden size 128", random_block("dflash", hidden_size=128)),
@@ -225,6 +218,36 @@ PROBLEMS = [
         "in dflash_config disagree",
         changed(with_dflash_config(sample_from_anchor=True), sample_from_anchor=False),
     ),
+]
+
+# Only vLLM's own module and loader show these.
+MISFITS = [
+    ("refused", "missing_tensors", "up_proj", changed(HEAD, without=["up_proj"])),
+    ("refused", "missing_tensors", ".layers.1.", changed(HEAD, num_hidden_layers=2)),
+    ("refused", "missing_tensors", '"bias"', changed(EAGLE1, bias=True)),
+    ("refused", "missing_tensors", "'lm_head.weight'", changed(TARGET, without=["lm_head"])),
+    ("refused", "left_over_tensors", "Qwen3", changed(HEAD, QK_NORMS)),
+    ("refused", "left_over_tensors", '"fc_norm"', changed(random_head(fc_norm=True), fc_norm=False)),
+    ("refused", "wrong_shape", "head_dim", changed(HEAD, head_dim=None)),
+    ("refused", "ignored_tensors", "No setting gives", changed(HEAD, {"fc.bias": torch.ones(64)})),
+    ("refused", "ignored_tensors", "add zeros for", changed(HEAD, qkv_biases("midlayer"))),
+    ("refused", "ignored_tensors", '"norm_before_fc"', changed(HEAD, ones({"input_norm": 192}), norm_before_fc=False)),
+    ("refused", "ignored_tensors", "'fc.weight'", changed(HEAD, eagle_config={"use_aux_hidden_state": False})),
+    ("refused", "wrong_shape", "'fc.weight' is", with_dflash_config(target_layer_ids=[0, 2, 4])),
+    ("refused", "missing_tensors", "markov_w2", changed(DSPARK, without=["markov_w2"])),
+    ("refused", "wrong_shape", '"intermediate_size" to 96', changed(HEAD, intermediate_size=48)),
+    ("refused", "wrong_shape", '"markov_rank" to 8', changed(DSPARK, markov_rank=4)),
+    ("refused", "left_over_tensors", "'lm_head.weight'", changed(EAGLE1, ones({"lm_head": (256, 64)}))),
+    ("refused", "ignored_tensors", "No setting", changed(DSPARK, {"fc.bias": torch.ones(64)})),
+]
+# Trainers' own names for classes that vLLM has under another.
+FIVE_STATES = changed(SOUND["qwen3"][1], ones({"fc": (64, 320)}), target_layer_ids=[0, 1, 2, 4, 6])
+MISNAMED = [
+    changed(FIVE_STATES, architectures=["Qwen3Eagle3Model"]),
+    changed(HEAD, architectures=["MyDrafter"]),
+    changed(DFLASH, architectures=["MyDrafter"]),
+    changed(DSPARK, architectures=["MyDrafter"]),
+    changed(DSPARK, architectures=["DFlashDraftModel"]),
 ]
 
 

@@ -25,6 +25,8 @@ def check(capsys):
         report = json.loads(capsys.readouterr().out)
         assert status == int(not report["ok"]) == any(problem["severity"] == "fault" for problem in report["problems"])
         assert all(problem["cure"] for problem in report["problems"])
+        # Wherever the weights were read, --files-only says that it left them to vLLM. One test looks for that.
+        report["problems"] = [problem for problem in report["problems"] if "--files-only" not in problem["cure"]]
         return report
 
     return run

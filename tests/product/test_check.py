@@ -5,13 +5,11 @@ from importlib.metadata import version
 from pathlib import Path
 
 import pytest
-import torch
 
 from graph_proposer.cli import main
 from tests.engine import models
 from tests.product.checkpoints import (
     AUX,
-    BIASED_MTP,
     DFLASH,
     EAGLE1,
     GLM,
@@ -23,7 +21,6 @@ from tests.product.checkpoints import (
     TARGET,
     changed,
     only_problem,
-    qkv_biases,
     speculators,
 )
 
@@ -54,7 +51,8 @@ def test_the_example_under_a_multimodal_target_with_tied_embeddings(check, tmp_p
     assert report["memory"]["kv_bytes_per_token"] == 2 * 3 * 64 * 2
     assert report["memory"]["weight_bytes"] == pytest.approx((EXAMPLE / "model.safetensors").stat().st_size, rel=0.01)
     main(["check", "--files-only", str(tmp_path), str(EXAMPLE)])
-    assert "[2, 15, 27] of the target's 30: the default" in capsys.readouterr().out
+    text = capsys.readouterr().out
+    assert "[2, 15, 27] of the target's 30: the default" in text and "the tensors were not compared" in text
 
 
 @pytest.mark.parametrize(("overrides", "head"), OVERRIDDEN, ids=[str(*row[0]) for row in OVERRIDDEN])
@@ -69,13 +67,7 @@ def test_an_override_is_told_and_writing_it_down_cures(check, target, tmp_path, 
     ("words", "cure"),
     [
         ('"vocab_size" to 256', {"vocab_size": 256}),
-        ('"bias"', {"bias": False}),
-        ('"fc_norm"', {"fc_norm": True}),
-        ("head_dim", {"head_dim": 32}),
-        ("Qwen3", {"architectures": ["Qwen3ForCausalLM"], "model_type": "qwen3"}),
         ("layer numbers", {AUX: [2, 4, 5]}),
-        ('"norm_before_fc"', {"norm_before_fc": True}),
-        ("'fc.weight'", {"eagle_config": {}}),
         ("to [2, 3, 7]", {AUX: [2, 3, 7]}),
         ("one value", {"norm_output": True}),
         ("remove any fc", {"use_aux_hidden_state": None}),
@@ -89,11 +81,6 @@ def test_a_cure_in_the_config_gives_a_clean_check(check, target, tmp_path, words
     text = only_problem(check(target, models.save(head, tmp_path)))[2]
     assert any(key.removesuffix("s") in text for key in cure)
     assert check(target, models.save(changed(head, **cure), tmp_path))["problems"] == []
-
-
-def test_the_cure_for_biases_on_q_k_and_v_only(check, target, tmp_path):
-    biases = qkv_biases("midlayer") | {"midlayer.self_attn.o_proj.bias": torch.zeros(64)}
-    assert check(target, models.save(changed(HEAD, biases, attention_bias=True), tmp_path))["problems"] == []
 
 
 @pytest.mark.parametrize("family", ["eagle3", "eagle", "mtp", "draft_model"])
@@ -134,29 +121,15 @@ def test_the_version(capsys):
     assert capsys.readouterr().out == f"graph-proposer {version('graph-proposer')}\n"
 
 
-@pytest.mark.parametrize(("model", "part"), [(GLM, "experts.1.up_proj"), (QWEN3_5, "pre_fc_norm_hidden")])
-def test_mtp(check, tmp_path, model, part):
+@pytest.mark.parametrize("model", [GLM, QWEN3_5])
+def test_mtp(check, tmp_path, model):
     report = check(models.save(model, tmp_path))
     assert (report["family"], report["problems"]) == ("mtp", []) and report == check(tmp_path, tmp_path)
-    outcome, code, text = only_problem(check(models.save(changed(model, without=[part]), tmp_path)))
-    assert (outcome, code) == ("refused", "missing_tensors") and part in text
 
 
 @pytest.mark.parametrize("model", [TARGET, changed(GLM, without=["layers.8."]), changed(TARGET, num_mtp_modules=3)])
 def test_a_target_without_mtp(check, tmp_path, model):
     assert only_problem(check(models.save(model, tmp_path)))[1] == "no_mtp_head"
-
-
-def test_an_mtp_bias_that_vllm_drops(check, tmp_path):
-    folder = models.save(BIASED_MTP, tmp_path)
-    outcome, code, text = only_problem(check(folder))
-    assert (outcome, code) == ("refused", "ignored_tensors") and "eh_proj.bias" in text
-
-
-def test_ascends_quantizer_may_add_biases(check, tmp_path):
-    (tmp_path / "quant_model_description.json").write_text("{}")
-    assert check(models.save(changed(GLM, {"model.layers.8.enorm.bias": torch.ones(64)}), tmp_path))["problems"] == []
-    assert only_problem(check(models.save(BIASED_MTP, tmp_path)))[:2] == ("fault", "ignored_tensors")
 
 
 def test_a_window_that_is_the_targets_own(check, tmp_path):

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from graph_proposer.checkpoint import check as checking
+from graph_proposer.families import check as checking
 from tests.engine import models
 from tests.product.checkpoints import (
     GLM,

@@ -13,7 +13,7 @@ from graph_proposer.cli.bench.report import Report
 from graph_proposer.cli.bench.shapes import SHAPES
 from graph_proposer.cli.output_files import check_chart, check_output, write_whole
 from graph_proposer.engine.commands.environment import load_vllm, prepare_to_measure
-from graph_proposer.methods import METHODS, PREFIX
+from graph_proposer.families import METHODS, PREFIX
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -13,7 +13,7 @@ from graph_proposer.cli.bench.report import Case, Report
 from graph_proposer.cli.bench.shapes import SHAPES, save_models
 from graph_proposer.cli.bench.timing import Stopwatch, Timings
 from graph_proposer.engine.commands.bench_engine import BenchEngine, HeldStep, Models, Workload
-from graph_proposer.methods import PREFIX
+from graph_proposer.families import PREFIX
 
 
 def bench_in_engine(args: argparse.Namespace, report: Report) -> None:

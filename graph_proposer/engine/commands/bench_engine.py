@@ -14,7 +14,7 @@ from vllm import LLM, SamplingParams
 from graph_proposer.engine.patches import Patch
 from graph_proposer.engine.speculator import GraphSpeculator
 from graph_proposer.errors import naming_failure
-from graph_proposer.methods import PREFIX
+from graph_proposer.families import PREFIX
 from graph_proposer.serving.states import Drafting, HandedOver
 
 T = TypeVar("T")

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from graph_proposer.errors import naming_failure
-from graph_proposer.methods import METHODS, PREFIX
+from graph_proposer.families import METHODS, PREFIX
 
 _SHORTHANDS = {"spec_method": "method", "spec_model": "model", "spec_tokens": "num_speculative_tokens"}
 # The keys of --speculative-config that the commands read before vLLM has checked them.

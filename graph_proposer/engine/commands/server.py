@@ -3,7 +3,7 @@
 from typing import Any
 
 from graph_proposer.engine.commands.serve_line import ServeLine, prefill_only_setting
-from graph_proposer.methods import PREFIX
+from graph_proposer.families import PREFIX
 
 
 class Server:

@@ -15,11 +15,11 @@ from vllm.utils.import_utils import resolve_obj_by_qualname  # noqa: E402
 from graph_proposer.engine.config.checkpoint import (  # noqa: E402
     check_at_start_up,
     check_limits,
-    explain_wrong_method,
+    explain_failure,
 )
 from graph_proposer.engine.config.stock_class import FollowsStock  # noqa: E402
 from graph_proposer.engine.metrics import publish_metrics  # noqa: E402
-from graph_proposer.methods import METHODS  # noqa: E402
+from graph_proposer.families import METHODS  # noqa: E402
 from graph_proposer.round.devices import check_quantization, device_of, resolve_backend  # noqa: E402
 from graph_proposer.serving.options import Options  # noqa: E402
 
@@ -28,10 +28,10 @@ logger = init_logger("vllm.graph_proposer")
 
 @cache
 def __getattr__(method: str) -> type:
-    """The config class of a row of METHODS. vLLM asks this module for it by the name that the plugin registered."""
+    """Returns a method's config class. vLLM asks this module for it by the name that the plugin registered."""
     if method not in METHODS:
         raise AttributeError(method)
-    stock = resolve_obj_by_qualname(METHODS[method].stock_config)
+    stock = resolve_obj_by_qualname(f"vllm.v1.worker.gpu.spec_decode.{METHODS[method].stock_config}")
     return type(f"Graph{stock.__name__}", (GraphConfig, stock), {})
 
 
@@ -47,7 +47,8 @@ def _follow_the_targets_revision(spec: Any) -> None:
     if spec.revision is not None:
         return
     if spec.model in (target.model, target.model_weights):
-        spec.revision, spec.code_revision = target.revision, spec.code_revision or target.code_revision
+        spec.revision = target.revision
+        spec.code_revision = spec.code_revision or target.code_revision
     elif Path(target.model).parent.parent.name == "--".join(["models", *spec.model.split("/")]):
         spec.model = target.model  # offline, vLLM has put the revision's folder in place of the target's name
 
@@ -74,7 +75,7 @@ class GraphConfig(FollowsStock):
         try:
             super().configure(spec)
         except (OSError, ValueError) as error:
-            if explanation := explain_wrong_method(spec):
+            if explanation := explain_failure(spec):
                 raise ValueError(explanation) from error
             if spec.draft_model_config is not None or Path(spec.model, "config.json").is_file():
                 raise

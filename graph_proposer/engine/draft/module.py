@@ -4,22 +4,18 @@ from itertools import chain
 from typing import Any
 
 from graph_proposer.engine.cache import VllmCache, open_cache
-from graph_proposer.engine.draft.description import is_transformers_wrapper
+from graph_proposer.engine.draft.layers import is_transformers_wrapper
 from graph_proposer.engine.draft.reference import VllmReference
 from graph_proposer.engine.draft.sampling import VllmSampler
 from graph_proposer.engine.draft.shortlist import Shortlist
 from graph_proposer.engine.draft.view import VllmView
 from graph_proposer.engine.platforms.default import VllmPlatform
-from graph_proposer.families import families
+from graph_proposer.families import architecture_named
 from graph_proposer.families.family import Architecture
 from graph_proposer.reasons import HandOver
 from graph_proposer.round.derived import Derived
 from graph_proposer.round.weights import HeadWeights
 from graph_proposer.serving.stock import DraftModule
-
-
-def architecture_named(name: str) -> Architecture[HeadWeights] | None:
-    return next((family.architectures[name] for family in families() if name in family.architectures), None)
 
 
 def architecture_of(model: Any) -> Architecture[HeadWeights] | None:

@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from graph_proposer.engine.draft.context import forward_context
-from graph_proposer.engine.draft.description import has_experts
+from graph_proposer.engine.draft.layers import has_experts
 from graph_proposer.engine.patches import Patch
 from graph_proposer.round.operators.portable import Layer
 from graph_proposer.selfcheck.reference import Reference, Stages

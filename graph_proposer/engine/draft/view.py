@@ -10,7 +10,7 @@ from vllm.model_executor.layers.linear import ColumnParallelLinear, RowParallelL
 
 from graph_proposer.engine.draft.block_sampling import block_sampler
 from graph_proposer.engine.draft.context import forward_context, tensor_of
-from graph_proposer.engine.draft.description import has_experts, is_transformers_wrapper, logits_processor_of
+from graph_proposer.engine.draft.layers import has_experts, is_transformers_wrapper, logits_processor_of
 from graph_proposer.engine.draft.shortlist import Shortlist
 from graph_proposer.engine.loading.embedding_scale import missing_scale
 from graph_proposer.engine.platforms.default import VllmPlatform

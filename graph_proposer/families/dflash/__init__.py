@@ -1,5 +1,6 @@
 """DFlash drafts with Qwen3's layers."""
 
+from graph_proposer.families.dflash.files import RULES
 from graph_proposer.families.dflash.maths import DFlash, DFlashWeights
 from graph_proposer.families.dflash.round import BlockRound
 from graph_proposer.families.family import Architecture, Family
@@ -31,4 +32,4 @@ def borrow(module: ModuleView) -> DFlashWeights:
 
 _ARCHITECTURE = Architecture(DFlash, borrow, round=BlockRound, comparison=BlockComparison)
 
-FAMILY = Family(architectures={"DFlashQwen3ForCausalLM": _ARCHITECTURE})
+FAMILY = Family(architectures={"DFlashQwen3ForCausalLM": _ARCHITECTURE}, files=RULES)

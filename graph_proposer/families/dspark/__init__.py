@@ -5,6 +5,7 @@ from torch import Tensor
 
 from graph_proposer.families import dflash
 from graph_proposer.families.dflash.round import BlockRound
+from graph_proposer.families.dspark.files import RULES
 from graph_proposer.families.dspark.maths import DSpark, DSparkWeights
 from graph_proposer.families.family import Architecture, Family
 from graph_proposer.families.view import ModuleView
@@ -41,4 +42,6 @@ _ARCHITECTURE = Architecture(
     logits=_logits_with_bias,
 )
 
-FAMILY = Family(architectures=dict.fromkeys(["Qwen3DSparkForCausalLM", "AscendQwen3DSparkForCausalLM"], _ARCHITECTURE))
+_CLASSES = "Qwen3DSparkForCausalLM", "AscendQwen3DSparkForCausalLM"
+
+FAMILY = Family(architectures=dict.fromkeys(_CLASSES, _ARCHITECTURE), files=RULES)

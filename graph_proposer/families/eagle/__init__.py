@@ -1,5 +1,6 @@
 """First-generation EAGLE heads."""
 
+from graph_proposer.families.eagle.files import RULES
 from graph_proposer.families.eagle.maths import Eagle, EagleWeights
 from graph_proposer.families.family import Architecture, Family
 from graph_proposer.families.view import ModuleView
@@ -14,4 +15,4 @@ def borrow(module: ModuleView) -> EagleWeights:
     )
 
 
-FAMILY = Family(architectures={"EagleLlamaForCausalLM": Architecture(Eagle, borrow)})
+FAMILY = Family(architectures={"EagleLlamaForCausalLM": Architecture(Eagle, borrow)}, files=RULES)

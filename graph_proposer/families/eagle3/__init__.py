@@ -1,5 +1,6 @@
 """EAGLE-3 heads, with Llama's or Qwen3's layers."""
 
+from graph_proposer.families.eagle3.files import RULES
 from graph_proposer.families.eagle3.maths import Eagle3, Eagle3Weights
 from graph_proposer.families.family import Architecture, Family
 from graph_proposer.families.view import ModuleView
@@ -23,4 +24,4 @@ def borrow(module: ModuleView) -> Eagle3Weights:
 
 _CLASSES = "Eagle3LlamaForCausalLM", "AscendEagle3LlamaForCausalLM", "Eagle3Qwen3ForCausalLM"
 
-FAMILY = Family(architectures=dict.fromkeys(_CLASSES, Architecture(Eagle3, borrow)))
+FAMILY = Family(architectures=dict.fromkeys(_CLASSES, Architecture(Eagle3, borrow)), files=RULES)

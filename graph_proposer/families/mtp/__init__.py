@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from graph_proposer.families.family import Architecture, Family
+from graph_proposer.families.mtp.files import RULES
 from graph_proposer.families.mtp.maths import Mtp, MtpWeights
 from graph_proposer.families.view import ModuleView
 
@@ -75,5 +76,6 @@ FAMILY = Family(
         "Qwen3NextMTP": _QWEN_ARCHITECTURE,
         "Qwen3_5MTP": _QWEN_ARCHITECTURE,
         "Qwen3_5MoeMTP": _QWEN_ARCHITECTURE,
-    }
+    },
+    files=RULES,
 )

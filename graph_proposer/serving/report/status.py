@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import torch
 
-from graph_proposer.methods import PREFIX
+from graph_proposer.families import PREFIX
 from graph_proposer.reasons import Failure, HandOver, NoGraphs
 from graph_proposer.round.counts import Counts
 from graph_proposer.round.dummy_run import Captured

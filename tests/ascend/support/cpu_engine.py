@@ -9,6 +9,7 @@ from types import ModuleType
 import torch
 import torch_npu
 import triton.language as tl
+from torch.utils._device import _device_constructors
 from triton.language.semantic import TritonSemantic
 
 from tests.ascend.support import launches, stand_in
@@ -64,6 +65,7 @@ def prepare():
     # The torchvision that pip offers is built for CUDA. Beside a CPU torch its import fails on these two alone.
     for name in ("nms", "qnms"):
         torch.library.define(f"torchvision::{name}", "(Tensor dets, Tensor scores, float iou_threshold) -> Tensor")
+    _device_constructors()  # torch lists these functions once, and `with torch.device(...)` needs the originals there
     for name in ("empty", "zeros", "ones", "full", "tensor", "arange", "empty_like", "zeros_like"):
         setattr(torch, name, _on_cpu(getattr(torch, name)))
 
