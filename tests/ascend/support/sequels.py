@@ -169,7 +169,7 @@ def graph_rules(llm):
     from graph_proposer.engine.platforms.ascend import AscendPlatform
 
     def rules_with(owner=None, name=None, value=None):
-        with mock.patch.object(owner, name, value) if owner else nullcontext():
+        with mock.patch.dict(vars(owner), {name: value}) if owner else nullcontext():  # some are frozen
             rules = AscendPlatform.graph_rules(llm.llm_engine.vllm_config)
         return {rule for rule, holds in rules._asdict().items() if holds}
 
