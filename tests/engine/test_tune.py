@@ -161,7 +161,8 @@ def documented_queries():
     for page in (MONITORING.parents[1] / "docs").glob("*.md"):
         for block in re.findall(r"```promql\n(.*?)```", page.read_text(), re.S):
             for query in block.strip().split("\n\n"):
-                yield query.removesuffix(" > 0").replace(" unless ", " and ") if "# Alert" in query else query
+                turned = query.removesuffix(" > 0").replace(" unless ", " and ").replace('reason!=""', 'reason=""')
+                yield turned if "# Alert" in query else query
 
 
 @pytest.mark.skipif(not shutil.which("prometheus"), reason="needs Prometheus")
