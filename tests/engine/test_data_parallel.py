@@ -47,6 +47,12 @@ def check_without_audits(worker):
     set_up_again(worker)
 
 
+def begin_first_checks(worker):
+    live_check = worker.model_runner.speculator.proposer.setup.live_check
+    del live_check.begin
+    live_check.begin()
+
+
 def stop_checking(worker):
     worker.patches.undo()
     set_up_again(worker)
@@ -173,6 +179,12 @@ def assert_replayed(ranks):
     assert all(sum(step["replays"] for step in rank["steps"]) > 3 for rank in ranks)
 
 
+def assert_passes_its_first_checks(pair):
+    pair.on_workers(begin_first_checks)
+    for rank in pair.serve(*EVERY_KIND):
+        assert rank["handed_over"] is None and rank["counts"]["stock_rounds", "eager"] >= 2
+
+
 class TestAHeadWithExperts:
     @pytest.fixture(scope="class")
     @staticmethod
@@ -259,6 +271,7 @@ def test_a_stand_alone_draft(tmp_path):
     folders = models.save(target, tmp_path / "target"), models.save(draft, tmp_path / "draft")
     with Pair(tmp_path, *folders, "draft_model", {"strict": True}) as pair:
         assert_replayed(pair.serve(*EVERY_KIND))
+        assert_passes_its_first_checks(pair)
 
 
 def test_a_dense_head_needs_no_other_rank(tmp_path):
@@ -267,6 +280,7 @@ def test_a_dense_head_needs_no_other_rank(tmp_path):
     head = models.save(families.eagle3().draft, tmp_path / "head")
     with Pair(tmp_path, str(tmp_path / "target"), head, "eagle3", {"strict": True, "buckets": [5]}) as pair:
         ranks = pair.serve(*EVERY_KIND)
+        assert_passes_its_first_checks(pair)
     assert_replayed(ranks)
     assert all((step["replays"], step["fallbacks"]) == (1, 0) for x in ranks for step in x["steps"] if step["steady"])
 

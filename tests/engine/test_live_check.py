@@ -237,6 +237,13 @@ def test_a_sound_round_agrees_with_stock_on_every_step(folders, tmp_path, monkey
     assert counts["stock"] >= 3 and DIFFERS not in log.text
 
 
+def test_tensor_parallel_ranks_check_together(folders):
+    with live(folders["target"], folders["variants"], first_checks=True, tensor_parallel_size=2) as server:
+        with counting() as counts:
+            server.generate(alone(2 * FIRST_CHECKS))
+        assert counts["stock"] == 1 + FIRST_CHECKS and server.state() == SOUND
+
+
 def test_a_connector_hears_only_of_stocks_passes_in_a_checked_step(folders, tmp_path):
     from tests.engine.connector import RecordingConnector
 
