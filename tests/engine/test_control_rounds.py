@@ -4,6 +4,7 @@ import pytest
 
 from graph_proposer.reasons import NoControls, NoGraphs
 from tests.engine import controls, models
+from tests.engine.checking import check
 from tests.engine.controls import acceptance, counted
 from tests.engine.harness import engine
 from tests.engine.live import greedy, text
@@ -138,3 +139,20 @@ def test_an_eager_draft_is_obeyed_and_told_once_that_it_need_not_be(folders, log
     with engine(folders["target"], folders["some"], speculative=DRAFT_EAGER) as llm:
         _, (rank,) = serve(llm, 8)
     assert log.text.count("You can drop it from --speculative-config") == 1 and not counted(rank, "replays")
+
+
+@pytest.mark.parametrize(
+    ("flags", "summary"),
+    [
+        ([], "will be proven at start-up, by the self-check"),
+        (["--enable-lora"], "will be proven on live traffic, by control rounds"),
+        (["--enable-lora", "--enforce-eager"], "not proven, because of enforce_eager"),
+        (
+            ["-sc.enforce_eager", "true"],
+            "not proven, because of enforce_eager in --speculative-config, which you can drop",
+        ),
+    ],
+)
+def test_check_says_whether_the_graphs_will_be_proven(folders, flags, summary):
+    graphs = check(folders["target"], folders["some"], *flags)["graphs"]
+    assert (graphs["summary"], graphs["proven"]) == (summary, summary.startswith("will"))

@@ -10,6 +10,7 @@ from vllm.utils.torch_utils import kv_cache_dtype_str_to_dtype
 
 from graph_proposer.checkpoint.policy import Finding
 from graph_proposer.checkpoint.report import Report
+from graph_proposer.engine.control import why_not_proven
 from graph_proposer.engine.draft.layers import TRANSFORMERS_WRAPPER
 from graph_proposer.engine.draft.module import architecture_of
 from graph_proposer.engine.draft.shortlist import listed_ids
@@ -20,6 +21,7 @@ from graph_proposer.engine.settings import read_settings
 from graph_proposer.families import PREFIX, architecture_named
 from graph_proposer.reasons import HandOver
 from graph_proposer.serving.options import Options
+from graph_proposer.serving.settings import Settings
 
 
 def would_start(vllm_config: Any, report: Report) -> bool:
@@ -67,6 +69,17 @@ def _apply_hand_over_rules(vllm_config: Any, report: Report) -> None:
     if settings.no_graphs:
         ours = f"by graph-proposer's round, but with no graphs because of {settings.no_graphs.label}"
     _say_who_drafts(report, vllm_config.speculative_config, reason, ours)
+    _say_if_graphs_are_proven(report, vllm_config, settings, is_handed_over=hand_over is not None)
+
+
+def _say_if_graphs_are_proven(report: Report, vllm_config: Any, settings: Settings, *, is_handed_over: bool) -> None:
+    why_not = why_not_proven(vllm_config) if is_handed_over else settings.no_graphs
+    if why_not:
+        advice = ", which you can drop" if settings.can_drop_enforce_eager else ""
+        report.fact("graphs", f"not proven, because of {why_not.label}{advice}", proven=False, reason=why_not.label)
+    else:
+        how = "on live traffic, by control rounds" if is_handed_over else "at start-up, by the self-check"
+        report.fact("graphs", f"will be proven {how}", proven=True, reason=None)
 
 
 def _say_who_drafts(report: Report, spec: Any, reason: str | None, ours: str = "") -> None:
