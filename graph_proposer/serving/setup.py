@@ -3,6 +3,7 @@
 Under `strict`, this is where a hand-over or a step down stops the engine.
 """
 
+import logging
 import weakref
 from collections.abc import Sequence
 from contextlib import suppress
@@ -32,6 +33,8 @@ from graph_proposer.serving.settings import Settings
 from graph_proposer.serving.states import Bound, Drafting, HandedOver, Loaded, SelfCheckResult
 from graph_proposer.serving.stock import DraftCache, DraftModule, StockDraft
 
+logger = logging.getLogger("vllm.graph_proposer")
+
 FIRST_ROUNDS = 2  # of each bucket. They are audited after a weight update, and if the probes were not conclusive
 
 
@@ -51,8 +54,8 @@ class Setup:
             return self._hand_over(module)
         with self._status.timing():
             heads, calls_layers_whole = self._borrow(module)
-            if self.settings.no_graphs:
-                self._status.log_no_graphs(self.settings.no_graphs)
+            if reason := self.settings.no_graphs:
+                logger.info("graph-proposer drafts eagerly, with no graphs, because of %s.", reason.label)
             elif step_down := self._platform.prepare_backends(calls_layers_whole=calls_layers_whole):
                 self.step_down_for_good(step_down)
                 del heads  # and any packed copy, before the next backend's kernels make theirs
@@ -83,7 +86,7 @@ class Setup:
         if parts is None:
             return self._leave_to_stock(step_downs[-1].reason.label, "failed")
 
-        self._status.log_round_passed()
+        logger.info("graph-proposer's round matches vLLM's draft module.")
         platform.note_who_drafts(is_our_round=True)
         self.live_check.reset()
         drafter_class = LockstepDrafter if self.settings.drafts_in_lockstep else RoundDrafter
@@ -123,8 +126,10 @@ class Setup:
         drafter = replace(state.drafter, dispatcher=graphs.dispatcher)
         drafting = Drafting(state, drafter, graphs.backend, [*state.step_downs, *graphs.step_downs])
         self._start_audit(drafting, first_rounds=0 if graphs.is_conclusive else FIRST_ROUNDS)
-        self._status.log_captured(graphs.backend, graphs.dispatcher.buckets)
-        advise_on_buckets(self.settings, graphs.dispatcher.buckets, self._stock.graphs.planned_buckets())
+        captured = graphs.dispatcher.buckets
+        seconds = self._status.start_up_seconds
+        logger.info("graph-proposer captured buckets %s on %s in %.1f s.", captured, graphs.backend, seconds)
+        advise_on_buckets(self.settings, captured, self._stock.graphs.planned_buckets())
         return drafting
 
     @torch.inference_mode()
@@ -137,7 +142,7 @@ class Setup:
     def follow_weights(self, state: Loaded | Bound | Drafting) -> bool:
         """Lets the graphs see new values. Returns False if they cannot, because a weight has moved."""
         if state.heads.have_moved():
-            self._status.log_moved_weights()
+            logger.info("graph-proposer sets the draft up again, because a reload has moved its weights.")
             return False
         state.heads.refresh()
         self.live_check.note_update()
@@ -150,7 +155,7 @@ class Setup:
         """Audits have retired the last graph. An audit never stops a server, so `strict` has no say."""
         if not self._platform.stock_has_graphs:
             return state
-        self._status.log_no_graph_left()
+        logger.warning("graph-proposer has no graph left, so vLLM's stock %s speculator drafts.", self.settings.method)
         return self.retire_round(state)
 
     def retire_round(self, state: Bound | Drafting) -> HandedOver:
@@ -160,7 +165,10 @@ class Setup:
     def note_late_hand_over(self) -> None:
         """Stock cannot capture now, since that would write over the inputs of the step that is under way."""
         if self._platform.stock_has_graphs and not self._stock.graphs.buckets:
-            self._status.log_stock_has_no_graphs()
+            logger.warning(
+                "The stock speculator takes over with no graphs, since vLLM cannot capture during a step. Restart the "
+                "server, with speculator_options.audit to have stock's graphs captured beside ours."
+            )
 
     def step_down_for_good(self, step_down: StepDown) -> None:
         """For one that is taken as the weights load, and that no later check or capture undoes."""
@@ -214,7 +222,10 @@ class Setup:
             wanted = default_buckets(settings, graphs.target_buckets(), graphs.planned_buckets())
             limit = BACKENDS[self._platform.backends()[0]].max_default_buckets
             if limit and len(wanted) > limit:
-                self._status.log_thinned(len(wanted), limit)
+                self._status.say_once(
+                    f"graph-proposer thins {len(wanted)} buckets to {limit}, since each is compiled. "
+                    "Set speculator_options.buckets to choose."
+                )
                 wanted = thin_buckets(wanted, limit)
         sizes = fit_buckets(wanted, settings.max_num_reqs)
         impossible = {
@@ -224,7 +235,8 @@ class Setup:
             if (reason := self._platform.why_no_graph_holds(num_tokens))
         }
         if impossible:
-            self._status.log_left_out(list(impossible), impossible[max(impossible)])
+            reason = impossible[max(impossible)]
+            self._status.say_once(f"graph-proposer leaves out buckets {list(impossible)}: {reason}.")
         return [size for size in sizes if size not in impossible and size not in state.retired]
 
     def _start_audit(self, state: Drafting, *, first_rounds: int) -> None:
@@ -237,8 +249,10 @@ class Setup:
 
     def _hand_over(self, reason: HandOver) -> HandedOver:
         self._refuse_if_strict(reason)
-        self._status.log_hand_over(reason)
-        return self._leave_to_stock(self.settings.label_of(reason), "not_run")
+        label = self.settings.label_of(reason)
+        message = "graph-proposer does not serve %s, so vLLM's stock %s speculator drafts."
+        logger.warning(message, label, self.settings.method)
+        return self._leave_to_stock(label, "not_run")
 
     def _leave_to_stock(self, label: str, self_check: SelfCheckResult) -> HandedOver:
         self._platform.note_who_drafts(is_our_round=False)

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 
 from graph_proposer.families import PREFIX
-from graph_proposer.reasons import Failure, HandOver, NoGraphs
+from graph_proposer.reasons import Failure, NoGraphs
 from graph_proposer.round.counts import Counts
 from graph_proposer.round.dummy_run import Captured
 from graph_proposer.round.overflow import OverflowWatch
@@ -81,27 +81,8 @@ class Status:
         yield
         self.start_up_seconds += time.perf_counter() - start
 
-    def log_hand_over(self, reason: HandOver) -> None:
-        message = "graph-proposer does not serve %s, so vLLM's stock %s speculator drafts."
-        logger.warning(message, self._settings.label_of(reason), self._settings.method)
-
     def log_step_down(self, step_down: StepDown) -> None:
         logger.warning("graph-proposer steps down to %s, because %s.", step_down.to, step_down.because)
-
-    def log_no_graphs(self, reason: NoGraphs) -> None:
-        logger.info("graph-proposer drafts eagerly, with no graphs, because of %s.", reason.label)
-
-    def log_round_passed(self) -> None:
-        logger.info("graph-proposer's round matches vLLM's draft module.")
-
-    def log_thinned(self, count: int, limit: int) -> None:
-        self._say_once(
-            f"graph-proposer thins {count} buckets to {limit}, since each is compiled. "
-            "Set speculator_options.buckets to choose."
-        )
-
-    def log_left_out(self, buckets: Sequence[int], reason: str) -> None:
-        self._say_once(f"graph-proposer leaves out buckets {buckets}: {reason}.")
 
     def log_table(self, rows: Sequence[tuple[str, Captured]]) -> None:
         if not self._is_first_rank:
@@ -113,22 +94,7 @@ class Status:
             lines.append(f"{row.bucket:6d}  {backend:<19} {cost} {speed:>9}  {row.fault or 'passed'}")
         logger.info("graph-proposer's graphs, each checked against eager:\n%s", "\n".join(lines))
 
-    def log_captured(self, backend: str, buckets: Sequence[int]) -> None:
-        logger.info("graph-proposer captured buckets %s on %s in %.1f s.", buckets, backend, self.start_up_seconds)
-
-    def log_moved_weights(self) -> None:
-        logger.info("graph-proposer sets the draft up again, because a reload has moved its weights.")
-
-    def log_no_graph_left(self) -> None:
-        logger.warning("graph-proposer has no graph left, so vLLM's stock %s speculator drafts.", self._settings.method)
-
-    def log_stock_has_no_graphs(self) -> None:
-        logger.warning(
-            "The stock speculator takes over with no graphs, since vLLM cannot capture during a step. Restart the "
-            "server, with speculator_options.audit to have stock's graphs captured beside ours."
-        )
-
-    def _say_once(self, message: str) -> None:
+    def say_once(self, message: str) -> None:
         if message not in self._said_once:
             self._said_once.add(message)
             logger.info("%s", message)
