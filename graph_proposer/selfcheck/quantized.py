@@ -7,16 +7,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from graph_proposer.round.attention.tail import Tail, TailShape
 from graph_proposer.round.derived import Derived
-from graph_proposer.round.fresh import Fresh, RoundInputs
-from graph_proposer.round.operators.portable import Dense, Layer, Normed, Operators
-from graph_proposer.round.ranks import RankGroup
-from graph_proposer.round.rotary import Rotary
+from graph_proposer.round.operators.portable import Dense, Layer, Operators
 from graph_proposer.selfcheck.rounding import Error, least_tolerance, relative_error
 
 # At most this many weights of a layer are copied for its check, since the cache has taken the device's memory by now.
 MAX_WEIGHTS = 1 << 22
+# The methods of Operators that multiply by no layer's weights.
+_NOT_PRODUCTS = (
+    "rms_norm", "add_rms_norm", "joined_norms", "swiglu", "rotary", "tail", "unpack", "embed_shard", "best_of_ranks",
+)  # fmt: skip
 
 
 class Unquantized(Operators):
@@ -26,38 +26,12 @@ class Unquantized(Operators):
         super().__init__()
         self.joins_qkv = kernels.joins_qkv
         self.layers: list[Dense] = []  # those that `kernels` would have quantized
-        self._kernels = kernels
+        for name in _NOT_PRODUCTS:
+            setattr(self, name, getattr(kernels, name))
 
     def linear(self, dense: Dense) -> Layer:
         self.layers.append(dense)
         return super().linear(dense)
-
-    def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
-        return self._kernels.rms_norm(x, weight, eps)
-
-    def add_rms_norm(self, x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
-        return self._kernels.add_rms_norm(x, residual, weight, eps)
-
-    def joined_norms(self, left: Normed, right: Normed, eps: float) -> Tensor:
-        return self._kernels.joined_norms(left, right, eps)
-
-    def swiglu(self, gate_up: Tensor) -> Tensor:
-        return self._kernels.swiglu(gate_up)
-
-    def rotary(self, table: Tensor, interleaved: bool) -> Rotary:
-        return self._kernels.rotary(table, interleaved)
-
-    def tail(self, keys: Tensor, values: Tensor, shape: TailShape) -> Tail:
-        return self._kernels.tail(keys, values, shape)
-
-    def unpack(self, inputs: RoundInputs, shift: int) -> Fresh:
-        return self._kernels.unpack(inputs, shift)
-
-    def embed_shard(self, tokens: Tensor, table: Tensor, start: int, size: int) -> Tensor:
-        return self._kernels.embed_shard(tokens, table, start, size)
-
-    def best_of_ranks(self, ranks: RankGroup, score: Tensor, index: Tensor, start: int, last: int) -> Tensor:
-        return self._kernels.best_of_ranks(ranks, score, index, start, last)
 
 
 def product_errors(operators: Operators, layers: Sequence[Dense]) -> Iterator[Error]:
