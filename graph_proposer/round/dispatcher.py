@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,16 +12,26 @@ from torch._C._profiler import _RecordFunctionFast as profiler_range  # record_f
 from graph_proposer.capture.backend import Backend, HostLengths, Replay
 from graph_proposer.capture.buckets import select_bucket
 from graph_proposer.reasons import Fallback
-from graph_proposer.round.attention.state import Progress, classify
+from graph_proposer.round.attention.state import AttentionState, Progress, classify
 from graph_proposer.round.base import EagerRun, Prefill, Round, RoundOutputs
 from graph_proposer.round.batch import Batch
 from graph_proposer.round.counts import Counts
 from graph_proposer.round.observer import UNOBSERVED, Observer
 from graph_proposer.round.overflow import OverflowWatch
-from graph_proposer.round.plan import Plan, prefill_reason
 
 # Sees each replay: its bucket, its batch, its outputs and a way to run it again eagerly. Returns the outputs to use.
 AuditHook = Callable[[int, Batch, RoundOutputs, EagerRun], RoundOutputs]
+
+
+class Plan(NamedTuple):
+    """What a call to `propose` will do. The host decides it with no wait for the device."""
+
+    state: AttentionState
+    ingest: bool  # whether to write the batch's keys and values eagerly, at their real size
+    steps: int  # how many drafts are wanted, which may be none. A graph may make more
+    rows: int  # how many rows the round runs on, padding included
+    bucket: int | None  # the graph that runs the round, if one does
+    fallback: Fallback | None  # why some of the work is eager
 
 
 class Dispatcher:
@@ -79,7 +90,7 @@ class Dispatcher:
         """Returns what `propose` will do. `min_rows` lets ranks whose batches differ run rounds of one size."""
         state = classify(progress)
         steps = self.round.k if num_drafts is None else num_drafts
-        prefill = prefill_reason(state, progress)
+        prefill = _prefill_reason(state, progress)
         if not steps:
             return Plan(state, ingest=True, steps=0, rows=0, bucket=None, fallback=prefill or Fallback.NO_DRAFTS)
         rows = max(len(progress.query_lens), min_rows)
@@ -134,3 +145,11 @@ class Dispatcher:
             self.counts.replay(plan.bucket)
             if plan.bucket > num_reqs:
                 self.counts.padding(plan.bucket, plan.bucket - num_reqs)
+
+
+def _prefill_reason(state: AttentionState, progress: Progress) -> Fallback | None:
+    if progress.all_decode:
+        return None
+    if state is not AttentionState.ChunkedPrefill:
+        return Fallback.PREFILL
+    return Fallback.MIXED_BATCH if progress.is_mixed else Fallback.CHUNKED_PREFILL

@@ -9,8 +9,7 @@ from torch import Tensor
 from graph_proposer.reasons import Fallback
 from graph_proposer.round.base import RoundOutputs
 from graph_proposer.round.batch import Batch
-from graph_proposer.round.dispatcher import Dispatcher
-from graph_proposer.round.plan import Plan
+from graph_proposer.round.dispatcher import Dispatcher, Plan
 from graph_proposer.serving.route import Demand
 from graph_proposer.serving.step import TargetStep
 from graph_proposer.serving.stock import DraftCache, Sampler, StockDraft

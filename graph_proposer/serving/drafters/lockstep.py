@@ -14,7 +14,7 @@ from torch import Tensor
 from graph_proposer.reasons import Fallback
 from graph_proposer.round.attention.state import Progress
 from graph_proposer.round.batch import Batch
-from graph_proposer.round.plan import Plan
+from graph_proposer.round.dispatcher import Plan
 from graph_proposer.serving.drafters.alone import RoundDrafter
 from graph_proposer.serving.route import Demand
 from graph_proposer.serving.step import TargetStep
