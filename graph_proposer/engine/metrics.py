@@ -1,5 +1,6 @@
 """Connects graph-proposer's counts to vLLM's /metrics route and to an offline `LLM`."""
 
+import traceback
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -7,7 +8,6 @@ from prometheus_client import Metric
 from prometheus_client.registry import Collector
 from vllm import envs
 
-from graph_proposer.engine.callers import is_headless
 from graph_proposer.engine.patches import Patch
 from graph_proposer.round.counts import Counts
 from graph_proposer.serving.report import metrics
@@ -15,7 +15,8 @@ from graph_proposer.serving.report import metrics
 
 def publish_metrics() -> None:
     """Call it in the front end before that starts the workers."""
-    if is_headless():  # this node serves no /metrics, and its workers should say so
+    is_headless = any(frame.name == Patch.RUN_HEADLESS.attribute for frame in traceback.extract_stack())
+    if is_headless:  # under `vllm serve --headless` this node serves no /metrics, and its workers should say so
         metrics.stop_sharing_file()
     else:
         metrics.share_file(_add_to_every_scrape)

@@ -1,7 +1,9 @@
 """The front end's part in the check at start-up: all that the files show without vLLM's module for the draft."""
 
+import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from inspect import currentframe
 from typing import Any
 
 from vllm import ModelRegistry, envs
@@ -15,7 +17,6 @@ from graph_proposer.checkpoint.policy import Finding
 from graph_proposer.checkpoint.report import Problem, Report
 from graph_proposer.checkpoint.source import Source
 from graph_proposer.checkpoint.weights import open_weights
-from graph_proposer.engine.callers import engine_args
 from graph_proposer.engine.patches import Patch
 from graph_proposer.errors import cause
 from graph_proposer.families import METHODS
@@ -135,13 +136,24 @@ def _layers_behind_dummy_weights(spec: Any) -> list[str]:
     return [layer for layer in ("embed_tokens", "lm_head") if holds(tensors, layer)]
 
 
+def _engine_args() -> Any:
+    """Reads the call stack. Without --load-format and --download-dir, we would judge files that are never loaded.
+
+    vLLM builds the speculative config before the load config, and shows a speculator's config class neither that nor
+    the `VllmConfig`. A worker sees both, but by then every process has its own copy of the config that we override.
+    """
+    engine_args_class = Patch.ENGINE_ARGS.get()
+    owners = (frame.f_locals.get("self") for frame, _ in traceback.walk_stack(currentframe()))
+    return next((owner for owner in owners if isinstance(owner, engine_args_class)), None)
+
+
 def _load_format(spec: Any) -> str:
-    return str(getattr(spec.draft_load_config or engine_args(), "load_format", "auto"))
+    return str(getattr(spec.draft_load_config or _engine_args(), "load_format", "auto"))
 
 
 def _draft_files(spec: Any, *, downloads: bool) -> Source:
     draft = spec.draft_model_config
-    download_dir = getattr(spec.draft_load_config or engine_args(), "download_dir", None)
+    download_dir = getattr(spec.draft_load_config or _engine_args(), "download_dir", None)
     return Source(draft.model, draft.revision, download_dir, only_if_cached=True, downloads=downloads)
 
 
