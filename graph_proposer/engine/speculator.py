@@ -12,7 +12,7 @@ from vllm.v1.worker.gpu.spec_decode.speculator import BaseSpeculator
 
 from graph_proposer.engine.config.stock_class import stock_config_class
 from graph_proposer.engine.loading import load_draft
-from graph_proposer.engine.meta.start_up import refuse_misfitting_tensors
+from graph_proposer.engine.meta.judge import refuse_misfitting_tensors
 from graph_proposer.engine.metrics import create_counts
 from graph_proposer.engine.platforms import platform_class
 from graph_proposer.engine.settings import read_settings
