@@ -7,8 +7,9 @@ from collections.abc import Sequence
 from enum import Enum
 from typing import NamedTuple
 
-from graph_proposer.capture.buckets import select_bucket
+from graph_proposer.capture.buckets import fit_buckets, select_bucket
 from graph_proposer.reasons import Fallback
+from graph_proposer.serving.settings import Settings
 
 # Up to about this many rows, an accelerator spends a pass reading the weights, so padded rows cost nothing.
 MEMORY_BOUND_ROWS = 128
@@ -63,3 +64,13 @@ def with_gaps_filled(schedule: Sequence[int], our_buckets: Sequence[int], stock_
     while left := batches_left_to_stock(schedule, buckets, stock_buckets):
         buckets = sorted([*buckets, min(size for size in stock_buckets if size >= left[-1])])
     return buckets
+
+
+def default_buckets(settings: Settings, target_buckets: Sequence[int], stock_buckets: Sequence[int]) -> list[int]:
+    """Returns the target's batch sizes, and enough of stock's that stock needs no graphs of its own."""
+    # Under PIECEWISE vLLM may resolve no decode sizes, and the draft is still captured whole.
+    powers_of_two = [2**n for n in range(settings.max_num_reqs.bit_length() + 1)]
+    buckets = fit_buckets(target_buckets or powers_of_two, settings.max_num_reqs)
+    # Stock's later steps have graphs for larger batches than the target has, and at finer intervals.
+    buckets += [size for size in stock_buckets if size > buckets[-1]]
+    return with_gaps_filled(settings.schedule, buckets, stock_buckets)

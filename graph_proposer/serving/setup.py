@@ -20,7 +20,6 @@ from graph_proposer.selfcheck.audit import Audit
 from graph_proposer.selfcheck.fallback_order import Parts, StepDown
 from graph_proposer.selfcheck.picks import GreedyPicks
 from graph_proposer.selfcheck.schedule import SelfCheck
-from graph_proposer.serving.buckets import default_buckets
 from graph_proposer.serving.drafters.alone import RoundDrafter
 from graph_proposer.serving.drafters.lockstep import LockstepDrafter
 from graph_proposer.serving.heads import Heads
@@ -28,7 +27,7 @@ from graph_proposer.serving.live_check import LiveCheck
 from graph_proposer.serving.platform import Platform
 from graph_proposer.serving.report.advice import advise_on_buckets
 from graph_proposer.serving.report.status import Status
-from graph_proposer.serving.route import batches_left_to_stock
+from graph_proposer.serving.route import batches_left_to_stock, default_buckets
 from graph_proposer.serving.settings import Settings
 from graph_proposer.serving.states import Bound, Drafting, HandedOver, Loaded, SelfCheckResult
 from graph_proposer.serving.stock import DraftCache, DraftModule, StockDraft
