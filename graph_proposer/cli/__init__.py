@@ -23,7 +23,7 @@ def main(argv: Sequence[str] | None = None) -> None:
 def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
     # These import torch, which takes seconds. Ctrl-C in that time must reach main's handler too.
     from graph_proposer.cli import bench, check, shortlist, tune
-    from graph_proposer.cli.vllm_flags import parse_arguments
+    from graph_proposer.cli.arguments import parse_arguments
 
     parser = argparse.ArgumentParser(prog="graph-proposer")
     parser.add_argument("--version", action="version", version=f"%(prog)s {version('graph-proposer')}")

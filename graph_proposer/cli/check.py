@@ -11,7 +11,7 @@ from typing import Any
 
 from graph_proposer.checkpoint.policy import Finding
 from graph_proposer.checkpoint.report import Report
-from graph_proposer.cli.vllm_flags import add_pair_arguments
+from graph_proposer.cli.arguments import add_pair_arguments
 from graph_proposer.engine.commands.environment import keeping_stdout_clean, load_vllm
 from graph_proposer.engine.commands.serve_line import ServeLine, prefill_only_setting
 from graph_proposer.errors import cause

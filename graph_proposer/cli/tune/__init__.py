@@ -5,12 +5,11 @@ import sys
 from importlib.util import find_spec
 from pathlib import Path
 
-from graph_proposer.cli.arguments import count, temperature
+from graph_proposer.cli.arguments import add_pair_arguments, count, temperature
 from graph_proposer.cli.check import ask_vllm, check_files, quietly, trained_k
 from graph_proposer.cli.output_files import check_chart
 from graph_proposer.cli.tune.output import as_json, as_text, draw
 from graph_proposer.cli.tune.prompts import read_prompts
-from graph_proposer.cli.vllm_flags import add_pair_arguments
 from graph_proposer.engine.commands.environment import keeping_stdout_clean, load_vllm, prepare_to_measure
 from graph_proposer.engine.commands.serve_line import ServeLine
 from graph_proposer.engine.commands.server import Server
