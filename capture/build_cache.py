@@ -27,17 +27,9 @@ _NO_ROOM = {os.strerror(code): code for code in (errno.ENOSPC, errno.EDQUOT, err
 }
 
 
-def _compiler_name() -> str:
-    return os.environ.get("CXX", "g++")
-
-
-def has_compiler() -> bool:
-    return shutil.which(_compiler_name()) is not None
-
-
 def compiler() -> str:
-    name = _compiler_name()
-    if not has_compiler():
+    name = os.environ.get("CXX", "g++")
+    if shutil.which(name) is None:
         raise RuntimeError(
             f"The inductor backend needs a C++ compiler, and {name!r} was not found. "
             "Install g++, point CXX at a compiler, or choose the eager backend."

@@ -5,7 +5,7 @@ fails there and not on a server. The manual's table is made from the rows too.
 """
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from enum import Enum
 from functools import wraps
 from pkgutil import resolve_name
@@ -235,11 +235,9 @@ class Patch(Enum):
         """From now on the method calls `wrapper`, with the method that it replaces and then its own arguments."""
         self.set(self._wrapped(wrapper, instance), instance)
 
-    @contextmanager
-    def wrapping(self, wrapper: Callable[..., Any], instance: object = None) -> Iterator[None]:
+    def wrapping(self, wrapper: Callable[..., Any], instance: object = None) -> AbstractContextManager[None]:
         """As `wrap`, but only within the context."""
-        with self.setting(self._wrapped(wrapper, instance), instance):
-            yield
+        return self.setting(self._wrapped(wrapper, instance), instance)
 
     @contextmanager
     def setting(self, value: object, instance: object = None) -> Iterator[None]:

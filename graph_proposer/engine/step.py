@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from vllm.v1.worker.gpu.spec_decode.speculator import BaseSpeculator
 
 from graph_proposer.serving.step import Agreement, TargetStep
-from graph_proposer.serving.stock import NewRequest, StepRequests
+from graph_proposer.serving.stock import NewRequest
 
 _PARAMETERS = list(signature(BaseSpeculator.propose).parameters)[1:]
 
@@ -37,19 +37,6 @@ def read_step(args: Sequence[Any], kwargs: Mapping[str, Any], *, k: int) -> Targ
 
 def arguments_of(step: TargetStep) -> Mapping[str, Any]:
     return step.arguments
-
-
-def read_requests(step: TargetStep) -> StepRequests:
-    arguments = arguments_of(step)
-    input_batch = arguments["input_batch"]
-    return StepRequests(
-        slots=input_batch.idx_mapping,
-        slots_on_host=input_batch.idx_mapping_np[: step.num_reqs],
-        num_sampled=arguments["num_sampled"],
-        verified_drafts=verified_drafts(input_batch),
-        temperature=arguments["temperature"],
-        longest=int((input_batch.num_computed_tokens_np + input_batch.num_scheduled_tokens).max()) + 1,
-    )
 
 
 def verified_drafts(input_batch: Any) -> NDArray[np.bool_]:

@@ -16,7 +16,7 @@ from graph_proposer.engine.handover import reason_in_draft
 from graph_proposer.engine.loading.target_guard import TargetGuard
 from graph_proposer.engine.loading.weight_watch import WeightWatch
 from graph_proposer.engine.platforms.default import VllmPlatform
-from graph_proposer.engine.step import arguments_of, read_requests
+from graph_proposer.engine.step import arguments_of, verified_drafts
 from graph_proposer.engine.stock_graphs import VllmGraphs
 from graph_proposer.reasons import HandOver
 from graph_proposer.serving.step import TargetStep
@@ -103,7 +103,16 @@ class VllmDraft(StockDraft):
         return None if states is None else states[: step.num_reqs]
 
     def requests_of(self, step: TargetStep) -> StepRequests:
-        return read_requests(step)
+        arguments = arguments_of(step)
+        input_batch = arguments["input_batch"]
+        return StepRequests(
+            slots=input_batch.idx_mapping,
+            slots_on_host=input_batch.idx_mapping_np[: step.num_reqs],
+            num_sampled=arguments["num_sampled"],
+            verified_drafts=verified_drafts(input_batch),
+            temperature=arguments["temperature"],
+            longest=int((input_batch.num_computed_tokens_np + input_batch.num_scheduled_tokens).max()) + 1,
+        )
 
     def stored_logits(self) -> StoredLogits | None:
         speculator = self._speculator

@@ -20,14 +20,6 @@ from graph_proposer.selfcheck.stepwise import StepwiseComparison
 WeightsT = TypeVar("WeightsT", bound=HeadWeights)
 
 
-def _usual_layers(module: ModuleView) -> list[str]:
-    return module.children("model.layers")
-
-
-def _usual_logits(module: ModuleView, states: Tensor) -> Tensor:
-    return module.call("compute_logits", states)
-
-
 @dataclass(frozen=True)
 class Architecture(Generic[WeightsT]):
     """How the round computes one of vLLM's draft classes."""
@@ -36,14 +28,15 @@ class Architecture(Generic[WeightsT]):
     borrow: Callable[[ModuleView], WeightsT]  # finds the tensors that the maths needs
     round: type[Round] = StepwiseRound
 
-    layers: Callable[[ModuleView], list[str]] = _usual_layers  # returns the paths of the decoder layers
+    # Returns the paths of the decoder layers.
+    layers: Callable[[ModuleView], list[str]] = lambda module: module.children("model.layers")
     norms_add_one: bool = False  # whether a norm multiplies by 1 plus its weight
     unsharded: Sequence[str] = ()  # the paths of layers that every rank holds whole by design
 
     # For the self-check.
     comparison: Callable[[Reference], Comparison] = StepwiseComparison
     # Asks vLLM's module for the logits [rows, vocab] of what drafts are picked from [rows, width].
-    logits: Callable[[ModuleView, Tensor], Tensor] = _usual_logits
+    logits: Callable[[ModuleView, Tensor], Tensor] = lambda module, states: module.call("compute_logits", states)
 
 
 @dataclass(frozen=True)

@@ -25,11 +25,6 @@ from graph_proposer.selfcheck.reference import Comparison, compare_with_referenc
 PROBE_BLOCKS = 4
 
 
-class CheckedRound(NamedTuple):
-    parts: Parts | None  # None if no round agrees with the reference
-    step_downs: list[StepDown]
-
-
 class CheckedGraphs(NamedTuple):
     backend: str
     dispatcher: Dispatcher  # it has the graphs that passed
@@ -60,9 +55,9 @@ class SelfCheck:
     capturing: Callable[[str], AbstractContextManager[object]]
     used_memory: Callable[[], int]
 
-    def check_round(self) -> CheckedRound:
-        """Finds the best kernels and reader with which the eager round agrees with the reference."""
-        return CheckedRound(*choose_parts(self.kernels, self.readers, self._fault_of_round))
+    def check_round(self) -> tuple[Parts | None, list[StepDown]]:
+        """Returns the best parts with which the eager round agrees with the reference, if any, and the steps down."""
+        return choose_parts(self.kernels, self.readers, self._fault_of_round)
 
     def capture(
         self, parts: Parts, backends: Sequence[str], buckets: Sequence[int], schedule: Sequence[int]

@@ -4,8 +4,7 @@ A head's file often holds a copy of the target's `embed_tokens` or `lm_head`, an
 own layer. Loading that file again would put the old copy back into a target that has been trained since.
 """
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 from weakref import ref
@@ -32,11 +31,6 @@ class TargetGuard:
                 Patch.LOAD_WEIGHTS.wrap(self._load, module)
 
     def _load(self, load_weights: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        with self._shared_parameters_hidden():
-            return load_weights(*args, **kwargs)
-
-    @contextmanager
-    def _shared_parameters_hidden(self) -> Iterator[None]:
         shared = self._shared_parameters()
         try:
             for full_name, module, name, parameter in shared:
@@ -44,7 +38,7 @@ class TargetGuard:
                 stand_in = nn.Parameter(parameter.data.new_empty(parameter.shape, device="meta"), requires_grad=False)
                 stand_in.weight_loader = partial(self._leave_out, full_name)  # type: ignore[attr-defined]
                 Patch.PARAMETERS.get(module)[name] = stand_in
-            yield
+            return load_weights(*args, **kwargs)
         finally:
             for _, module, name, parameter in shared:
                 Patch.PARAMETERS.get(module)[name] = parameter
