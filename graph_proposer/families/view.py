@@ -1,7 +1,7 @@
 """How a family reaches the tensors of vLLM's draft module, without importing vLLM."""
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, Protocol, TypedDict
+from typing import Protocol, TypedDict
 
 from torch import Tensor
 
@@ -29,13 +29,13 @@ class CommonWeights(TypedDict):
     gated_attention: bool
 
 
-class BlockSetUp(NamedTuple):
+class BlockSetUp(TypedDict):
     """How vLLM lays out and samples the block of a draft that proposes all its tokens in one pass."""
 
     mask_token_id: int
     causal: Sequence[bool]  # for each layer
     sample_from_anchor: bool
-    embedding_scale: float | None  # the factor that the output of `embed_tokens` still needs
+    input_embedding_scale: float | None  # the factor that the output of `embed_tokens` still needs
     sample: BlockSampler | None  # stock's own sampler, if drafts are probabilistic
 
 

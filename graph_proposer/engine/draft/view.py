@@ -111,7 +111,7 @@ class VllmView(ModuleView):
             mask_token_id=speculator.parallel_drafting_token_id,
             causal=self._model.get_draft_attn_causal(),
             sample_from_anchor=speculator.sample_from_anchor,
-            embedding_scale=missing_scale(self._model),
+            input_embedding_scale=missing_scale(self._model),
             sample=sample,
         )
 

@@ -11,22 +11,17 @@ _VALUE_SCALE = "model.layers.0.self_attn.v_scale"
 
 
 def borrow(module: ModuleView) -> DFlashWeights:
-    block = module.block_set_up()
     has_fc = module.flag("model.use_aux_hidden_state")
     has_mask_embedding = module.flag("model.has_separate_mask_embedding")
     return DFlashWeights(
+        **module.block_set_up(),
         **module.common_weights(),
         fc=module.linear("model.fc") if has_fc else None,
         states_width=module.integer("model.fc.input_size" if has_fc else "config.hidden_size"),
         hidden_norm=module.norm("model.hidden_norm"),
         norm=module.norm("model.norm"),
-        mask_token_id=block.mask_token_id,
-        causal=block.causal,
-        sample_from_anchor=block.sample_from_anchor,
         mask_embedding=module.tensor("model.mask_embedding") if has_mask_embedding else None,
         attention_value_scale=module.real(_VALUE_SCALE) if module.has(_VALUE_SCALE) else None,
-        input_embedding_scale=block.embedding_scale,
-        sample=block.sample,
     )
 
 
