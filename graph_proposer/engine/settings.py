@@ -10,7 +10,7 @@ from graph_proposer.engine.config.stock_class import stock_config_class
 from graph_proposer.engine.control import can_drop_enforce_eager, reason_for_no_controls, shares_arms
 from graph_proposer.engine.handover import drafts_in_lockstep, reason_in_settings
 from graph_proposer.engine.platforms import platform_class
-from graph_proposer.reasons import NoGraphs
+from graph_proposer.reasons import NoGraphs, first_match
 from graph_proposer.round.devices import resolve_backend
 from graph_proposer.serving.options import Options
 from graph_proposer.serving.settings import Settings
@@ -52,10 +52,10 @@ def _schedule(vllm_config: Any) -> list[int]:
 
 
 def _setting_without_graphs(vllm_config: Any, backend: str) -> NoGraphs | None:
-    settings = {
+    settings: dict[NoGraphs, object] = {
         NoGraphs.ENFORCE_EAGER: vllm_config.model_config.enforce_eager,
         NoGraphs.DRAFT_ENFORCE_EAGER: vllm_config.speculative_config.enforce_eager,
         NoGraphs.CUDAGRAPH_MODE: vllm_config.compilation_config.cudagraph_mode == CUDAGraphMode.NONE,
         NoGraphs.EAGER_BACKEND: backend == "eager",
     }
-    return next((reason for reason, is_set in settings.items() if is_set), None)
+    return first_match(settings)

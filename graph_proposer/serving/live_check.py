@@ -155,7 +155,7 @@ class LiveCheck:
         return StepComparison(
             round=round,
             logits=module.reference().logits,
-            dtype=torch.int8 if is_quantized else round.head.weights.cos_sin.dtype,
+            dtype=torch.int8 if is_quantized else round.head.weights.dtype,
             max_model_len=self._stock.max_model_len,
             window=self._platform.settings.options.window,
             stock_ignores_rejections=self._platform.stock_ignores_rejections,

@@ -193,11 +193,10 @@ class AscendPlatform(VllmPlatform):
 
     def _reserve_workspace(self) -> None:
         """Now, so that vLLM counts it with the weights before it sizes the cache."""
-        for module in self.speculator.model.modules():
-            if isinstance(module, Attention):
-                # If CANN refuses the call, the self-check meets the same error, and there all ranks step down together.
-                with suppress(RuntimeError):
-                    self._readers.reserve(self._workspace, module)
+        for attention in self._attentions():
+            # If CANN refuses the call, the self-check meets the same error, and there all ranks step down together.
+            with suppress(RuntimeError):
+                self._readers.reserve(self._workspace, attention)
 
     def _start_torchair(self, calls_layers_whole: bool) -> StepDown | None:
         if reason := self.why_not_torchair(calls_layers_whole):
