@@ -48,7 +48,7 @@ class Options(BaseModel):
         default="ge", description="be 'ge' or 'npugraph_ex'"
     )
     strict: bool = Field(default=False, description="be true or false")
-    # Every how many rounds of a bucket.
+    # One round in so many is audited, for each bucket.
     audit: _Count | None = Field(default=None, description="be a positive number of rounds")
     control_rounds: bool = Field(default=True, description="be true or false")
     check_checkpoint: bool = Field(default=True, description="be true or false")

@@ -158,7 +158,7 @@ class Setup:
         return self.retire_round(state)
 
     def retire_round(self, state: Bound | Drafting) -> HandedOver:
-        """For a round that has failed on live traffic."""
+        """Hands over to stock, because our round has failed on live traffic."""
         return self._leave_to_stock(Failure.AUDIT.label, "stepped_down" if state.step_downs else "passed")
 
     def note_late_hand_over(self) -> None:
@@ -170,7 +170,7 @@ class Setup:
             )
 
     def step_down_for_good(self, step_down: StepDown) -> None:
-        """For one that is taken as the weights load, and that no later check or capture undoes."""
+        """Records a step down that is taken as the weights load, and that no later check or capture undoes."""
         self._step_down([step_down])
         self._status.lasting_step_down = step_down
 

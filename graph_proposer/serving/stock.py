@@ -64,7 +64,7 @@ class DraftModule(Protocol):
         """Returns the memory that our round needs beyond stock's pass, which is all that vLLM's profile runs."""
 
     def addresses(self) -> list[int]:
-        """Returns those of all the module's tensors, since a graph also reads the layers that it calls whole."""
+        """Returns the address of every tensor of the module. A graph also reads the layers that it calls whole."""
 
 
 class StockGraphs(Protocol):
@@ -162,7 +162,7 @@ class StockDraft(Protocol):
     def stored_logits(self) -> StoredLogits | None: ...
 
     def copy_to_device(self, values: NDArray[np.int8], out: Tensor) -> None:
-        """It does not wait for the device."""
+        """Copies `values` into `out`, without waiting for the device."""
 
     def syncing(self) -> AbstractContextManager[object]:
         """Tells vLLM's watchdog that waiting for the device is meant."""

@@ -110,7 +110,7 @@ def _refusal(report: Report, problems: list[Problem]) -> str:
 
 
 def _report(spec: Any) -> Report:
-    """If parts of the files cannot be read, it downloads them whole. One failed request must not change the wiring."""
+    """Downloads whole files if parts cannot be read, so that one failed request cannot change how a head is wired."""
     for downloads in (False, True):
         pair = _pair(spec, downloads=downloads)
         try:

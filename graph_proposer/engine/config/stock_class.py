@@ -42,7 +42,7 @@ class FollowsStock(DraftModelSpeculatorConfig):
     def __new__(cls, spec: Any) -> Any:
         config = super().__new__(cls) if (other := other_stock_class(spec)) is None else other(spec)
         config.speculator_class = SPECULATOR
-        if Options.parse(spec.speculator_options).lookup:  # it reads all tokens in each step, so not over the bus
+        if Options.parse(spec.speculator_options).lookup:  # it reads all tokens each step, so keep them on the device
             config.prefer_dense_token_history = True
         return config
 

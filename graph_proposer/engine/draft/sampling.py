@@ -64,7 +64,7 @@ class VllmSampler(Sampler):
 
     @contextmanager
     def made_up_requests(self) -> Iterator[None]:
-        """The other inputs need no saving: each real step copies them anew."""
+        """Restores the stored logits and their rows afterwards. Each real step copies the other inputs anew."""
         slots, mapping = self._probe_slots, self._stored.row_mapping
         borrowed = [each[:slots] for each in (self._stored.values, mapping) if each is not None]
         saved = [each.clone() for each in borrowed]
@@ -113,7 +113,7 @@ class VllmSampler(Sampler):
                     yield Error("sampled drafts", float((drawn != drafts[mine]).sum()), 0)
 
     def _draw(self, logits: Tensor, slots: Tensor, positions: Tensor, step: int) -> Tensor:
-        """The step enters the noise only when logits are stored. These are stored where they came from."""
+        """Draws the drafts again. vLLM's noise depends on the step only if logits are stored, so these are put back."""
         owner = self._speculator
         tokens: Tensor = stock.gumbel_sample(
             logits,

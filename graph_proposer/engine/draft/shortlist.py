@@ -53,7 +53,7 @@ class ShortLayer:
             self.layer = ParallelLMHead(self.size, full.embedding_dim, has_bias, full.weight.dtype, prefix="shortlist")
             self.rows = torch.empty(self.size, dtype=torch.int64)  # in the full layer
             self.d2t = torch.empty(self.size, dtype=torch.int64)  # offsets to the target's ids, as a head has them
-            self._places = torch.empty(width, dtype=torch.int64)  # of each full row, among ours
+            self._places = torch.empty(width, dtype=torch.int64)  # each full row's index among ours
             self._is_unlisted = torch.empty(width, dtype=torch.bool)
         if any(getattr(full, name, None) != getattr(self.layer, name, None) for name in ("tp_size", "parallel_mode")):
             raise _refusal("the draft's output layer is split otherwise than by tensor parallelism")
@@ -61,7 +61,7 @@ class ShortLayer:
 
     @torch.inference_mode()
     def refresh(self) -> None:
-        """In place, since graphs read these. A deep sleep loses the indices too, and a reload may change `d2t`."""
+        """Recomputes the rows and indices in place, for the graphs. A deep sleep loses both, and `d2t` may change."""
         rows, tokens = self._listed()
         if len(rows) > self.size:
             message = "The head now has %d of the shortlist's tokens, and drafts %d of them until the next start."
@@ -179,7 +179,7 @@ class _Called(Exception):
 
 @torch.inference_mode()
 def _calls_for_logits(speculator: Any) -> list[tuple[Any, Any, bool]]:
-    """Each processor, output layer and whether it adds a bias. Models name them in many ways, so we watch a call."""
+    """Returns each processor, its output layer and whether it adds a bias. Their names vary, so we watch a call."""
 
     def note(processor: Any, lm_head: Any, hidden_states: Tensor, embedding_bias: Any = None, **_: Any) -> None:
         raise _Called(processor, lm_head, embedding_bias is not None)

@@ -192,7 +192,7 @@ class AscendPlatform(VllmPlatform):
         return step
 
     def _reserve_workspace(self) -> None:
-        """Now, so that vLLM counts it with the weights before it sizes the cache."""
+        """It is reserved at load, so that vLLM counts it with the weights before it sizes the cache."""
         for attention in self._attentions():
             # If CANN refuses the call, the self-check meets the same error, and there all ranks step down together.
             with suppress(RuntimeError):
@@ -231,7 +231,7 @@ class AscendPlatform(VllmPlatform):
             Patch.RELEASE_GRAPHS.wrap(release_both, manager)
 
     def drafting(self) -> AbstractContextManager[object]:
-        """Without it, experts take the route that suits the target's quantization. A stand-alone draft has none."""
+        """Routes the draft's experts by its own quantization, not the target's. A stand-alone draft has no experts."""
         config = getattr(self.speculator, "draft_vllm_config", None)
         return nullcontext() if config is None else mrv2_draft_routing_context(config)
 

@@ -26,7 +26,7 @@ logger = logging.getLogger("vllm.graph_proposer")
 
 SEED = 0  # of a generator of our own, so two runs of the same requests take the same arms
 MIN_LAG = 8  # rounds
-MIN_PERIOD = 16  # rounds from one pooling to the next. With few controls, there are two of those in a period
+MIN_PERIOD = 16  # rounds from one pooling to the next. Where controls are rare, it grows to hold about two of them
 
 
 class ControlRounds:
@@ -42,7 +42,7 @@ class ControlRounds:
         self.reset()
 
     def note_hand_over_at_load(self) -> None:
-        """All ranks have made that one. A later one may be one engine's alone, unless they draft in lockstep."""
+        """At load, all ranks hand over together. Later, one engine may do so alone, unless they draft in lockstep."""
         self._shares_arms = self._settings.shares_arms
 
     def reset(self) -> None:
@@ -82,7 +82,7 @@ class ControlRounds:
         self._is_in_round = False
 
     def _takes_part(self, step: TargetStep) -> bool:
-        """A dummy step does only where it stands beside other ranks' real ones."""
+        """Whether the step counts as a round. A dummy step counts only if other ranks may run a real one beside it."""
         if not self._stock.graphs.were_captured or not step.has_cache:
             return False
         if reason := self._settings.no_controls:
@@ -127,7 +127,7 @@ class ControlRounds:
         self._log(logging.INFO if is_first else logging.DEBUG, message, self.trial.one_in)
 
     def _weigh(self, trial: Trial, own: NDArray[np.int64], total: NDArray[np.int64]) -> None:
-        """Both are as `Tally.take` returns them."""
+        """`own` has this rank's counts, and `total` their sum over the ranks. `Tally.take` gives their shape."""
         share, is_control = map(np.array, zip(*(self._arms.popleft() for _ in range(own.shape[1])), strict=True))
         _, own_rows, own_accepted = own
         for arm, num_rows, num_accepted in Outcomes(share, is_control, own_rows, own_accepted).by_arm():

@@ -1,6 +1,6 @@
 """Lookup on top of whoever drafts. The rule itself is in the kernels.
 
-The drafter runs first and as ever, since its cache must stay up to date. It never learns that a draft was replaced,
+The drafter always runs first, since its cache must stay up to date. It never learns that a draft was replaced,
 because the next round feeds it the tokens that the target accepted.
 """
 
