@@ -11,7 +11,7 @@ export PATH := $(CURDIR)/.venv/bin:$(PATH)
 # Without cached bytecode every start of vLLM takes twice as long.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo serve test test-fast test-next test-next-all soak lint setup setup-next
+.PHONY: demo serve test test-fast test-next test-next-all soak lint docs setup setup-next
 
 demo: setup
 	.venv/bin/python $(EXAMPLE)/demo.py
@@ -42,6 +42,9 @@ lint: setup
 	.venv/bin/ruff format --check .
 	.venv/bin/mypy
 	.venv/bin/lint-imports
+
+docs: setup
+	.venv/bin/python docs/tables.py
 
 setup: .venv/.ready
 

@@ -18,10 +18,13 @@ class HandOver(Reason):
     # These follow from the settings.
     OTHER_SPECULATOR = (
         "drafts that need {speculator}",
-        "vLLM has a special speculator for this draft. An MTP head of several modules is served at k = 1.",
+        "vLLM has a special speculator for it, as for DFlash2. An MTP head of several modules is served at k = 1.",
     )
-    CPU_BACKEND = "vLLM's own CPU build", "That build discards its weights once it has packed them."
-    UNKNOWN_DEVICE = "this kind of device", 'It has no graphs of ours. `"backend": "eager"` runs the round there.'
+    CPU_BACKEND = (
+        "vLLM's own CPU build",
+        "That build discards the weights that it packs. Use the standard build with `GRAPH_PROPOSER_HOST=1`.",
+    )
+    UNKNOWN_DEVICE = "this kind of device", 'We have no graphs for it. `"backend": "eager"` runs our round there.'
     WATERMARKING = "watermarking", "The watermark is applied by stock's sampler."
     ADAPTIVE_VERIFICATION = "adaptive verification", "The round gives no confidences for its drafts."
     CONTEXT_PARALLELISM = "context parallelism", "Use tensor parallelism to get our graph."
@@ -39,7 +42,7 @@ class HandOver(Reason):
     NO_VERIFICATION = "prefill_skip_draft_verification", "Such an engine only fills the draft's cache for another."
     OTHER_DTYPE = (
         "a draft in another dtype than the target",
-        "vLLM keeps a bfloat16 block draft so beside a float16 target. Serve with `--dtype bfloat16` to get our graph.",
+        "vLLM 0.36 keeps a block draft in bfloat16 beside a float16 target. Use `--dtype bfloat16` to get our graph.",
     )
     DRAFT_TOPK = "dspark_draft_topk", "Leave that setting out to get our graph."
     ASCEND_310P = "the Ascend 310P", "That chip lacks the operators that the round needs."
@@ -60,13 +63,14 @@ class HandOver(Reason):
         "this kind of rotary embedding",
         "Its angles change as a text grows. For dynamic RoPE, keep `--max-model-len` within the trained length.",
     )
-    ACTIVATION = "an activation other than SiLU", "The round's MLP has only SiLU."
-    LAYER_SCALES = "layer scales", "The round's layers have none."
+    ACTIVATION = "an activation other than SiLU", "The round's MLP computes only SiLU."
+    LAYER_SCALES = "layer scales", "The draft scales its layers' outputs, and the round cannot."
     LOGIT_SCALE = "a logit scale that is not positive", "The round picks the largest logit before any scale."
     QUANTIZED_CACHE = "a quantized KV cache", "Give the draft a cache in the model's dtype to get our graph."
     SLIDING_WINDOW = (
         "a sliding window on an accelerator",
-        "The round would copy what stock reads in place. Set `window` to a ninth of it or less, or name a `backend`.",
+        "The round would copy the window, which stock reads in place. To get our graph, set `window` to at most a "
+        "ninth of the sliding window, or name a `backend`.",
     )
     NORM_BIAS = "norms with a bias", "On Ascend, some quantized checkpoints add one, and the round's norms have none."
     FINE_GRAINED = (
@@ -80,7 +84,7 @@ class HandOver(Reason):
     FLASHCOMM = "quantized or NZ-format layers under FlashComm", "On Ascend, turn FlashComm off or use a plain head."
     LAYERWISE_CONNECTOR = (
         "a draft of several layers with a KV connector that loads by layer",
-        "On Ascend, turn off the connector's layer-wise mode to get our graph.",
+        "On Ascend, turn off the connector's layer-wise mode, such as `use_layerwise`, to get our graph.",
     )
 
     # These follow from the KV cache.
@@ -98,7 +102,7 @@ class NoGraphs(Reason):
     DRAFT_ENFORCE_EAGER = "enforce_eager in --speculative-config", "That setting turns off the draft's graphs."
     CUDAGRAPH_MODE = "cudagraph_mode NONE", "That setting turns off all graphs."
     EAGER_BACKEND = "the eager backend", 'The option `"backend": "eager"` turns off the draft\'s graphs.'
-    NOT_CAPTURED = "not_captured", "vLLM captured no graph for the target, so it never asked for the draft's."
+    NOT_CAPTURED = "not_captured", "vLLM captured no graph for the target, and so none for the draft. Its log says why."
 
 
 class NoControls(Reason):
@@ -145,9 +149,9 @@ class Fallback(Reason):
 
     NO_GRAPHS = "no_graphs", "There is no graph at all. The `reason` of `graph_proposer_backend` says why."
     OVERSIZE_BATCH = "oversize_batch", "The batch had more requests than any graph holds. Add a larger bucket."
-    PREFILL = "prefill", "Prompts were written to the draft's cache eagerly. The k steps still replayed."
-    CHUNKED_PREFILL = "chunked_prefill", "The same, for a prompt that goes on in a later step."
-    MIXED_BATCH = "mixed_batch", "The same, for prompts beside decodes. On data-parallel ranks, stock may draft it."
+    PREFILL = "prefill", "Prompts were written to the draft's cache eagerly. The round still ran as a graph."
+    CHUNKED_PREFILL = "chunked_prefill", "Part of a long prompt was written to the draft's cache eagerly."
+    MIXED_BATCH = "mixed_batch", "The step held prompts beside decodes. On data-parallel ranks, stock may draft it."
     NO_DRAFTS = "no_drafts", "The step wanted no drafts, so only the draft's cache was written."
     MULTIMODAL = "multimodal", "The step held image or audio embeddings, so stock drafted it."
 

@@ -1,4 +1,4 @@
-# Prometheus alert rules for vLLM servers that use graph-proposer. docs/operating.md says what to do about each.
+# Prometheus alert rules for vLLM servers that use graph-proposer. docs/monitoring.md explains each.
 groups:
   - name: graph-proposer
     rules:

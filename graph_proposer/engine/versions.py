@@ -5,7 +5,7 @@ from importlib.metadata import version
 from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 
-# vLLM calls its speculator interface experimental, so each minor release is a port: see docs/extending.md.
+# vLLM calls its speculator interface experimental, so each minor release is a port: see docs/architecture.md.
 SUPPORTED = {"vllm": ">=0.35,<0.37", "torch": ">=2.13"}
 
 

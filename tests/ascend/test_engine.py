@@ -15,7 +15,7 @@ from tests.ascend.support.runs import NUM_DEVICES, assert_drafts_match_the_refer
 from tests.support.heads import TINY
 from tests.support.patches import OF_ASCEND
 
-DOCS = Path(__file__).parents[2] / "docs" / "ascend.md"
+DOCS = Path(__file__).parents[2] / "docs" / "performance.md"
 SAMPLED, GREEDY = {"temperature": 0.8, "top_p": 0.95}, {"temperature": 0}
 
 EXAMPLES = {  # the target's architecture, ranks, sampling, (k, max_model_len, graphs)
