@@ -49,7 +49,7 @@ class GraphSpeculator(BaseSpeculator):
 
     def set_attn(self, *args: Any, **kwargs: Any) -> None:
         super().set_attn(*args, **kwargs)
-        self.proposer.lifecycle.forget_cache()
+        self.proposer.forget_cache()
 
     def init_cudagraph_manager(self, cudagraph_mode: Any) -> None:
         super().init_cudagraph_manager(cudagraph_mode)

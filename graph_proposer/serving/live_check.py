@@ -48,6 +48,7 @@ class LiveCheck:
         self._platform = platform
         self._counts = counts
         self.has_failed = False
+        self.has_doubted = False  # on any rank, ever. vLLM's warm-up counts, since it comes before the capture
 
         self.series: Series | None = None  # the one that is under way
         self._steps = 0
@@ -120,6 +121,8 @@ class LiveCheck:
         elif finding.is_judged:
             series.doubts = max(0, series.doubts - 1)
 
+        is_in_doubt = peers.any(series.doubts > 0)
+        self.has_doubted |= is_in_doubt
         if peers.any(series.doubts >= MAX_DOUBTS):
             self._fail(finding.difference or "another rank has found the difference")
             return
@@ -133,7 +136,7 @@ class LiveCheck:
 
         series.checks += 1
         series.wanted -= peers.any(finding.is_judged)
-        is_settled = not peers.any(series.doubts > 0) and series.wanted <= 0
+        is_settled = not is_in_doubt and series.wanted <= 0
         if is_settled or series.checks == MAX_CHECKS:
             self.series = None
 

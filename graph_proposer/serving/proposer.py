@@ -31,6 +31,7 @@ class Proposer:
         shortest_match = settings.options.lookup
         self.lookup = Lookup(shortest_match, settings, stock, counts) if shortest_match else None
         self.control = ControlRounds(settings, stock, counts, is_first_rank=self.is_first_rank)
+        self._has_new_cache = False
 
     def load(self) -> None:
         """Call it once stock has loaded the draft's weights."""
@@ -44,9 +45,16 @@ class Proposer:
             advise_on_enforce_eager(self.setup.settings)
         self.status.show(self.lifecycle.state)
 
+    def forget_cache(self) -> None:
+        self._has_new_cache = True
+        self.lifecycle.forget_cache()
+
     def capture(self) -> None:
         self.lifecycle.capture()
         self.status.show(self.lifecycle.state)
+        if self._has_new_cache:  # on CUDA, vLLM has warmed up once more to size that cache, and has not said so
+            self._has_new_cache = False
+            self.end_warm_up()
 
     def end_warm_up(self) -> None:
         self.setup.live_check.reset()

@@ -97,11 +97,12 @@ class Setup:
         settings, platform, drafter = self.settings, self._platform, state.drafter
         if settings.no_graphs:
             return False
-        # An audit of real rounds may retire any graph of ours, and vLLM cannot capture once it serves.
+        # A check of real rounds may retire any graph of ours, and vLLM cannot capture once it serves.
         is_audited = bool(settings.options.audit) or not platform.maps_cache_before_capture
+        may_retire = is_audited or self.live_check.has_doubted
         # Stock writes the cache of a draft of several layers, in a step that wants no drafts as in one with a prompt.
         ingests_decodes = drafter.dispatcher.round.needs_prefill and 0 in settings.schedule[1:]
-        if drafter.leaves_some_steps_to_stock or (platform.stock_has_graphs and (is_audited or ingests_decodes)):
+        if drafter.leaves_some_steps_to_stock or (platform.stock_has_graphs and (may_retire or ingests_decodes)):
             return True
         ours = drafter.dispatcher.buckets if isinstance(state, Drafting) else self._planned_buckets(state)
         return bool(batches_left_to_stock(settings.schedule, ours, self._stock.graphs.planned_buckets()))

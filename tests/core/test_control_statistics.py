@@ -91,6 +91,21 @@ def test_false_proofs_stay_within_their_bound():
     assert proofs <= LOOSE * servers
 
 
+def test_graphs_that_fail_only_a_few_large_batches_are_seldom_proven():
+    """Those are 3% of the rounds and a third of the rows. The graphs lose 6% of the acceptance length of all rows."""
+    proofs, servers = 0, 20 * SCALE
+    for seed in range(servers):
+        rng, trial = np.random.default_rng(seed), Trial(K, None, Alarm())
+        while trial.rounds < 4000:
+            share = np.full(32, 1 / trial.one_in)
+            is_control, is_large = rng.random(32) < share, rng.random(32) < 0.03
+            rows = np.where(is_large, 256, 16)
+            accepted = rng.binomial(K * rows, np.where(is_large & ~is_control, 0.5, 0.7))
+            trial.weigh(Outcomes(share, is_control, rows, accepted), 32)
+        proofs += trial.is_proven
+    assert proofs <= LOOSE * servers
+
+
 @pytest.mark.parametrize(("audit", "first", "last"), [(None, 2, 64), (1000, 2, 64), (10, 2, 10), (1, 2, 2)])
 def test_the_share_falls_even_if_no_row_ever_counts(audit, first, last):
     trial, nothing = Trial(K, audit, Alarm()), Outcomes(*[np.zeros(0)] * 4)

@@ -158,6 +158,31 @@ class TestOneEngine:
         engine.speculator.capture()  # which mends them
         assert engine.state() == SOUND and DIFFERS not in log.text
 
+    def test_stock_captures_after_a_doubt_in_the_warm_up(self, server, monkeypatch):
+        """The warm-up is too short for a verdict, and stock cannot capture by the time that one comes."""
+        monkeypatch.setattr(server.speculator.platform, "stock_has_graphs", True)
+        monkeypatch.setattr(server.speculator.proposer.setup.live_check, "has_doubted", False)
+        with_options(server, monkeypatch)
+        server.set_up_again()
+        server.serve(batch(8))
+        server.speculator.capture()
+        assert not server.speculator.stock.graphs.buckets
+        FAULTS["the next token"][0](monkeypatch)
+        update(server)
+        server.serve(batch(4))
+        server.speculator.reset_state()
+        server.speculator.capture()
+        assert server.speculator.stock.graphs.buckets
+
+    def test_checks_are_not_used_up_before_the_first_capture_for_a_cache(self, server):
+        """On CUDA, vLLM warms up to size the cache, and calls no `reset_state` afterwards."""
+        server.speculator.proposer.forget_cache()
+        server.serve(batch(8))
+        server.speculator.capture()
+        with counting() as counts:
+            server.serve(batch(8))
+        assert counts["stock"] == 1 + FIRST_CHECKS
+
     def test_a_server_that_never_decodes_gets_our_round_back(self, server):
         with counting() as counts:
             server.speculator.proposer.setup.live_check.series.other_steps = MAX_OTHER_STEPS - 2

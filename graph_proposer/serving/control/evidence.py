@@ -78,7 +78,7 @@ class Alarm:
 
 
 class Proof:
-    """Its null hypothesis is that the graphs lose at least MARGIN of eager's acceptance length, over the rounds so far.
+    """Its null hypothesis is that the graphs lose at least MARGIN of eager's acceptance length in the average round.
 
     Each round gives an unbiased estimate of how far the graphs' length lies above that limit, and the bets are on it.
     """

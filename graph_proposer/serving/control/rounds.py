@@ -141,8 +141,8 @@ class ControlRounds:
             self._retire(trial)
         elif trial.is_proven and not was_proven:
             self._counts.audit("passed")
-            message = "has proven stock's graphs: they lose less than %.0f%% of the acceptance length. %s "
-            message += "From now on, one round in %d is an eager control."
+            message = "has proven stock's graphs: the average round loses less than %.0f%% of the acceptance length. "
+            message += "%s From now on, one round in %d is an eager control."
             self._log(logging.INFO, message, 100 * MARGIN, _figures(trial), trial.one_in)
 
     def _retire(self, trial: Trial) -> None:

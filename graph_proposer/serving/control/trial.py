@@ -3,7 +3,7 @@
 from collections import Counter
 
 from graph_proposer.round.counts import Arm
-from graph_proposer.serving.control.evidence import Alarm, Outcomes, Proof
+from graph_proposer.serving.control.evidence import MARGIN, Alarm, Outcomes, Proof
 
 # One round in 2 is a control for the first 2,048 rounds that have a graph. The share then halves whenever that count
 # has doubled. So it is one in 64 once 32,768 rounds have been weighed, which is within 33,000 rounds of a trial's
@@ -38,17 +38,19 @@ class Trial:
         self.rounds += rounds
         if not len(outcomes.rows):
             return
+        for arm, rows, accepted in outcomes.by_arm():
+            self._rows[arm] += rows
+            self._accepted[arm] += accepted
         if self._recent_rows:  # the first outcomes only show what is usual
             usual = self._recent_accepted / self._recent_rows
             self._alarm.weigh(outcomes, usual)
             if not self.is_proven:
                 self._proof.weigh(outcomes, usual)
-                self.is_proven = self._proof.holds
+                # The proof is about the average round, where a loss in a few large batches hardly shows.
+                rows_agree = self.acceptance_length("graph") >= (1 - MARGIN) * self.acceptance_length("control")
+                self.is_proven = self._proof.holds and rows_agree
         self._recent_rows = self._recent_rows / 2 + int(outcomes.rows.sum())
         self._recent_accepted = self._recent_accepted / 2 + int(outcomes.accepted.sum())
-        for arm, rows, accepted in outcomes.by_arm():
-            self._rows[arm] += rows
-            self._accepted[arm] += accepted
 
     def acceptance_length(self, arm: Arm) -> float:
         return 1 + self._accepted[arm] / max(self._rows[arm], 1)
