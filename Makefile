@@ -36,6 +36,8 @@ soak: test-next-all
 	.venv/bin/python -m tests.soak.margins
 	SOAK_CYCLES=20 SOAK_ROUNDS=1000 .venv/bin/pytest tests/engine/test_weight_updates.py tests/engine/test_data_parallel.py \
 		tests/core/test_parity.py
+	SOAK_SERVERS=10 .venv/bin/pytest -s tests/core/test_control_statistics.py
+	SOAK_LIFETIME=300000 .venv/bin/pytest -s tests/core/test_control_statistics.py -k false_alarms
 
 lint: setup
 	.venv/bin/ruff check .

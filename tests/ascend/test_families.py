@@ -36,8 +36,9 @@ def engine(tmp_path_factory):
         speculative["speculator_options"] = options | {"buckets": [4]}
         jobs[name] = {"model": target, "speculative_config": speculative, "judged": True, "then": "held_to_stock"}
     outlasting = [(prompt, count + 12 * (len(prompt) == 1)) for prompt, count in workload()]
-    jobs["EAGLE-3"] |= {"planted": ["failing_torchair"], "kv_transfer_config": CONNECTOR, "requests": outlasting}
-    # A lone request gets no drafts, so stock's prefill also has to follow the target's graph.
+    jobs["EAGLE-3"] |= {"kv_transfer_config": CONNECTOR, "requests": outlasting}
+    jobs["EAGLE-3"]["planted"] = ["failing_torchair", "stock_may_capture"]
+    # A lone request gets no drafts. Stock then writes the cache of this draft's two layers, with a graph of its own.
     jobs["EAGLE-3"]["speculative_config"]["num_speculative_tokens_per_batch_size"] = [(1, 1, 0), (2, 4, K)]
     jobs["Qwen3.5"]["enable_prefix_caching"] = False  # for linear attention it needs triton-ascend
     jobs["GLM-4 MoE"]["speculative_config"]["draft_sample_method"] = "probabilistic"
@@ -49,7 +50,8 @@ def engine(tmp_path_factory):
 def test_a_family_passes_its_self_check_and_replays(engine, name):
     run, (_, draft_class, options, backend) = engine(name), CASES[name]
     (report,) = run["ranks"]
-    assert (report["draft_class"], report["handed_over"], report["stock_graphs"]) == (draft_class, None, 0)
+    assert (report["draft_class"], report["handed_over"]) == (draft_class, None)
+    assert bool(report["stock_graphs"]) == (name == "EAGLE-3")
     assert "tensors were not compared" not in run["log"] and "FAULT" not in run["log"]
     assert run["self_check"] == ("stepped_down" if backend != options.get("backend", "acl") else "passed")
     assert (report["backend"], report["buckets"]) == (backend, [4])
@@ -111,7 +113,9 @@ def test_a_connector_hears_of_each_layer_once_a_step_and_after_its_write(engine)
     by_us = [*waits, *rest[0], *rest[1][::2]]
     assert {"no_drafts", "mixed_batch"} <= report["fallbacks"]
     for step in report["steps"]:
-        assert step["connector"] == (by_us if step["steady"] else by_stock)
+        by_others = [] if step["costs"].get("replays") else by_stock  # stock's own graph calls no hook
+        assert step["connector"] == (by_us if step["steady"] else by_others)
+    assert by_stock in [step["connector"] for step in report["steps"]]
 
 
 def test_experts_in_an_earlier_layer_would_route_every_fresh_row(engine):

@@ -2,6 +2,7 @@
 
 import re
 from collections import Counter
+from importlib.metadata import version
 
 import pytest
 import torch
@@ -60,7 +61,8 @@ class TestServing:
         speculator, before = server.speculator, metric("info")
         requests = server.llm.collective_rpc(lambda worker: worker.model_runner.req_states)[0]
         type(speculator)(speculator.vllm_config, speculator.device, requests)
-        assert metric("info") == before != {}
+        assert metric("info") == before
+        assert before["3", "graph_eagle3", '{"backend":"replay"}', version("graph-proposer")] >= 1
 
     def test_the_periodic_log_tells_each_round_once(self, server, log, monkeypatch):
         counts = server.speculator.proposer.counts

@@ -7,7 +7,6 @@ import shutil
 import signal
 import tempfile
 from functools import partial
-from importlib.metadata import version
 from types import SimpleNamespace
 
 import pytest
@@ -22,12 +21,7 @@ from graph_proposer.serving.report import metrics
 
 def worker(model_name, engine=0, rank=0):
     config = SimpleNamespace(
-        speculative_config=SimpleNamespace(
-            target_model_config=SimpleNamespace(served_model_name=model_name),
-            method="eagle3",
-            num_speculative_tokens=3,
-            speculator_options={"window": "64", "strict": False},
-        ),
+        speculative_config=SimpleNamespace(target_model_config=SimpleNamespace(served_model_name=model_name)),
         parallel_config=SimpleNamespace(data_parallel_index=engine),
     )
     return create_counts(config, rank)
@@ -60,7 +54,6 @@ def test_every_series_starts_at_zero(name):
         **{(f"control_{name}_total", "0", arm): 0 for name in ("rows", "accepted") for arm in ("graph", "control")},
         ("captures_total", "0"): 0,
         ("lookup_rows_total", "0"): 0,
-        ("info", "0", "3", "graph_eagle3", '{"window":64}', version("graph-proposer")): 1,
         ("graphs", "0", "1"): 1,
         ("graphs", "0", "8"): 1,
     }

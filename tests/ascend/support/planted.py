@@ -14,6 +14,14 @@ def failing_torchair():
     mock.patch(target, side_effect=RuntimeError("planted")).start()
 
 
+def stock_may_capture():
+    """Stock reads host tensors while it captures, and on the stand-in those look like the device's."""
+    from graph_proposer.engine.stock_graphs import VllmGraphs
+    from tests.ascend.support import stand_in
+
+    VllmGraphs.capture = mock.patch.object(stand_in.state, "refuses_host_reads", False)(VllmGraphs.capture)
+
+
 def file_transfer():
     """vllm-ascend's own transports need a device."""
     import tests.engine.transfer  # noqa: F401
