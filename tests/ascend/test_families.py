@@ -113,7 +113,7 @@ def test_a_connector_hears_of_each_layer_once_a_step_and_after_its_write(engine)
     by_us = [*waits, *rest[0], *rest[1][::2]]
     assert {"no_drafts", "mixed_batch"} <= report["fallbacks"]
     for step in report["steps"]:
-        by_others = [] if step["costs"].get("replays") else by_stock  # stock's own graph calls no hook
+        by_others = by_stock if len(step["rows"]) > 1 else []  # a lone request gets stock's graph, which calls no hook
         assert step["connector"] == (by_us if step["steady"] else by_others)
     assert by_stock in [step["connector"] for step in report["steps"]]
 
