@@ -49,7 +49,7 @@ EXPECTED = {
     "Acceptance at each position": {f'model_name="a",position="{i}"': share for i, share in enumerate((440, 310, 310))},
     "Rounds a second": {'model_name="a",reason="oversize_batch"': 2000, 'model_name="b",reason="oversize_batch"': 0},
     "Spare rows": {'model_name="a",bucket="4"': 1500},
-    "Alert: something else": {f'{A},backend="eager",reason="audit"': 1000},
+    "Alert: a hand-over": {f'{A},backend="eager",reason="audit"': 1000},
     "Alert: a graph was retired": {f'{A},result="mismatch"': 1000},
     "Alert: an engine speculates": {A1: 0},
 }
