@@ -23,7 +23,7 @@ test: lint
 	.venv/bin/pytest $(PARALLEL) $(ARGS)
 
 test-fast: setup
-	.venv/bin/pytest -m 'not slow' $(ARGS)
+	.venv/bin/pytest -m 'not slow and not soak' $(ARGS)
 
 test-next: setup-next
 	$(ON_NEXT) .venv/bin/pytest tests/engine -m next_vllm $(PARALLEL) $(ARGS)
@@ -31,7 +31,9 @@ test-next: setup-next
 test-next-all: setup-next
 	$(ON_NEXT) .venv/bin/pytest tests/engine $(PARALLEL) $(ARGS)
 
-soak: test-next-all
+soak: test-next-all setup-ascend
+	.venv/bin/pytest -m soak $(PARALLEL)
+	$(MAKE) test-ascend ARGS='-m soak'
 	.venv/bin/python -m tests.soak
 	.venv/bin/python -m tests.soak.margins
 	SOAK_CYCLES=20 SOAK_ROUNDS=1000 .venv/bin/pytest tests/engine/test_weight_updates.py tests/engine/test_data_parallel.py \
