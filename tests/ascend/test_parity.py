@@ -23,7 +23,7 @@ def rigs(k):
 
 
 @pytest.mark.parametrize("scenario", matrix.SCENARIOS)
-@pytest.mark.parametrize("k", [1, 2, 3, 4, 5])
+@pytest.mark.parametrize("k", [1, 3, *(pytest.param(k, marks=pytest.mark.soak) for k in (2, 4, 5))])
 def test_fused_graphs_and_the_unfused_eager_round_match_the_reference(k, scenario):
     graph, eager = rigs(k)
     before = graph.dispatcher.counts.of("replays")
