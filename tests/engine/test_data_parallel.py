@@ -307,6 +307,7 @@ def test_control_rounds_with_an_idle_rank_and_an_update_that_it_hears_late(tmp_p
         assert set(counted(after, "stock_rounds") - counted(before, "stock_rounds")) == {"eager"}
 
 
+@pytest.mark.soak
 def test_with_a_dense_head_each_rank_draws_its_own_control_rounds(tmp_path):
     """So one rank drafts eagerly while the other replays, both with the padding that they agreed for the target."""
     save_random("qwen3_moe", tmp_path / "target", num_experts=4, num_experts_per_tok=2, moe_intermediate_size=32)
