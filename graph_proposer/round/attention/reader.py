@@ -21,7 +21,8 @@ class Context(NamedTuple):
     lengths: Tensor  # [num_reqs] int32; 0 in a padded row
     host_lengths: list[int]  # exact only on some platforms, and frozen at capture unless the backend updates them
     num_layers: int = 1  # how many layers have this context open at once
-    first_visible: Tensor | None = None  # [num_reqs, query_len]; only a portable reader takes it
+    # [num_reqs, query_len] int32, rising along a row: where each query's sliding window starts. See `masks_windows`.
+    first_visible: Tensor | None = None
 
 
 class Attended(NamedTuple):
@@ -41,6 +42,8 @@ class Reader(Protocol):
     keys: Tensor  # [blocks, block_size, kv_heads, dim] with any strides, as is `values`: views of the owner's cache
     values: Tensor
     block_size: int
+    # Whether `open` takes `first_visible`. Any other reader is given only the whole blocks of a sliding window.
+    masks_windows: bool = False
     # Work that a graph cannot hold, if the reader has any. It is called before each replay, with the real rows' context
     # lengths and the padded number of rows. Layers that share one such function get a single call.
     before_replay: Callable[[Tensor, int], None] | None = None
