@@ -145,7 +145,7 @@ def test_under_a_shortlist_each_draft_is_the_best_listed_token(folders, tmp_path
         assert_drafts_as(run, draft)
 
 
-@pytest.mark.parametrize("name", ["dflash", "dspark, speculators"])
+@pytest.mark.parametrize("name", [pytest.param("dflash", marks=pytest.mark.soak), "dspark, speculators"])
 def test_seeded_requests_get_stocks_drafts_and_text(folders, saved, name):
     """Three requests in a bucket of four, so a padded row has the chance to overwrite another's logits."""
     pair, method = (folders["target"], saved[name]), method_of(name)

@@ -125,7 +125,7 @@ def test_a_plain_head_borrows_from_a_quantized_target(mxfp8_on_the_host, tmp_pat
     run.assert_matches_reference(with_tensors(head, {"lm_head.weight": plain.tensors["lm_head.weight"]}))
 
 
-@pytest.mark.parametrize("backend", ["replay", "inductor"])
+@pytest.mark.parametrize("backend", ["replay", pytest.param("inductor", marks=pytest.mark.soak)])
 def test_a_quantized_head_is_in_the_graph(mxfp8_on_the_host, folders, tmp_path, backend):
     head, plain = quantized(random_head(attention_bias=True))
     with strict_engine(folders["target"], models.save(head, tmp_path), options={"backend": backend}) as llm:

@@ -56,7 +56,9 @@ def test_without_graphs_the_same_maths_runs_eagerly(folders, shared_run, setting
     assert run.drafts() == shared_run("some", "eagle3").drafts()
 
 
-@pytest.mark.parametrize(("backend", "head"), [("replay", "variants"), ("inductor", "none")])
+@pytest.mark.parametrize(
+    ("backend", "head"), [("replay", "variants"), pytest.param("inductor", "none", marks=pytest.mark.soak)]
+)
 def test_tensor_parallel_ranks_draft_as_one_rank_does(folders, shared_run, backend, head):
     options = {"backend": backend, "buckets": [6]}
     run = run_engine(folders["target"], folders[head], options=options, tensor_parallel_size=2)

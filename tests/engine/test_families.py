@@ -44,7 +44,15 @@ def test_drafts_equal_stocks(run, family):
 # The setting is read by the method's config, so the families of a method share its values between them.
 @pytest.mark.parametrize(
     ("family", "draft_ranks"),
-    [*zip(ONE_OF_EACH, [2, 1, 1, 2, 2], strict=True), ("EAGLE-3, Qwen3", 1), ("draft model, Llama", 1)],
+    [
+        ("EAGLE-3, two layers", 2),
+        ("MTP, GLM-4 MoE", 1),
+        ("MTP, Qwen3.5", 2),
+        ("draft model, Llama", 1),
+        pytest.param("EAGLE", 1, marks=pytest.mark.soak),
+        pytest.param("EAGLE-3, Qwen3", 1, marks=pytest.mark.soak),
+        pytest.param("draft model, Qwen3", 2, marks=pytest.mark.soak),
+    ],
 )
 def test_two_ranks_draft_as_one_does(run, family, draft_ranks):
     ours = run(family, tensor_parallel_size=2, speculative={"draft_tensor_parallel_size": draft_ranks})
@@ -53,6 +61,7 @@ def test_two_ranks_draft_as_one_does(run, family, draft_ranks):
     assert_replayed(ours)
 
 
+@pytest.mark.soak
 def test_on_inductor(run):
     """Experts, gates, query norms and a partial rotation. The core's tests compile several layers."""
     ours = run("MTP, Qwen3.5 MoE", {"backend": "inductor", "buckets": [6]})

@@ -28,7 +28,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:invalid value
     [
         ("EAGLE", {}, "replay"),
         ("EAGLE-3, Qwen3", PROBABILISTIC, "replay"),
-        ("draft model, Qwen3", PROBABILISTIC, "replay"),
+        pytest.param("draft model, Qwen3", PROBABILISTIC, "replay", marks=pytest.mark.soak),
         ("EAGLE", PROBABILISTIC | {"num_speculative_tokens": 2}, "inductor"),
     ],
     ids=["greedy drafts", "a head", "a draft model", "compiled"],
@@ -54,7 +54,9 @@ def draft_the_best_token_but_claim_to_sample(worker):
     speculator.sample_draft = biased
 
 
+@pytest.mark.soak
 def test_sampled_text_follows_the_targets_distribution(tmp_path):
+    """In CI it is enough that seeded requests get stock's drafts, logits and text."""
     from transformers import AutoModelForCausalLM
 
     folders = FAMILIES["EAGLE"]().save(tmp_path)

@@ -53,6 +53,7 @@ def test_other_rounding_passes(server, outliers):
         assert server.state()[2] == "passed", worst
 
 
+@pytest.mark.soak
 @on("bfloat16")
 def test_a_scale_that_outliers_hide_changes_fewer_drafts_than_rounding_does(server):
     def drafts(*plants):

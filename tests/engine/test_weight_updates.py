@@ -66,7 +66,7 @@ def test_cycles_give_the_references_drafts_and_stocks_samples(tmp_path, packed):
     assert max(held[2:]) <= 1.01 * held[1], "by the second cycle the trainer holds both of its models"
 
 
-@pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=pytest.mark.soak)])
 def test_int8_drafts_as_an_engine_that_started_on_the_new_weights(tmp_path, monkeypatch, ranks):
     monkeypatch.setattr(faults.OPERATORS_FOR, lambda *args: CpuOperators(int8=True))
     trainer = Trainer(tmp_path)
@@ -81,6 +81,7 @@ def test_int8_drafts_as_an_engine_that_started_on_the_new_weights(tmp_path, monk
         assert server.serve().drafts() == run.drafts()
 
 
+@pytest.mark.soak
 def test_a_compiled_block_draft_needs_no_compile_and_no_capture(tmp_path, monkeypatch):
     """In int8. Logits have a spread of about 1.5, so a wrong draft falls short by about 4."""
     trainer = Trainer(tmp_path, draft := DRAFTS["dspark"])

@@ -61,6 +61,7 @@ def test_the_demo(server, monkeypatch, capsys):
 
 
 @pytest.mark.slow
+@pytest.mark.soak
 def test_the_demos_race_of_lookup(capfd):
     """On the first prompt of each kind. No test asserts a time."""
     DEMO["race"]("--every", "24", "--max-tokens", "32", "--options", '{"lookup": true, "backend": "eager"}')
@@ -90,8 +91,7 @@ def acceptance_length(*arguments):
     return json.loads(re.search(r'{"acceptance_length".*}', output)[0])["acceptance_length"]
 
 
-@pytest.mark.slow
-def test_acceptance_on_unseen_prompts_in_the_compiled_graph(server):
+def served_acceptance_length(server, prompts):
     def totals():
         metrics = DEMO["read_metrics"](server)
         names = "vllm:spec_decode_num_drafts", "vllm:spec_decode_num_accepted_tokens", "graph_proposer_replays"
@@ -99,14 +99,24 @@ def test_acceptance_on_unseen_prompts_in_the_compiled_graph(server):
 
     before = totals()
     with ThreadPoolExecutor(4) as pool:
-        list(pool.map(lambda prompt: DEMO["chat"](server, prompt), PROMPTS))
+        list(pool.map(lambda prompt: DEMO["chat"](server, prompt), prompts))
     rounds, accepted, replays = (after - start for after, start in zip(totals(), before, strict=True))
     metrics = DEMO["read_metrics"](server)
     assert metrics["graph_proposer_backend"]["inductor"] == 1 and replays >= rounds / 4
-    ours = 1 + accepted / rounds
-    assert ours >= 1.6 and ours == pytest.approx(
-        acceptance_length("--max-tokens", "48", "--method", "eagle3"), rel=0.01
-    )
+    return 1 + accepted / rounds
+
+
+@pytest.mark.slow
+def test_acceptance_on_unseen_prompts_in_the_compiled_graph(server):
+    assert served_acceptance_length(server, PROMPTS[::3]) >= 1.6
+
+
+@pytest.mark.slow
+@pytest.mark.soak
+def test_the_compiled_graph_is_accepted_as_often_as_stock(server):
+    ours = served_acceptance_length(server, PROMPTS)
+    stock = acceptance_length("--max-tokens", "48", "--method", "eagle3")
+    assert ours >= 1.6 and ours == pytest.approx(stock, rel=0.01)
 
 
 @pytest.mark.slow
@@ -139,6 +149,13 @@ EAGER = "--options", '{"backend": "eager", "strict": true}'  # spares a compile;
 
 
 @pytest.mark.slow
+def test_a_real_draft_model_is_accepted():
+    """The README's two public models. With `strict`, the engine stops if our round differs from stock's."""
+    assert acceptance_length("--max-tokens", "16", "--every", "12", "--method", "graph_draft_model", *EAGER) >= 2
+
+
+@pytest.mark.slow
+@pytest.mark.soak
 def test_a_real_draft_model_is_accepted_as_often_as_under_stock():
     few = "--max-tokens", "24", "--every", "6"
     ours = acceptance_length(*few, "--method", "graph_draft_model", *EAGER)
