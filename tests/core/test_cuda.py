@@ -147,6 +147,7 @@ def test_a_server_can_route_the_graphs_to_a_pool_that_sleeps(stand_in):
 
 @pytest.mark.slow
 @pytest.mark.skipif(DEVICE == "cuda", reason="the real graph is tested")
+@pytest.mark.soak
 def test_inductor_fuses_the_round_once_for_caches_of_any_length(monkeypatch):
     compiles, compile_ = [], torch._inductor.compile
     monkeypatch.setattr(torch._inductor, "compile", lambda *args: compiles.append(1) or compile_(*args))

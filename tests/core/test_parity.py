@@ -21,7 +21,7 @@ from tests.support.rig import Rig
 from tests.support.simulation import Simulation
 
 BACKENDS = ["eager", "replay", pytest.param("inductor", marks=pytest.mark.slow)]
-COMPILED_K = range(1, 6) if "SOAK_CYCLES" in os.environ else (1, 3)
+COMPILED_K = range(1, 6) if "SOAK_CYCLES" in os.environ else (3,)
 
 
 def buckets(backend, k):
