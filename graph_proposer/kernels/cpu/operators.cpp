@@ -147,32 +147,39 @@ Pages<Scalar> pages_of(const Tensor& cache) {
 
 template <typename Scalar>
 void attend_all(const Tensor& query, const Tensor& keys, const Tensor& values, const Tensor& table,
-                const Tensor& lengths, float scale, const Tensor& out, const Tensor& lse) {
+                const Tensor& lengths, const Tensor& first_visible, float scale, const Tensor& out, const Tensor& lse) {
   const int64_t kv_heads = query.size(1), items = query.size(0) * kv_heads, count = query.size(2), dim = query.size(3);
   const int64_t width = table.size(1), key_head = keys.stride(2), value_head = values.stride(2);
   const auto all_keys = pages_of<Scalar>(keys), all_values = pages_of<Scalar>(values);
   float *queries = data<float>(query), *outs = data<float>(out), *lses = data<float>(lse);
   const int32_t *tables = data<int32_t>(table), *length = data<int32_t>(lengths);
+  const int32_t* starts = first_visible.defined() ? data<int32_t>(first_visible) : nullptr;
+  const int64_t query_len = starts ? first_visible.size(1) : 1;
 #pragma omp parallel for schedule(dynamic) num_threads(get_num_threads())
   for (int64_t item = 0; item < items; ++item) {
     const int64_t row = item / kv_heads, head = item % kv_heads;
     auto k = all_keys, v = all_values;
     k.base += head * key_head, v.base += head * value_head, k.table = v.table = tables + row * width;
     const int64_t visible = std::clamp<int64_t>(length[row], 0, width * k.block_size);
-    attend(queries + item * count * dim, count, k, v, visible, scale, outs + item * count * dim, lses + item * count);
+    const WindowStarts first{starts ? starts + row * query_len : nullptr, count / query_len};
+    attend(queries + item * count * dim, count, k, v, visible, first, scale, outs + item * count * dim, lses + item * count);
   }
 }
 
+// `first_visible` is [num_reqs, query_len]: where the sliding window of each query's position starts.
 std::tuple<Tensor, Tensor> paged_attention(const Tensor& query, const Tensor& keys, const Tensor& values, const Tensor& table,
-                                           const Tensor& lengths, double scale) {
+                                           const Tensor& lengths, double scale, const std::optional<Tensor>& first_visible) {
   TORCH_CHECK(table.scalar_type() == ScalarType::Int && lengths.scalar_type() == ScalarType::Int, "need int32");
+  const Tensor starts = first_visible ? first_visible->contiguous() : Tensor();
+  TORCH_CHECK(!first_visible || (starts.scalar_type() == ScalarType::Int && starts.size(0) == query.size(0) &&
+              query.size(2) % starts.size(1) == 0), "the windows' starts do not fit the queries");
   Tensor out = allocate(query.sizes(), ScalarType::Float);
   Tensor lse = allocate({query.size(0), query.size(1), query.size(2), 1}, ScalarType::Float);
   const ScalarType type = keys.scalar_type();
   const auto run = type == ScalarType::Float      ? attend_all<float>
                    : type == ScalarType::BFloat16 ? attend_all<at::BFloat16>
                                                   : attend_all<at::Half>;
-  run(query.contiguous(), keys, values, table.contiguous(), lengths.contiguous(), scale, out, lse);
+  run(query.contiguous(), keys, values, table.contiguous(), lengths.contiguous(), starts, scale, out, lse);
   return {out, lse};
 }
 
@@ -218,8 +225,9 @@ DIRECT_CALL(screened_max)(Handle x, Handle weight, Handle panels, Handle scales,
 }
 
 DIRECT_CALL(paged_attention)(Handle query, Handle keys, Handle values, Handle table, Handle lengths, double scale,
-                             Handle* out, Handle* lse) {
-  const auto results = paged_attention(borrow(query), borrow(keys), borrow(values), borrow(table), borrow(lengths), scale);
+                             Handle* first_visible, Handle* out, Handle* lse) {
+  const auto results = paged_attention(borrow(query), borrow(keys), borrow(values), borrow(table), borrow(lengths), scale,
+                                       borrow(first_visible));
   return give(results, out, lse);
 }
 
@@ -229,7 +237,8 @@ TORCH_LIBRARY(graph_proposer, library) {
   library.def("packed_linear(Tensor x, Tensor panels, Tensor is_narrow, Tensor? scales, int columns) -> Tensor");
   library.def("packed_linear_max(Tensor x, Tensor panels, Tensor is_narrow, Tensor? scales, int columns) -> (Tensor, Tensor)");
   library.def("screened_max(Tensor x, Tensor weight, Tensor panels, Tensor scales) -> (Tensor, Tensor)");
-  library.def("paged_attention(Tensor query, Tensor keys, Tensor values, Tensor table, Tensor lengths, float scale) -> (Tensor, Tensor)");
+  library.def("paged_attention(Tensor query, Tensor keys, Tensor values, Tensor table, Tensor lengths, float scale, "
+              "Tensor? first_visible=None) -> (Tensor, Tensor)");
   library.def("write_cache(Tensor(a!) keys, Tensor(b!) values, Tensor key, Tensor value, Tensor slots) -> ()");
 }
 

@@ -57,11 +57,19 @@ inline void add_values(float* sum, float shrink, const float* weights, const Flo
   }
 }
 
+// The first position that each query sees. The `group` queries of one position are adjacent, and positions rise.
+struct WindowStarts {
+  const int32_t* starts;  // null if every query sees the whole context
+  int64_t group;
+
+  int64_t of(int64_t query) const { return starts ? std::max(0, starts[query / group]) : 0; }
+};
+
 // queries and out are [count, dim], lse is [count]. Goes through the context in pieces of one position a lane, which
 // stay in the L1 cache, and rescales its running sums whenever a piece raises the largest score.
 template <typename Scalar>
 void attend(const float* queries, int64_t count, const Pages<Scalar>& keys, const Pages<Scalar>& values, int64_t length,
-            float scale, float* out, float* lse) {
+            WindowStarts first, float scale, float* out, float* lse) {
   const int64_t dim = keys.dim, width = (dim + LANES - 1) / LANES * LANES;  // rows are padded with zeros
   std::vector<float> scratch((2 * LANES + 2 * count) * width + (2 * LANES + 2) * count + LANES);
   float* key = scratch.data() + -reinterpret_cast<uintptr_t>(scratch.data()) / sizeof(float) % LANES;  // aligned
@@ -72,12 +80,15 @@ void attend(const float* queries, int64_t count, const Pages<Scalar>& keys, cons
 
   Ints lanes;
   for (int p = 0; p < LANES; ++p) lanes[p] = p;
-  for (int64_t start = 0; start < length; start += LANES) {
+  for (int64_t start = first.of(0); start < length; start += LANES) {
     const Ints is_live = lanes < int32_t(length - start);  // the other rows hold zeros or an earlier piece
     keys.load(start, length, key), values.load(start, length, value);
     // Three short loops, so that the CPU can overlap one query's steps with the next one's.
     for (int64_t q = 0; q < count; ++q)
       ((Floats*)weights)[q] = is_live ? scores_of(query + q * width, (Floats*)key, width) * scale : HIDDEN;
+    if (start < first.of(count - 1))  // some windows start later than this piece
+      for (int64_t q = 0; q < count; ++q)
+        ((Floats*)weights)[q] = lanes >= int32_t(first.of(q) - start) ? ((Floats*)weights)[q] : HIDDEN;
     for (int64_t q = 0; q < count; ++q) {
       float best = largest[q];
       for (int p = 0; p < LANES; ++p) best = std::max(best, weights[q * LANES + p]);
@@ -88,8 +99,9 @@ void attend(const float* queries, int64_t count, const Pages<Scalar>& keys, cons
     for (int64_t q = 0; q < count; ++q) add_values(sum + q * width, shrink[q], weights + q * LANES, (Floats*)value, width);
   }
   for (int64_t q = 0; q < count; ++q) {
-    const float total = std::reduce(totals + q * LANES, totals + (q + 1) * LANES), share = length ? 1 / total : 0;
-    lse[q] = length ? largest[q] + std::log(total) : HIDDEN;
+    const bool sees_any = first.of(q) < length;
+    const float total = std::reduce(totals + q * LANES, totals + (q + 1) * LANES), share = sees_any ? 1 / total : 0;
+    lse[q] = sees_any ? largest[q] + std::log(total) : HIDDEN;
     for (int64_t d = 0; d < dim; ++d) out[q * dim + d] = share * sum[q * width + d];
   }
 }

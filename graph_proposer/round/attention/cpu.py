@@ -14,11 +14,12 @@ class CpuReader(GatherReader):
 
     def open(self, context: Context) -> Read:
         kernel = cpu_kernels().paged_attention
+        table, lengths, first_visible = context.block_table, context.lengths, context.first_visible
 
         def read(query: Tensor) -> Attended:
             grouped = group_heads(query.float(), self.keys.shape[2])
             scale = softmax_scale(query.shape[-1])
-            out, lse = kernel(grouped, self.keys, self.values, context.block_table, context.lengths, scale)
+            out, lse = kernel(grouped, self.keys, self.values, table, lengths, scale, first_visible)
             return Attended(ungroup_heads(out, query.shape[1]), ungroup_heads(lse, query.shape[1])[..., 0])
 
         return read

@@ -5,6 +5,7 @@ from functools import partial
 
 from torch import Tensor
 
+from graph_proposer.round.attention.gather import GatherReader
 from graph_proposer.round.attention.reader import Attended, Context, Reader
 from graph_proposer.round.attention.tail import Tail
 from graph_proposer.round.attention.window import Window
@@ -48,7 +49,8 @@ def open_context(
 ) -> Callable[[Tensor, Tensor], Attended]:
     """Returns a function of the queries and their positions. The context starts at position `first` [num_reqs]."""
     if sliding_window is not None:
-        return partial(_read_window, reader.portable(), context, sliding_window, first)
+        masking = reader if isinstance(reader, GatherReader) else reader.portable()
+        return partial(_read_window, masking, context, sliding_window, first)
     read = reader.open(context)
     return lambda query, positions: read(query)
 
@@ -56,7 +58,7 @@ def open_context(
 def _read_window(
     reader: Reader, context: Context, size: int, first: Tensor, query: Tensor, positions: Tensor
 ) -> Attended:
-    """The window's edge moves with each query, which paged kernels cannot express. So its blocks are gathered."""
+    """The reader is given the blocks that a window can reach, and where each query's window starts in them."""
     window = Window(size, reader.block_size)
     dropped = window.dropped(context.lengths)
     inside = context._replace(
