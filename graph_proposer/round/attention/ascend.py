@@ -82,6 +82,8 @@ class _PagedReader(Reader):
 class AscendGatherReader(_PagedReader):
     """The portable read, which masks by the device's lengths, without a copy of the whole cache."""
 
+    masks_windows = True
+
     def __init__(self, keys: Tensor, values: Tensor) -> None:
         super().__init__(keys, values)
         self._gather = GatherReader(self._pages.keys, self._pages.values)

@@ -22,6 +22,8 @@ def gather_peak_bytes(num_reqs: int, positions: int, kv_width: int) -> int:
 
 
 class GatherReader(Reader):
+    masks_windows = True
+
     def __init__(self, keys: Tensor, values: Tensor, budget_bytes: int = GATHER_BUDGET_BYTES) -> None:
         self.keys, self.values = keys, values
         self.block_size = keys.shape[1]

@@ -5,7 +5,6 @@ from functools import partial
 
 from torch import Tensor
 
-from graph_proposer.round.attention.gather import GatherReader
 from graph_proposer.round.attention.reader import Attended, Context, Reader
 from graph_proposer.round.attention.tail import Tail
 from graph_proposer.round.attention.window import Window
@@ -49,7 +48,7 @@ def open_context(
 ) -> Callable[[Tensor, Tensor], Attended]:
     """Returns a function of the queries and their positions. The context starts at position `first` [num_reqs]."""
     if sliding_window is not None:
-        masking = reader if isinstance(reader, GatherReader) else reader.portable()
+        masking = reader if reader.masks_windows else reader.portable()
         return partial(_read_window, masking, context, sliding_window, first)
     read = reader.open(context)
     return lambda query, positions: read(query)
