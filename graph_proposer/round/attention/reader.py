@@ -1,8 +1,11 @@
 """How a round reaches the draft's paged KV cache."""
 
-from collections.abc import Callable
+from abc import abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import NamedTuple, Protocol
 
+import torch
 from torch import Tensor
 
 # The score of a hidden position. It is finite so that a row with nothing to see gives zeros and not NaN.
@@ -56,3 +59,48 @@ class Reader(Protocol):
 
     def portable(self) -> "Reader":
         """Returns a reader of the same cache that gathers, in plain torch. That may be this reader itself."""
+
+    @property
+    def name(self) -> str:
+        """Returns what the log calls it."""
+        return "gathering" if self.portable() is self else type(self).__name__
+
+    def row(self, block: int, offset: int) -> tuple[Tensor, Tensor]:
+        """Returns one position's key and value [kv_heads, dim], for a check. It may wait for the device."""
+        return self.keys[block, offset], self.values[block, offset]
+
+    @contextmanager
+    def borrowing(self, num_blocks: int) -> Iterator[None]:
+        """Makes the first blocks fit for a check to write and read, and restores them afterwards."""
+        with restoring([self.keys[:num_blocks], self.values[:num_blocks]]):
+            yield
+
+
+class QuantizedReader(Reader):
+    """A cache in 8 bits. `keys` and `values` have the backend's own layout, with a block in each row.
+
+    No portable reader can read it, so the self-check compares it with a plain cache of the same rows.
+    """
+
+    dtype: torch.dtype  # of the cache's elements
+
+    @property
+    def name(self) -> str:
+        return type(self).__name__
+
+    def portable(self) -> Reader:
+        raise ValueError("A quantized KV cache cannot be gathered.")
+
+    @abstractmethod
+    def largest_values(self) -> Tensor:
+        """Returns [kv_heads, dim]: the magnitude up to which the cache can hold each channel of a value."""
+
+
+@contextmanager
+def restoring(tensors: Sequence[Tensor]) -> Iterator[None]:
+    saved = [tensor.clone() for tensor in tensors]
+    try:
+        yield
+    finally:
+        for tensor, original in zip(tensors, saved, strict=True):
+            tensor.copy_(original)
