@@ -4,6 +4,8 @@ Neither half is contiguous, and most Ascend operators copy a strided input whole
 views that span the other half's blocks too, and a block table that is scaled to skip those blocks.
 """
 
+from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -20,8 +22,12 @@ MAX_HEADS = 256
 MAX_GROUP = 64  # query heads for each KV head
 
 
+# Stores rows of keys and of values, [num_tokens, kv_heads, dim], at int32 slots. All three are contiguous.
+Write = Callable[[Tensor, Tensor, Tensor], None]
+
+
 class Pages(NamedTuple):
-    keys: Tensor  # [pages, block_size, kv_heads, dim], contiguous, as is `values`
+    keys: Tensor  # [pages, block_size, kv_heads, dim] with no gaps, as is `values`. Heads may lie before positions
     values: Tensor
     per_block: int  # block b is page b * per_block
 
@@ -31,11 +37,11 @@ def as_pages(keys: Tensor, values: Tensor) -> Pages | None:
     block = keys[0]
     per_block, rest = divmod(keys.stride(0), block.numel())
     are_alike = keys.shape == values.shape and keys.stride() == values.stride()
-    if rest or not per_block or not block.is_contiguous() or not are_alike:
+    has_no_gaps = block.is_contiguous() or block.transpose(0, 1).is_contiguous()
+    if rest or not per_block or not has_no_gaps or not are_alike:
         return None
-    _, kv_heads, dim = block.shape
     shape = ((len(keys) - 1) * per_block + 1, *block.shape)
-    strides = (block.numel(), kv_heads * dim, dim, 1)
+    strides = (block.numel(), *block.stride())
     return Pages(keys.as_strided(shape, strides), values.as_strided(shape, strides), per_block)
 
 
@@ -63,20 +69,25 @@ def _why_not(pages: Pages, num_heads: int, max_dim: int, element_bits: int) -> s
     return next((reason for reason, applies in reasons.items() if applies), None)
 
 
+def _scatter(keys: Tensor, values: Tensor, key: Tensor, value: Tensor, slots: Tensor) -> None:
+    """The call that vllm-ascend makes, on the same strided pair. The default mode is another layout."""
+    torch_npu.npu_scatter_pa_kv_cache(key, value, keys, values, slots, cache_mode="Norm")
+
+
 class _PagedReader(Reader):
-    def __init__(self, keys: Tensor, values: Tensor) -> None:
+    """A cache with heads before positions is given as a transposed view, and needs a `write` of its own."""
+
+    def __init__(self, keys: Tensor, values: Tensor, write: Write | None = None) -> None:
         pages = as_pages(keys, values)
         if pages is None:
             raise ValueError(f"Caches with strides {keys.stride()} and {values.stride()} are not made of whole pages.")
         self.keys, self.values = keys, values
         self.block_size = keys.shape[1]
         self._pages = pages
+        self._write = write or partial(_scatter, keys, values)
 
     def write(self, key: Tensor, value: Tensor, slots: Tensor) -> None:
-        # The call that vllm-ascend makes, on the same strided pair. The default mode is another layout.
-        torch_npu.npu_scatter_pa_kv_cache(
-            key.contiguous(), value.contiguous(), self.keys, self.values, slots.int().contiguous(), cache_mode="Norm"
-        )
+        self._write(key.contiguous(), value.contiguous(), slots.int().contiguous())
 
 
 class AscendGatherReader(_PagedReader):
@@ -84,8 +95,8 @@ class AscendGatherReader(_PagedReader):
 
     masks_windows = True
 
-    def __init__(self, keys: Tensor, values: Tensor) -> None:
-        super().__init__(keys, values)
+    def __init__(self, keys: Tensor, values: Tensor, write: Write | None = None) -> None:
+        super().__init__(keys, values, write)
         self._gather = GatherReader(self._pages.keys, self._pages.values)
 
     def open(self, context: Context) -> Read:
@@ -96,10 +107,10 @@ class AscendGatherReader(_PagedReader):
 
 
 class InPlaceReader(_PagedReader):
-    def __init__(self, keys: Tensor, values: Tensor) -> None:
-        super().__init__(keys, values)
+    def __init__(self, keys: Tensor, values: Tensor, write: Write | None = None) -> None:
+        super().__init__(keys, values, write)
         # It is made now, because a compiler copies a cache whose views are made inside its graph.
-        self._portable = AscendGatherReader(keys, values)
+        self._portable = AscendGatherReader(keys, values, write)
 
     def portable(self) -> Reader:
         return self._portable
@@ -116,8 +127,8 @@ class TndReader(InPlaceReader):
             num_reqs, query_len, heads, dim = query.shape
             out, lse = torch.ops.npu.npu_fused_infer_attention_score(
                 query.flatten(0, 1).contiguous(),
-                self.keys.flatten(2),
-                self.values.flatten(2),
+                self._as_given(self.keys),
+                self._as_given(self.values),
                 input_layout="TND",
                 block_table=table,
                 block_size=self.block_size,
@@ -131,6 +142,19 @@ class TndReader(InPlaceReader):
             return Attended(out.view(query.shape), lse.view(query.shape[:3]))
 
         return read
+
+    @staticmethod
+    def _as_given(cache: Tensor) -> Tensor:
+        """Returns the view by whose shape the operator knows the cache's layout."""
+        return cache.flatten(2)
+
+
+class HeadsFirstReader(TndReader):
+    """The same call on a cache that lies as [blocks, kv_heads, block_size, dim]."""
+
+    @staticmethod
+    def _as_given(cache: Tensor) -> Tensor:
+        return cache.transpose(1, 2)
 
 
 class BsndReader(InPlaceReader):

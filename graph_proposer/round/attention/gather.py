@@ -62,10 +62,16 @@ class GatherReader(Reader):
             visible = visible & (positions >= first_visible[:, :1])
         # Both are [num_reqs, kv_heads, positions, dim]. The mask selects, since an unwritten slot may hold NaN.
         keys, values = (
-            torch.where(visible[:, None, :, None], cache[table].flatten(1, 2).transpose(1, 2), 0).float()
+            torch.where(visible[:, None, :, None], _blocks(cache, table).flatten(1, 2).transpose(1, 2), 0).float()
             for cache in (self.keys, self.values)
         )
         return keys, values, visible
+
+
+def _blocks(cache: Tensor, table: Tensor) -> Tensor:
+    """Returns `cache[table]`. It indexes in the order of memory, since Ascend would copy a transposed cache whole."""
+    has_heads_first = cache.stride(2) > cache.stride(1)
+    return cache.transpose(1, 2)[table].transpose(2, 3) if has_heads_first else cache[table]
 
 
 def read_in_pieces(reader: Reader, context: Context, query: Tensor, positions: int) -> Attended:
