@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
@@ -10,7 +11,7 @@ import torch
 from graph_proposer.capture.backend import Backend, OutOfResources
 from graph_proposer.errors import describe
 from graph_proposer.round.attention.gather import read_in_pieces
-from graph_proposer.round.attention.reader import Context
+from graph_proposer.round.attention.reader import Context, QuantizedReader
 from graph_proposer.round.base import RoundOutputs
 from graph_proposer.round.dispatcher import Dispatcher
 from graph_proposer.round.dummy_run import Captured
@@ -25,8 +26,11 @@ SPLIT_CONTEXT = 17_000  # past two of the largest shares, 8,192 keys, that Ascen
 def reader_fault(probes: Probes, judge: Judge) -> str | None:
     """Returns a fault if the device's reader differs from the portable reader on long contexts."""
     reader = probes.round.readers[-1]
-    if reader.portable() is reader:
+    portable = probes.plain_readers[-1].portable()
+    if portable is reader:
         return None
+    if isinstance(reader, QuantizedReader):  # this then checks its write too
+        judge = replace(judge, dtype=reader.dtype)
     probes.write_drafts_own_context()
     # The longest context is alone in its batch. In a fuller batch, a kernel keeps its cores busy without splitting it.
     for wanted in ([LONG_CONTEXT, 1], [SPLIT_CONTEXT]):
@@ -34,10 +38,10 @@ def reader_fault(probes: Probes, judge: Judge) -> str | None:
         batch = probes.batch(lengths, survivors=[1] * len(lengths))
         table = batch.block_table[:, : lengths[0] // reader.block_size + 1].contiguous()
         context = Context(table, batch.positions[batch.query_starts].int(), lengths)
-        some_keys = reader.keys[0, : len(lengths), :1]  # [num_reqs, 1, dim]
+        some_keys = portable.keys[0, : len(lengths), :1]  # [num_reqs, 1, dim]
         query = some_keys.repeat(1, probes.round.head.weights.num_heads, 1)[:, None] / 4
         # The portable reader gathers a piece at a time, because the cache has already taken the device's memory.
-        expected = read_in_pieces(reader.portable(), context, query, LONG_CONTEXT)
+        expected = read_in_pieces(portable, context, query, LONG_CONTEXT)
         if fault := judge.reading_fault(reader.open(context)(query), expected):
             return fault
     return None

@@ -1,7 +1,7 @@
 """Made-up batches over a few borrowed blocks of the cache, for rounds that no request asked for."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from copy import copy
 
 import numpy as np
@@ -9,6 +9,8 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
+from graph_proposer.round.attention.gather import GatherReader
+from graph_proposer.round.attention.reader import QuantizedReader, Reader
 from graph_proposer.round.attention.state import Progress
 from graph_proposer.round.base import Round
 from graph_proposer.round.batch import Batch
@@ -29,30 +31,34 @@ class Probes:
         self._block_size = reader.block_size
         self._num_blocks = min(num_blocks, len(reader.keys), round.max_blocks)
         self._generator = torch.Generator().manual_seed(0)  # so that every rank draws the same
+        # For each layer, a reader of the same rows with no rounding.
+        self.plain_readers = [self._plain(each) for each in round.readers]
         self.capacity = self._num_blocks * self._block_size  # the positions that the borrowed blocks hold
         # This leaves room for the fresh positions and the drafted ones.
         self.max_context = max(0, min(max_context, round.max_blocks * self._block_size) - 2 * (round.k + 1))
 
-    def on(self, head: Head[HeadWeights], window: int | None) -> "Probes":
+    def on(self, head: Head[HeadWeights], window: int | None, readers: Sequence[Reader] = ()) -> "Probes":
         """Returns probes over the same blocks, for a new round of the same kind that takes one request."""
         round = self.round
         other = copy(self)
         other.round = type(round)(
-            head, round.readers, k=round.k, max_num_reqs=1, max_blocks=round.max_blocks, window=window
+            head, readers or round.readers, k=round.k, max_num_reqs=1, max_blocks=round.max_blocks, window=window
         )
         return other
+
+    def on_plain_cache(self, window: int | None) -> "Probes":
+        """Returns probes whose round reads no quantized cache, whose rounding would hide a fault in the maths."""
+        is_plain = self.plain_readers == list(self.round.readers)
+        return self if is_plain else self.on(self.round.head, window, self.plain_readers)
 
     @contextmanager
     def borrowing(self) -> Iterator[None]:
         """Restores the cache's blocks afterwards, and whatever else belongs to real requests."""
-        blocks = [cache[: self._num_blocks] for reader in self.round.readers for cache in (reader.keys, reader.values)]
-        saved = [part.clone() for part in blocks]
-        try:
-            with self._picks.made_up_requests():
-                yield
-        finally:
-            for part, original in zip(blocks, saved, strict=True):
-                part.copy_(original)
+        with ExitStack() as stack:
+            for reader in self.round.readers:
+                stack.enter_context(reader.borrowing(self._num_blocks))
+            stack.enter_context(self._picks.made_up_requests())
+            yield
 
     def write_context(self, keys: Sequence[Tensor], values: Sequence[Tensor]) -> None:
         """Repeats each layer's rows [positions, kv_heads, dim] to fill the context of a batch's first request."""
@@ -60,7 +66,11 @@ class Probes:
         blocks = self._table(num_reqs=1)[0, positions // self._block_size]
         slots = (blocks * self._block_size + positions % self._block_size).to(self._device)
         rows = (positions % len(keys[0])).to(self._device)
-        for reader, key, value in zip(self.round.readers, keys, values, strict=True):
+        for reader, plain, key, value in zip(self.round.readers, self.plain_readers, keys, values, strict=True):
+            if isinstance(reader, QuantizedReader):
+                limits = reader.largest_values().to(value)  # they were calibrated on real text, and this is noise
+                value = value.clamp(-limits, limits)
+                plain.write(key[rows], value[rows], slots)
             reader.write(key[rows], value[rows], slots)
 
     def write_drafts_own_context(self) -> None:
@@ -98,6 +108,13 @@ class Probes:
             block_table=self._table(num_reqs).to(self._device),
             progress=Progress(query_lens, context_lens, prompt_lens=context_lens, all_decode=True),
         )
+
+    def _plain(self, reader: Reader) -> Reader:
+        if not isinstance(reader, QuantizedReader):
+            return reader
+        shape = 2, self._num_blocks, self._block_size, *reader.largest_values().shape
+        keys, values = torch.zeros(shape, dtype=self._weights.dtype, device=self._device)
+        return GatherReader(keys, values)
 
     def _random_text(self, length: int) -> tuple[Tensor, Tensor]:
         """Returns tokens [length], and states [length, states_width]."""

@@ -148,9 +148,8 @@ class StepComparison:
 
 def _read(reader: Reader, slots: Sequence[int]) -> tuple[Tensor, Tensor]:
     """It takes a view of each row, since on Ascend indexing by a tensor would copy the whole cache."""
-    places = [divmod(slot, reader.block_size) for slot in slots]
-    keys, values = (torch.stack([cache[place] for place in places]).cpu() for cache in (reader.keys, reader.values))
-    return keys, values
+    keys, values = zip(*(reader.row(*divmod(slot, reader.block_size)) for slot in slots), strict=True)
+    return torch.stack(keys).cpu(), torch.stack(values).cpu()
 
 
 def _common_length(ours: Sequence[int], stocks: Sequence[int]) -> int:

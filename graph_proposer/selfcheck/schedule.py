@@ -109,7 +109,7 @@ class SelfCheck:
 
     def _compare_round(self, dispatcher: Dispatcher, probes: Probes) -> str | None:
         judge = self.judge_of(dispatcher)
-        verdicts = compare_with_reference(self.comparison, probes, judge, self.window)
+        verdicts = compare_with_reference(self.comparison, probes.on_plain_cache(self.window), judge, self.window)
         if dispatcher.overflow and not all(verdict.is_judged for verdict in verdicts):
             dispatcher.overflow.warn()
         if not any(verdict.is_judged for verdict in verdicts):
