@@ -190,7 +190,7 @@ class Setup:
         first_layers = [readers[0] for readers in cache.readers]
         return SelfCheck(
             kernels=list(heads.kernels),
-            readers=["gathering" if each.portable() is each else type(each).__name__ for each in first_layers],
+            readers=[each.name for each in first_layers],
             create_dispatcher=partial(self._create_dispatcher, heads, cache),
             comparison=heads.module.architecture.comparison(reference),
             picks=heads.sampler or GreedyPicks(reference.logits),
