@@ -29,7 +29,7 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
     parser.add_argument("--version", action="version", version=f"%(prog)s {version('graph-proposer')}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     check.add_arguments(commands.add_parser("check", help="check a head against its target", description=check.__doc__))
-    tune.add_arguments(commands.add_parser("tune", help="find the k that pays", description=tune.__doc__))
+    tune.add_arguments(commands.add_parser("tune", help="find the fastest setting", description=tune.__doc__))
     bench.add_arguments(commands.add_parser("bench", help="time a draft round", description=bench.__doc__))
     shortlist.add_arguments(
         commands.add_parser("shortlist", help="list a draft's tokens", description=shortlist.__doc__)

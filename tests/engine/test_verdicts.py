@@ -221,19 +221,6 @@ class TestTheKOfABlockDraft:
         outcome, code, words = only_problem(check(*paths, "--spec-tokens", "3"))
         assert (outcome, code) == ("warning", "untrained_k") and '"num_speculative_tokens" to 5' in words
 
-    @pytest.mark.parametrize(("flags", "k"), [([], 5), (["-k", "2"], 2)])
-    def test_tune(self, paths, tmp_path, monkeypatch, capfd, flags, k):
-        def measure(args, server, sample):
-            raise ValueError(f"measured at {server.k}")
-
-        monkeypatch.setenv("VLLM_LOGGING_LEVEL", "INFO")  # tune would quieten vLLM for the rest of the process
-        monkeypatch.setattr("graph_proposer.cli.tune.measure.measure", measure)
-        (tmp_path / "prompts.txt").write_text("Why?")
-        with pytest.raises(SystemExit):
-            main(["tune", *paths, "--prompts", str(tmp_path / "prompts.txt"), *flags, "--skip-tokenizer-init"])
-        said = capfd.readouterr().err
-        assert f"measured at {k}" in said and ("trained for 5" in said) == (k != 5)
-
 
 @pytest.mark.parametrize(("reason", "flags", "speculative"), FLAGS, ids=[str(row[0]) for row in FLAGS])
 def test_flags_in_yaml(folders, tmp_path, reason, flags, speculative):

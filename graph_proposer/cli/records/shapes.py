@@ -48,6 +48,7 @@ class Record:
     request: Request | None  # None if the record holds only answers
     prompts: list[str] = field(default_factory=list)
     answers: list[str] = field(default_factory=list)  # and plain text, which is no one's turn
+    category: str = ""  # its kind of traffic, if it names one
 
 
 def parse_record(value: object, place: str) -> Record:
@@ -82,7 +83,8 @@ def parse_record(value: object, place: str) -> Record:
         request = _chat_request(fields, chat)
         prompts += map(text_of, _later_turns(fields))
 
-    record = Record(place, request, list(filter(str.strip, prompts)), list(filter(str.strip, answers)))
+    category = str(fields["category"]).strip() if isinstance(fields.get("category"), str | int) else ""
+    record = Record(place, request, list(filter(str.strip, prompts)), list(filter(str.strip, answers)), category)
     if not (record.request or record.prompts or record.answers):
         if fields.keys() & FIELDS:
             raise Unreadable("it has no text")
