@@ -10,6 +10,13 @@ from torch import Tensor
 from graph_proposer.round.attention.state import Progress
 
 
+class Paging(NamedTuple):
+    """Where the layers of one KV cache group keep a batch. The tensors are like a batch's own."""
+
+    slots: Tensor
+    block_table: Tensor
+
+
 class Batch(NamedTuple):
     """A batch has only real rows. Whoever builds one cuts off the target's padding."""
 
@@ -27,6 +34,12 @@ class Batch(NamedTuple):
     block_table: Tensor  # [num_reqs, max_blocks] int32
 
     progress: Progress
+    # vLLM may split a draft's layers over several cache groups. `slots` and `block_table` are the first layer's.
+    other_groups: Sequence[Paging] = ()
+
+    def paging(self, group: int) -> Paging:
+        """A made-up batch lists no other groups, and has the same slots and blocks in all."""
+        return self.other_groups[group - 1] if group and self.other_groups else Paging(self.slots, self.block_table)
 
     def context_lens(self) -> Tensor:
         """Returns [num_reqs] int32: the positions before this step's. Unlike the host's counts, these are exact."""
@@ -59,4 +72,5 @@ class Batch(NamedTuple):
             query_starts=new_starts,
             query_ends=new_starts + self.query_ends - starts,
             progress=self.progress._replace(query_lens=kept, context_lens=context_lens),
+            other_groups=[group._replace(slots=group.slots[rows]) for group in self.other_groups],
         )

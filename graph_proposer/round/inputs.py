@@ -4,12 +4,14 @@ from collections.abc import Sequence
 from functools import partial
 
 import torch
+from torch import Tensor
 
 from graph_proposer.capture.backend import HostLengths
 from graph_proposer.capture.buffers import StaticBuffers
 from graph_proposer.round.attention.reader import Reader
+from graph_proposer.round.attention.sliding import SlidingWindow
 from graph_proposer.round.attention.window import Window
-from graph_proposer.round.batch import Batch
+from graph_proposer.round.batch import Batch, Paging
 from graph_proposer.round.fresh import RoundInputs
 from graph_proposer.round.weights import HeadWeights
 
@@ -26,9 +28,10 @@ class InputBuffers:
         max_num_reqs: int,
         max_blocks: int,
         window: int | None,
+        num_groups: int = 1,
     ) -> None:
         self._block_size = readers[0].block_size
-        if (slots := len(readers[0].keys) * self._block_size) > MAX_SLOTS:
+        if (slots := max(len(reader.keys) for reader in readers) * self._block_size) > MAX_SLOTS:
             raise ValueError(f"The draft's KV cache has {slots} slots, and the limit is {MAX_SLOTS}. Make it smaller.")
         self._window = None if window is None else Window(window, self._block_size)
 
@@ -47,7 +50,21 @@ class InputBuffers:
         )
         whole = self._buffers.rows(max_num_reqs)
         self._packed = [x.flatten(0, 1) for x in (whole.states, whole.token_ids, whole.slots)]
-        self._before_replay = {reader.before_replay for reader in readers if reader.before_replay}
+        self._other_groups = [
+            StaticBuffers(Paging(zeros(max_num_reqs, k + 1), zeros(max_num_reqs, table_width)))
+            for _ in range(num_groups - 1)
+        ]
+        # For each layer. A window that no context can outgrow hides nothing.
+        sizes = [layer.sliding_window for layer in weights.layers]
+        longest = max_blocks * self._block_size + 2 * k + 2
+        self.sliding_windows = [
+            SlidingWindow(size, k, self._block_size) if size and size < longest else None for size in sizes
+        ]
+        self._before_replay = dict.fromkeys(
+            (reader.before_replay, sliding)
+            for reader, sliding in zip(readers, self.sliding_windows, strict=True)
+            if reader.before_replay
+        )
 
     def fill(self, batch: Batch, size: int) -> HostLengths:
         """Returns the context lengths of the padded batch. It only copies: arithmetic in the graph costs no launch."""
@@ -63,24 +80,41 @@ class InputBuffers:
         inputs.next_tokens.copy_(batch.next_tokens)
 
         host_lengths = batch.progress.context_lens
-        if self._window is None:
-            inputs.block_table.copy_(batch.block_table)
-        else:
+        if self._window is not None:
             inputs.dropped.copy_(self._window.dropped(batch.context_lens()))
-            inputs.block_table.copy_(self._window.table(batch.block_table, inputs.dropped))
             host_lengths = host_lengths - self._window.dropped(host_lengths)
+        inputs.block_table.copy_(self._remaining(batch.block_table, inputs.dropped))
+        for group, buffers in enumerate(self._other_groups, start=1):
+            paging, into = batch.paging(group), buffers.rows(num_reqs)
+            into.slots.view(-1)[:num_tokens] = paging.slots
+            into.block_table.copy_(self._remaining(paging.block_table, inputs.dropped))
         if size > num_reqs:
             self._buffers.rows(size).spans[num_reqs:].zero_()
-        for prepare in self._before_replay:
-            prepare(batch.context_lens() if self._window is None else inputs.context_lens(), size)
+        if self._before_replay:
+            lengths = batch.context_lens() if self._window is None else inputs.context_lens()
+            for prepare, sliding in self._before_replay:
+                prepare(sliding.common_lengths(lengths) if sliding else lengths, size)
         real_lengths: HostLengths = host_lengths.tolist()
         return real_lengths + [0] * (size - num_reqs)
+
+    def _remaining(self, block_table: Tensor, dropped: Tensor) -> Tensor:
+        return block_table if self._window is None else self._window.table(block_table, dropped)
+
+    def by_group(self, inputs: RoundInputs) -> list[RoundInputs]:
+        """Returns `inputs` with each cache group's slots and block table, starting with their own."""
+        num_reqs, width = inputs.block_table.shape
+        others = (buffers.rows(num_reqs) for buffers in self._other_groups)
+        return [
+            inputs,
+            *(inputs._replace(slots=each.slots, block_table=each.block_table[:, :width]) for each in others),
+        ]
 
     def padding(self, size: int) -> RoundInputs:
         """Returns the inputs for a capture: only padded rows, which read nothing but the null block."""
         buffers = self._buffers.rows(size)
         buffers.spans.zero_()
-        buffers.block_table.zero_()
+        for group in self.by_group(buffers):
+            group.block_table.zero_()
         return buffers
 
     def trimmed(self, host_lengths: HostLengths) -> RoundInputs:

@@ -106,7 +106,7 @@ class Judge:
         comparable[:, 1:] = differs.cumsum(1)[:, :-1] == 0
         first_step = comparable & (torch.arange(steps) == 0)
         slots = expected.slots.cpu()
-        written = (slots >= 0).expand(len(found.keys), -1)
+        written = (slots[: found.keys.shape[1]] >= 0).expand(len(found.keys), -1)  # the same rows in each cache group
 
         yield Error("slots", float((found.slots.cpu() != slots).sum()), tolerance=0)
         yield Error("keys", _error_where(written, found.keys, expected.keys), tolerance)

@@ -60,6 +60,14 @@ class Probes:
             stack.enter_context(self._picks.made_up_requests())
             yield
 
+    def first_in_memory_of(self, layer: int) -> int:
+        """Returns the first layer that has this layer's memory, and so has the same context in a probe.
+
+        Layers of different cache groups may share their memory, since vLLM never gives two groups the same block.
+        """
+        addresses = [reader.keys.data_ptr() for reader in self.round.readers]
+        return addresses.index(addresses[layer])
+
     def write_context(self, keys: Sequence[Tensor], values: Sequence[Tensor]) -> None:
         """Repeats each layer's rows [positions, kv_heads, dim] to fill the context of a batch's first request."""
         positions = torch.arange(self.capacity)

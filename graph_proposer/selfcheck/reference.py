@@ -148,7 +148,7 @@ def _runs(comparison: Comparison, probes: Probes, pick_judge: Judge | None, wind
         recording = Recording()
         outputs = probes.round.run_eagerly(probes.round.fill(batch, size=1), observer=recording)
         slots = torch.where(torch.arange(round.k + 1) < survivors, batch.slots.cpu(), -1)
-        errors = [Error("slots", float((outputs.slots.cpu() != slots).sum()), tolerance=0)]
+        errors = [Error("slots", float((outputs.slots.cpu().view(-1, round.k + 1) != slots).sum()), tolerance=0)]
         if pick_judge and not pick_judge.ranks.any(not outputs.states.isfinite().all()):
             errors += pick_judge.pick_errors(batch, outputs)
         run = Run(round.head, batch, survivors, outputs, errors, stages={}, cached={})
@@ -157,6 +157,7 @@ def _runs(comparison: Comparison, probes: Probes, pick_judge: Judge | None, wind
     # At the start of a text, with nothing rejected. Those keys and values then become the context of the other runs.
     runs = [run_on(probes, context=0, survivors=round.k + 1, scale=scale) for scale in SCALES]
     written = {stage: x.nan_to_num(0, 0, 0) for stage, x in _joined(runs).items() if stage[0] in comparison.written}
+    written = {(name, layer): written[name, probes.first_in_memory_of(layer)] for name, layer in written}
     keys, values = ([written[name, layer] for layer in range(len(round.readers))] for name in comparison.written)
     probes.write_context(keys, values)
 

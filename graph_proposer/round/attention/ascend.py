@@ -14,6 +14,7 @@ from torch import Tensor
 
 from graph_proposer.round.attention.gather import GatherReader
 from graph_proposer.round.attention.reader import Attended, Context, Read, Reader, softmax_scale
+from graph_proposer.round.attention.sliding import CutLengths
 from graph_proposer.round.attention.tail import group_heads, ungroup_heads
 
 # The limits of one call to fused attention.
@@ -200,7 +201,8 @@ class BsndReader(InPlaceReader):
 
 def _at_least_one(lengths: list[int]) -> list[int]:
     """The operator is undefined for an empty context, so such a row reads one position."""
-    return [length or 1 for length in lengths]
+    positive = [length or 1 for length in lengths]
+    return CutLengths(positive, lengths.cut) if isinstance(lengths, CutLengths) else positive
 
 
 def _fold(x: Tensor, kv_heads: int) -> Tensor:
