@@ -12,6 +12,7 @@ from torch import Tensor
 from graph_proposer.capture.acl_attention import (
     ATTENTION,
     LENGTHS,
+    Cut,
     Options,
     SubstituteAttention,
     attention_lengths,
@@ -32,6 +33,7 @@ class Task(NamedTuple):
     launch: Callable[..., object]  # takes only the lengths. Holding it keeps the memory of the call's tensors
     handle: object
     event: "torch_npu.npu.ExternalEvent"  # the replay waits for this event just before the task
+    cut: Cut | None
 
     def update(self, stream: "torch_npu.npu.Stream", lengths: list[int]) -> None:
         torch_npu.npu.graph_task_update_begin(stream, self.handle)
@@ -51,13 +53,13 @@ class AclGraph(NamedTuple):
         # This is checked first. The device waits from the replay to the last update, so an exception would hang it.
         if len(host_lengths) != self.num_rows:
             raise ValueError(f"A graph of {self.num_rows} rows was given {len(host_lengths)} lengths.")
-        lengths = attention_lengths(host_lengths)
+        lengths = {cut: attention_lengths(host_lengths, cut) for cut in {task.cut for task in self.tasks}}
         # Without this wait an update could reach the previous replay, which may still be running.
         self.update_stream.wait_stream(torch_npu.npu.current_stream())
         self.graph.replay()
         with torch_npu.npu.stream(self.update_stream):
             for task in self.tasks:
-                task.update(self.update_stream, lengths)
+                task.update(self.update_stream, lengths[task.cut])
         return self.outputs
 
 
@@ -105,7 +107,7 @@ class AclBackend(Backend):
         # A pool ends with its last graph, so `sibling` keeps one graph alive through the capture.
         sibling = next(iter(self._graphs), None)
         pool = torch_npu.npu.graph_pool_handle() if sibling is None else sibling.pool()
-        record_task = partial(self._record_task, tasks, attention_lengths(host_lengths))
+        record_task = partial(self._record_task, tasks, host_lengths)
         with (
             # torch.npu.graph stays on its own stream if the capture fails to begin or to end.
             torch_npu.npu.stream(torch_npu.npu.current_stream()),
@@ -117,7 +119,12 @@ class AclBackend(Backend):
         return AclGraph(graph, tasks, outputs, len(host_lengths), self._update_stream)
 
     def _record_task(
-        self, tasks: list[Task], lengths: list[int], tensors: tuple[Tensor, ...], options: Options
+        self,
+        tasks: list[Task],
+        host_lengths: HostLengths,
+        tensors: tuple[Tensor, ...],
+        options: Options,
+        cut: Cut | None,
     ) -> tuple[Tensor, Tensor]:
         if options.get("input_layout") not in ("TND", "BSND") or not options.get("softmax_lse_flag"):
             raise ValueError(
@@ -133,10 +140,10 @@ class AclBackend(Backend):
         event.reset(stream)
         torch_npu.npu.graph_task_group_begin(stream)
         try:
-            launch(**{LENGTHS: lengths})
+            launch(**{LENGTHS: attention_lengths(host_lengths, cut)})
         finally:  # a capture cannot end with a group open
             handle = torch_npu.npu.graph_task_group_end(stream)
-        tasks.append(Task(launch, handle, event))
+        tasks.append(Task(launch, handle, event, cut))
         return out, lse
 
 
@@ -146,9 +153,9 @@ def _warm_up(
     """Runs the function once, so that operators and collectives set themselves up. Returns its attention calls."""
     calls = []
 
-    def note_and_run(tensors: tuple[Tensor, ...], options: Options) -> tuple[Tensor, Tensor]:
+    def note_and_run(tensors: tuple[Tensor, ...], options: Options, cut: Cut | None) -> tuple[Tensor, Tensor]:
         calls.append((tensors, options))
-        out, lse = ATTENTION(*tensors, **options, **{LENGTHS: attention_lengths(host_lengths)})
+        out, lse = ATTENTION(*tensors, **options, **{LENGTHS: attention_lengths(host_lengths, cut)})
         return out, lse
 
     with SubstituteAttention(host_lengths, note_and_run):

@@ -1,6 +1,7 @@
 """Intercepts Ascend's attention operator. It takes its lengths as host values, which a graph would freeze."""
 
 from collections.abc import Callable, Mapping
+from typing import Protocol, runtime_checkable
 
 import torch
 import torch_npu  # noqa: F401  # registers torch.ops.npu
@@ -13,13 +14,22 @@ ATTENTION = torch.ops.npu.npu_fused_infer_attention_score
 LENGTHS = "actual_seq_lengths_kv"
 
 Options = Mapping[str, object]  # the keyword arguments of one call, without the lengths
-# Stands in for one call. It takes (query, key, value) and the options, and returns the output and its log-sum-exp.
-Substitute = Callable[[tuple[Tensor, ...], Options], tuple[Tensor, Tensor]]
+Cut = Callable[[HostLengths], HostLengths]  # gives the lengths of the parts of the contexts that a call reads
+# Stands in for one call. It takes (query, key, value), the options and the call's cut, if it has one. It returns the
+# output and its log-sum-exp.
+Substitute = Callable[[tuple[Tensor, ...], Options, Cut | None], tuple[Tensor, Tensor]]
 
 
-def attention_lengths(host_lengths: HostLengths) -> list[int]:
+@runtime_checkable
+class HasCut(Protocol):
+    """A list of lengths that carries the function that made it of the host's, so that a replay can make it again."""
+
+    cut: Cut
+
+
+def attention_lengths(host_lengths: HostLengths, cut: Cut | None = None) -> list[int]:
     """Returns the lengths to give the operator. Its result for an empty row is undefined, so each is at least 1."""
-    return [length or 1 for length in host_lengths]
+    return [length or 1 for length in (cut(host_lengths) if cut else host_lengths)]
 
 
 def empty_results(query: Tensor) -> tuple[Tensor, Tensor]:
@@ -34,7 +44,7 @@ class SubstituteAttention(TorchFunctionMode):
 
     def __init__(self, host_lengths: HostLengths, substitute: Substitute) -> None:
         super().__init__()
-        self._lengths = attention_lengths(host_lengths)
+        self._host_lengths = host_lengths
         self._substitute = substitute
 
     def __torch_function__(
@@ -43,8 +53,10 @@ class SubstituteAttention(TorchFunctionMode):
         if func is not ATTENTION and func is not ATTENTION.default:
             return func(*args, **(kwargs or {}))
         options = dict(kwargs or {})
-        if (lengths := options.pop(LENGTHS, None)) != self._lengths:
+        lengths = options.pop(LENGTHS, None)
+        cut = lengths.cut if isinstance(lengths, HasCut) else None
+        if lengths != (expected := attention_lengths(self._host_lengths, cut)):
             raise ValueError(
-                f"Attention was given the lengths {lengths}, but a replay can only give it the host's, {self._lengths}."
+                f"Attention was given the lengths {lengths}, but a replay can only give it the host's, {expected}."
             )
-        return self._substitute(args, options)
+        return self._substitute(args, options, cut)

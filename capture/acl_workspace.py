@@ -6,7 +6,14 @@ import torch
 import torch_npu
 from torch import Tensor
 
-from graph_proposer.capture.acl_attention import LENGTHS, Options, SubstituteAttention, attention_lengths, empty_results
+from graph_proposer.capture.acl_attention import (
+    LENGTHS,
+    Cut,
+    Options,
+    SubstituteAttention,
+    attention_lengths,
+    empty_results,
+)
 from graph_proposer.capture.backend import HostLengths
 
 
@@ -30,7 +37,7 @@ class Workspace:
     def reserve(self, work: Callable[[], object], host_lengths: HostLengths) -> None:
         """Makes room for the attention calls that `work` makes. They do not run, and their results are undefined."""
 
-        def fit_only(tensors: tuple[Tensor, ...], options: Options) -> tuple[Tensor, Tensor]:
+        def fit_only(tensors: tuple[Tensor, ...], options: Options, cut: Cut | None) -> tuple[Tensor, Tensor]:
             self.fit(tensors, options, host_lengths)
             return empty_results(tensors[0])
 

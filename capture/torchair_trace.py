@@ -10,7 +10,14 @@ from torch import Tensor, fx
 from torch._ops import OpOverload
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from graph_proposer.capture.acl_attention import ATTENTION, LENGTHS, Options, SubstituteAttention, attention_lengths
+from graph_proposer.capture.acl_attention import (
+    ATTENTION,
+    LENGTHS,
+    Cut,
+    Options,
+    SubstituteAttention,
+    attention_lengths,
+)
 from graph_proposer.capture.backend import BuffersT, Function, HostLengths
 
 
@@ -26,7 +33,9 @@ class Trace(NamedTuple):
 def trace(function: Function[BuffersT], buffers: BuffersT, host_lengths: HostLengths, attention: OpOverload) -> Trace:
     """Returns a module in which `attention` replaces each attention call, with the first input as its lengths."""
 
-    def checked(tensors: tuple[Tensor, ...], options: Options) -> tuple[Tensor, Tensor]:
+    def checked(tensors: tuple[Tensor, ...], options: Options, cut: Cut | None) -> tuple[Tensor, Tensor]:
+        if cut:
+            raise ValueError("torchair gives every attention call the host's lengths, so none can read less.")
         out, lse = ATTENTION(*tensors, **options, **{LENGTHS: attention_lengths(host_lengths)})
         return out, lse
 
