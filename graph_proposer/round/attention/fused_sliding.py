@@ -66,13 +66,14 @@ class FusedSlidingContext(SlidingContext):
         tile_heads = min(tile_rows, max(next_power_of_2(group), 16 // tile_queries))
         num_items = num_reqs * kv_heads * cdiv(query_len, tile_queries) * cdiv(group, tile_heads)
         table = self._context.block_table
+        block_stride, position_stride, head_stride, _ = reader.keys.stride()  # the values have the same
         # A kernel that multiplies matrices runs a program on each cube core, which has two vector cores.
         kernels.add_edge[(min(cdiv(self._cores, 2), num_items),)](
             query.contiguous(), positions.contiguous(), reader.keys, reader.values, table, self._context.lengths,
             self._dropped, self._common.lengths, common.out.contiguous(), common.lse, *result,
             num_items, table.stride(0), self._window.size, *common.lse.stride(), softmax_scale(dim),
             QUERY_LEN=query_len, KV_HEADS=kv_heads, GROUP=group, DIM=dim, BLOCK_SIZE=reader.block_size,
-            BLOCK_STRIDE=reader.keys.stride(0), POSITION_STRIDE=reader.keys.stride(1), HEAD_STRIDE=reader.keys.stride(2),
+            BLOCK_STRIDE=block_stride, POSITION_STRIDE=position_stride, HEAD_STRIDE=head_stride,
             TILE_QUERIES=tile_queries, TILE_HEADS=tile_heads, TILE_DIM=tile_dim,
             TILE_KEYS=math.gcd(reader.block_size, TILE_KEY_ELEMENTS // tile_dim),
         )  # fmt: skip
