@@ -5,7 +5,10 @@ from torch import Tensor
 from triton import next_power_of_2
 
 from graph_proposer.kernels.npu import norms, rotary, unpack, vocabulary
+from graph_proposer.round.attention.fused_sliding import FusedSlidingContext
 from graph_proposer.round.attention.fused_tail import FusedTail
+from graph_proposer.round.attention.reader import Context
+from graph_proposer.round.attention.sliding import SlidingContext, SlidingWindow
 from graph_proposer.round.attention.tail import Tail, TailShape
 from graph_proposer.round.fresh import Fresh, RoundInputs
 from graph_proposer.round.operators.ascend import AscendInt8Operators, AscendOperators, AscendRotary
@@ -86,6 +89,9 @@ class FusedOperators(AscendOperators):
 
     def tail(self, keys: Tensor, values: Tensor, shape: TailShape) -> Tail:
         return FusedTail.of_fresh(keys, values, shape, self._cores)
+
+    def sliding_context(self, context: Context, window: SlidingWindow, dropped: Tensor) -> SlidingContext:
+        return FusedSlidingContext(context, window, dropped, self._cores)
 
     def unpack(self, inputs: RoundInputs, shift: int) -> Fresh:
         num_reqs, width = inputs.token_ids.shape

@@ -8,6 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from graph_proposer.round.attention.reader import Context
+from graph_proposer.round.attention.sliding import SlidingContext, SlidingWindow
 from graph_proposer.round.attention.tail import PlainTail, Tail, TailShape
 from graph_proposer.round.derived import Derived
 from graph_proposer.round.fresh import Fresh, RoundInputs, unpack
@@ -75,6 +77,9 @@ class Operators:
     def tail(self, keys: Tensor, values: Tensor, shape: TailShape) -> Tail:
         """Returns one layer's tail, given its fresh keys and values."""
         return PlainTail.of_fresh(keys, values, shape)
+
+    def sliding_context(self, context: Context, window: SlidingWindow, dropped: Tensor) -> SlidingContext:
+        return SlidingContext(context, window, dropped)
 
     def unpack(self, inputs: RoundInputs, shift: int) -> Fresh:
         return unpack(inputs, shift)

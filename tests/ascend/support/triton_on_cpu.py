@@ -73,6 +73,10 @@ def store(pointer, value, mask=None):
 _language = SimpleNamespace(
     **{name: getattr(np, name) for name in ("float32", "int32", "int64", "sum", "max", "exp", "sqrt", "minimum")},
     load=load,
+    log=np.log,
+    reshape=np.reshape,
+    trans=np.transpose,
+    dot=lambda a, b: a.astype(np.float32) @ b.astype(np.float32),
     store=store,
     arange=lambda start, stop: values(np.arange(start, stop)),
     where=lambda *args: values(np.where(*args)),
