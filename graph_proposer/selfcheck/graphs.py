@@ -12,6 +12,7 @@ from graph_proposer.capture.backend import Backend, OutOfResources
 from graph_proposer.errors import describe
 from graph_proposer.round.attention.gather import read_in_pieces
 from graph_proposer.round.attention.reader import Context, QuantizedReader
+from graph_proposer.round.attention.sliding import SlidingContext, SlidingWindow
 from graph_proposer.round.base import RoundOutputs
 from graph_proposer.round.dispatcher import Dispatcher
 from graph_proposer.round.dummy_run import Captured
@@ -43,6 +44,31 @@ def reader_fault(probes: Probes, judge: Judge) -> str | None:
         # The portable reader gathers a piece at a time, because the cache has already taken the device's memory.
         expected = read_in_pieces(portable, context, query, LONG_CONTEXT)
         if fault := judge.reading_fault(reader.open(context)(query), expected):
+            return fault
+    return None
+
+
+def window_fault(probes: Probes, judge: Judge) -> str | None:
+    """Returns a fault if a sliding layer reads its window wrongly.
+
+    The window is a short one. In the draft's own, a fault at the edge would move the result too little to show.
+    """
+    round, layers = probes.round, probes.round.head.weights.layers
+    reader = next((reader for reader, layer in zip(round.readers, layers, strict=True) if layer.sliding_window), None)
+    if reader is None or reader.portable() is reader:
+        return None
+    probes.write_drafts_own_context()
+    block_size = reader.block_size
+    length = max(1, min(3 * block_size, probes.max_context))
+    batch = probes.batch([length], survivors=[1])
+    context = Context(batch.block_table, batch.context_lens(), [length])
+    positions = batch.positions[None].int()
+    query = reader.keys[0, :1, :1].repeat(round.k + 1, round.head.weights.num_heads, 1)[None] / 4
+    for size in (2 * round.k + 2, 2 * round.k + 2 + block_size + 3):  # without a whole block, and with one
+        arguments = context, SlidingWindow(size, round.k, block_size), torch.zeros_like(context.lengths)
+        expected = SlidingContext(*arguments).open(reader.portable())(query, positions)
+        found = round.head.operators.sliding_context(*arguments).open(reader)(query, positions)
+        if fault := judge.reading_fault(found, expected, "a sliding window's attention"):
             return fault
     return None
 

@@ -87,14 +87,16 @@ class Judge:
         tolerance = least_tolerance(torch.int8 if self.is_quantized else self.dtype)
         return list(self.picks.errors(batch, found, tolerance))
 
-    def reading_fault(self, found: Attended, expected: Attended) -> str | None:
+    def reading_fault(
+        self, found: Attended, expected: Attended, name: str = "a long context's attention"
+    ) -> str | None:
         """Returns a fault if two reads of the same contexts differ. The first row's context must not be empty."""
         # An error in the log-sum-exp is a relative error in the weight that the context gets beside the tail.
         # A kernel may hold its scores in the draft's dtype, so what rounding them can explain is left out.
         rounding = torch.finfo(self.dtype).eps * expected.lse[0].abs()
         lse_error = ((found.lse[0] - expected.lse[0]).abs() - rounding).nan_to_num(torch.inf).max().item()
         size = max(relative_error(found.out, expected.out), lse_error)
-        return self.ranks.agreed(first_fault([Error("a long context's attention", size, least_tolerance(self.dtype))]))
+        return self.ranks.agreed(first_fault([Error(name, size, least_tolerance(self.dtype))]))
 
     def _errors(self, found: RoundOutputs, expected: RoundOutputs, num_reqs: int) -> Iterator[Error]:
         tolerance = least_tolerance(self.dtype)

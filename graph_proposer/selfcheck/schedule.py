@@ -16,7 +16,7 @@ from graph_proposer.round.dispatcher import Dispatcher
 from graph_proposer.round.dummy_run import Captured, dummy_run
 from graph_proposer.round.ranks import FailedElsewhere, RankGroup
 from graph_proposer.selfcheck.fallback_order import Parts, StepDown, choose_graphs, choose_parts
-from graph_proposer.selfcheck.graphs import GraphCheck, reader_fault
+from graph_proposer.selfcheck.graphs import GraphCheck, reader_fault, window_fault
 from graph_proposer.selfcheck.judge import Judge
 from graph_proposer.selfcheck.picks import Picks
 from graph_proposer.selfcheck.probe import Probes
@@ -115,7 +115,7 @@ class SelfCheck:
         if not any(verdict.is_judged for verdict in verdicts):
             return "that module's own states are not finite, so nothing can be compared"
         fault = next((verdict.fault for verdict in verdicts if verdict.fault), None)
-        return fault or reader_fault(probes, judge)
+        return fault or reader_fault(probes, judge) or window_fault(probes, judge)
 
     def _capture_on(
         self, name: str, dispatcher: Dispatcher, buckets: Sequence[int], schedule: Sequence[int]
