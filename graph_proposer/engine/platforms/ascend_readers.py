@@ -1,6 +1,6 @@
 """Which of Ascend's readers can take a layer's cache."""
 
-from functools import cached_property, partial
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -47,6 +47,7 @@ def _keeps_a_plain_cache(attention: Any) -> bool:
 class Readers:
     def __init__(self, speculator: Any, *, has_window: bool) -> None:
         self._speculator, self._has_window = speculator, has_window
+        self._splitters: dict[int | None, WorkSplitter] = {}
 
     def of(self, attention: Any, *, is_compiled: bool) -> list[Reader]:
         """Best first. Gathering costs the block table's full width, far more than stock does, so it needs a window."""
@@ -62,7 +63,7 @@ class Readers:
             if not reason:
                 from graph_proposer.round.attention.fa3 import Fa3Reader
 
-                readers.append(Fa3Reader(keys, values, self._splitter))
+                readers.append(Fa3Reader(keys, values, self._splitter(attention.sliding_window)))
         elif self._host_misses_rejections(attention):
             reason = "host lengths that are only upper bounds"
         else:
@@ -73,14 +74,13 @@ class Readers:
 
         if not readers:
             logger.info("graph-proposer cannot read the draft's cache in place: attention cannot take %s.", reason)
-        # A sliding window gathers its blocks under any reader.
-        if self._has_window or (attention.sliding_window and not readers):
+        if self._has_window:
             readers.append(AscendGatherReader(keys, values))
         return readers
 
     def reserve(self, workspace: Workspace, attention: Any) -> None:
         """Makes room for the best reader's largest call. There is no cache yet, so it is made on one empty block."""
-        if runs_on_fa3(attention) or attention.sliding_window:  # neither calls fused attention
+        if runs_on_fa3(attention):  # which does not call fused attention
             return
         speculator = self._speculator
         zeros = partial(torch.zeros, dtype=speculator.dtype, device=speculator.device)
@@ -99,11 +99,11 @@ class Readers:
         query = zeros(num_reqs, speculator.num_speculative_steps + 1, attention.num_heads, attention.head_size)
         workspace.reserve(lambda: reader.open(context)(query), context.host_lengths)
 
-    @cached_property
-    def _splitter(self) -> "WorkSplitter":
+    def _splitter(self, sliding_window: int | None) -> "WorkSplitter":
+        """Layers with the same window read the same lengths, so they share one."""
         from graph_proposer.round.attention.fa3 import WorkSplitter
 
-        return WorkSplitter()
+        return self._splitters.setdefault(sliding_window, WorkSplitter())
 
     def has_exact_host_lengths(self, attention: Any) -> bool:
         return not (runs_on_fa3(attention) or self._host_misses_rejections(attention))

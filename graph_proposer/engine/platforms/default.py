@@ -96,7 +96,7 @@ class VllmPlatform(Platform):
 
     def peak_bytes(self, attentions: Sequence[Any]) -> int:
         """Returns the memory to set aside for a round, which is what it gathers."""
-        if not gathers(self.backend_of_kernels) and not any(attention.sliding_window for attention in attentions):
+        if not gathers(self.backend_of_kernels):
             return 0
         kv_width = attentions[0].num_kv_heads * attentions[0].head_size
         return gather_peak_bytes(self.settings.max_num_reqs, self.speculator.max_model_len, kv_width)

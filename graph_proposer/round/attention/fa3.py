@@ -31,22 +31,22 @@ class WorkSplit(NamedTuple):
 
 
 class WorkSplitter:
-    """Asks FA3 how it will split its work. One splitter serves every layer, and one split serves every step.
+    """Asks FA3 how it will split its work. One serves all layers with the same window, in every step.
 
     FA3 works that out on a stream of its own, which a graph cannot hold. So a graph's splits are updated in place.
     """
 
     def __init__(self) -> None:
         self._in_graphs: dict[Call, WorkSplit] = {}
-        # The context of the last eager round, and that round's splits.
-        self._context: Context | None = None
+        # The lengths of the last eager round, and that round's splits.
+        self._lengths: Tensor | None = None
         self._eager: dict[Call, WorkSplit] = {}
 
     def split(self, call: Call, context: Context) -> WorkSplit:
         if torch_npu.npu.is_current_stream_capturing():  # a capture follows an eager round of the same shapes
             return self._in_graphs.setdefault(call, self._eager[call])
-        if context is not self._context:
-            self._context = context
+        if context.lengths is not self._lengths:
+            self._lengths = context.lengths
             self._eager = {}
         if call not in self._eager:
             lengths = context.lengths.clamp(min=1)

@@ -14,6 +14,7 @@ from tests.ascend.support import expert_kernels
 HALF = torch.float16, torch.bfloat16
 FLOAT = *HALF, torch.float32
 CUBE_CORES = 20
+BAND_TILE = 512
 after_split = {}  # layout -> a fault to plant in the `lse` of a call that a device would split among its cores
 _library, _ge_library = (torch.library.Library(namespace, "IMPL") for namespace in ("npu", "air"))
 
@@ -39,7 +40,7 @@ def attention(
     require(key.shape == value.shape and key.numel() < 2**31, "keys and values of one shape, under 2 ** 31 elements")
     require(heads == num_heads <= 256 and heads % kv_heads == 0 and heads <= 64 * kv_heads, "head counts")
     require(lengths is not None and min(lengths) >= 0, "a length for each row")
-    require(pre_tokens >= max(lengths), "no window")
+    require(sparse_mode == 4 or pre_tokens >= max(lengths), "a window in band mode only")
     if input_layout == "BSND":
         require(query.dim() == 4 and query.shape[1] == 1 and block_table is not None, "one query a row, paged")
         require(all(tensor.is_contiguous() for tensor in (query, key, value)), "contiguous")
@@ -57,7 +58,7 @@ def attention(
         share = len(ends) * kv_heads / CUBE_CORES
         is_split = share <= 0.8 and max(lengths) >= (1024 if share <= 0.4 else 512 * CUBE_CORES)
         require(ends[-1] == len(query) and ends == sorted(ends), "query lengths that are cumulative and end at T")
-        require((sparse_mode, atten_mask is None) in ((0, True), (3, False)), "a mask with sparse_mode 3 only")
+        require((sparse_mode, atten_mask is None) in ((0, True), (3, False), (4, False)), "a mask in modes 3 and 4")
         require(atten_mask is None or atten_mask.shape == (2048, 2048), "a mask of 2048 by 2048")
     require(len(lengths) == len(ends), "one length a row")
     if block_table is not None:
@@ -79,11 +80,17 @@ def attention(
             blocks = block_table[row, : -(-length // block_size)]
             require(((blocks >= 0) & (blocks < len(key))).all(), "block ids inside the cache")
             keys, values = (cache[blocks].reshape(-1, kv_heads, dim)[:length] for cache in (key, value))
+        if sparse_mode == 4:  # it skips whole tiles before the band, and multiplies the masked slots of the others
+            skipped = max(0, len(keys) - (end - start) - pre_tokens) // BAND_TILE * BAND_TILE
+            keys, values = keys[skipped:], values[skipped:]
         if len(keys):
             scores = torch.einsum("qhgd,shd->hgqs", queries[start:end], keys.float()) * scale
             if sparse_mode == 3:
                 hidden = torch.ones(scores.shape[2:], dtype=torch.bool).triu(len(keys) - (end - start) + 1)
                 scores = scores.masked_fill(hidden, -torch.inf)
+            elif sparse_mode == 4:  # the last query is level with the last key
+                behind = torch.arange(len(keys) - (end - start), len(keys))[:, None] - torch.arange(len(keys))
+                scores = scores.masked_fill((behind > pre_tokens) | (-behind > next_tokens), -torch.inf)
             out[start:end] = torch.einsum("hgqs,shd->qhgd", scores.softmax(-1), values.float())
             lse[start:end] = scores.logsumexp(-1).permute(2, 0, 1)
     if is_split and input_layout in after_split:
