@@ -20,7 +20,9 @@ def _head(checkpoint, cos_sin, operators):
     config, tensors = checkpoint
     config = config | config.get("dflash_config", {})
     dense, layers = partial(dense_of, tensors), range(config["num_hidden_layers"])
-    blocks = [layer_of(tensors, f"layers.{index}", config.get("sliding_window")) for index in layers]
+    slides = [kind == "sliding_attention" for kind in config.get("layer_types") or [None for _ in layers]]
+    windows = [config["sliding_window"] if is_sliding else None for is_sliding in slides]
+    blocks = [layer_of(tensors, f"layers.{index}", windows[index]) for index in layers]
     fields = {
         **{name: VocabShard(dense(name), 0, len(dense(name).weight)) for name in ("embed_tokens", "lm_head")},
         **{name: tensors[f"{name}.weight"] for name in ("norm", "hidden_norm")},
@@ -28,7 +30,7 @@ def _head(checkpoint, cos_sin, operators):
         **{"eps": config["rms_norm_eps"], "num_heads": config["num_attention_heads"]},
         "states_width": tensors["fc.weight"].shape[1],
         "mask_token_id": config["mask_token_id"],
-        "causal": [config.get("causal", "sliding_window" in config)] * len(blocks),
+        "causal": [config.get("causal", is_sliding) for is_sliding in slides],
         "sample_from_anchor": config.get("sample_from_anchor", False),
     }
     if "markov_rank" not in config:

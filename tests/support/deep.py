@@ -16,7 +16,7 @@ from tests.support.simulation import Simulation
 HIDDEN, HEADS, KV_HEADS, DIM = 64, 4, 2, 32
 
 
-def random_model(windows):
+def random_model(windows, **overrides):
     """A layer for each entry, which is its sliding window or None."""
     generator = torch.Generator().manual_seed(0)
     matrices = {"qkv": ((HEADS + 2 * KV_HEADS) * DIM, HIDDEN), "o": (HIDDEN, HEADS * DIM)}
@@ -29,7 +29,7 @@ def random_model(windows):
             tensors[f"{layer}.{name}.weight"] = torch.rand(HIDDEN, generator=generator) + 0.5
     # The rig's cache holds the layers side by side, as more KV heads.
     sizes = {"draft_vocab_size": TINY["vocab_size"], "num_key_value_heads": KV_HEADS * len(windows)}
-    return Checkpoint(TINY | sizes | {"windows": windows}, tensors)
+    return Checkpoint(TINY | sizes | overrides | {"windows": windows}, tensors)
 
 
 class DeepReference(Reference):
@@ -55,7 +55,9 @@ class DeepReference(Reference):
         return x, torch.cat(keys, 1), torch.cat(values, 1)
 
 
-def deep_rig(checkpoint, k, *capture, reader=GatherReader, operators=None, dtype=torch.float32, device="cpu"):
+def deep_rig(
+    checkpoint, k, *capture, reader=GatherReader, operators=None, dtype=torch.float32, device="cpu", **settings
+):
     config, tensors = moved = checkpoint.to(device, dtype)
     layers = [
         {f"{name}_proj": Dense(tensors[f"{layer}.{name}.weight"]) for name in ("qkv", "o", "gate_up", "down")}
@@ -81,7 +83,7 @@ def deep_rig(checkpoint, k, *capture, reader=GatherReader, operators=None, dtype
         return [reader(*layer) for layer in zip(keys.split(KV_HEADS, 2), values.split(KV_HEADS, 2), strict=True)]
 
     head = DraftModel(weights, operators or Operators())
-    return Rig(checkpoint, k, *capture, reader=readers, head=head, dtype=dtype, device=device)
+    return Rig(checkpoint, k, *capture, reader=readers, head=head, dtype=dtype, device=device, **settings)
 
 
 class DeepSimulation(Simulation):
