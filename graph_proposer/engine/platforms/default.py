@@ -31,6 +31,7 @@ class GraphRules(NamedTuple):
     heeds_enforce_eager: bool = False  # on the draft alone. vLLM's own speculators ignore it
     needs_enforce_eager: bool = False
     needs_graphs: bool = False
+    has_cudagraph_mode: bool = True  # otherwise vLLM always sets it to NONE, which then says nothing of our graphs
     ties_data_parallel_ranks: bool = False  # through collectives that vLLM itself would not have in this draft
 
 
@@ -72,12 +73,22 @@ class VllmPlatform(Platform):
 
     # The draft's layers and cache.
 
+    def loading(self) -> AbstractContextManager[object]:
+        """Is entered around the loading of the draft."""
+        return nullcontext()
+
+    def note_new_values(self, output_layer: Any) -> None:
+        """Is called after we have written to the weight of one of vLLM's output layers."""
+        return None
+
     def is_matrix(self, layer: Any) -> bool:
         """Whether a layer's weight is an ordinary matrix, which may be sliced. Any other layer is called whole."""
-        if current_platform.is_cpu():  # vLLM's CPU backend packs each weight, and discards the matrix
-            return False
         method = getattr(layer, "quant_method", None)  # torch's own layers have none
         return method is None or isinstance(method, UnquantizedLinearMethod | UnquantizedEmbeddingMethod)
+
+    def has_rows(self, layer: Any) -> bool:
+        """Whether rows can be copied out of a layer's weight. A platform may call such a layer whole all the same."""
+        return self.is_matrix(layer)
 
     def whole(self, function: Callable[..., Tensor], trailing: tuple[int, ...], like: Tensor) -> Callable[..., Tensor]:
         """Returns `function` as a graph can hold it. Its result has two leading dimensions and then `trailing`."""
