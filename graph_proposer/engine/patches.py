@@ -206,6 +206,24 @@ class Patch(Enum):
         "Under `tune`, it keeps a worker's timings from one call to the next.",
     )
 
+    # vLLM's CPU backend.
+    PACK_ON_CPU = (
+        "vllm.model_executor.layers.utils", "dispatch_cpu_unquantized_gemm", How.FOR_GOOD,
+        "On vLLM's CPU backend, the draft's layers must keep the matrices that they pack.",
+    )
+    CONTEXT_KEY_NORM = (
+        f"{_MODELS}.qwen3_dflash:DFlashQwen3Model", "_normalize_context_k", How.FOR_GOOD,
+        "On vLLM's CPU backend, a block draft would norm every layer's keys with the first layer's weight.",
+    )
+    CPU_COMPILE = (
+        "vllm.v1.worker.cpu.model_runner:CPUModelRunner", "warming_up_model", How.IN_A_COMMAND,
+        "`bench` does not time the target, so it has only the draft compiled.",
+    )
+    CPU_WARM_UP = (
+        "vllm.v1.worker.cpu_worker:CPUWorker", "compile_or_warm_up_model", How.FOR_GOOD,
+        "That worker never asks a speculator to capture, and our graphs must be ready before the first request.",
+    )
+
     # vllm-ascend.
     ASCEND_SPECULATORS = (
         "vllm_ascend.worker.v2.spec_decode", "_UPSTREAM_TO_ASCEND_SPECULATOR", How.READ,

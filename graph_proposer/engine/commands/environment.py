@@ -5,6 +5,7 @@ import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout
+from importlib.metadata import version
 from importlib.util import find_spec
 
 import torch
@@ -12,11 +13,17 @@ import torch
 from graph_proposer.engine.versions import check_versions
 
 
+def needs_host_platform() -> bool:
+    """Whether vLLM would find no platform of its own, since there is no accelerator and this is not its CPU build."""
+    has_cpu_backend = "cpu" in version("vllm") or os.environ.get("VLLM_TARGET_DEVICE") == "cpu"
+    return not (has_cpu_backend or torch.accelerator.is_available() or find_spec("vllm_ascend"))
+
+
 def load_vllm() -> None:
-    """Imports vLLM, on the host platform if there is no accelerator. It would otherwise find no platform at all."""
+    """Imports vLLM, on the host platform if it has no other."""
     check_versions()
     os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
-    if not torch.accelerator.is_available() and find_spec("vllm_ascend") is None:
+    if needs_host_platform():
         os.environ.setdefault("GRAPH_PROPOSER_HOST", "1")
     import vllm.entrypoints.common.cli_args  # noqa: F401
 
