@@ -2,15 +2,18 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from functools import partial
+from functools import cache, partial
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from graph_proposer.capture.backend import Backend, HostLengths, Replay
-from graph_proposer.round.attention.reader import Reader
+from graph_proposer.round.attention.layer import open_whole
+from graph_proposer.round.attention.reader import Context, Reader
+from graph_proposer.round.attention.sliding import ReadAt, SlidingContext, SlidingWindow
 from graph_proposer.round.batch import Batch
-from graph_proposer.round.fresh import RoundInputs
+from graph_proposer.round.fresh import Fresh, RoundInputs
 from graph_proposer.round.head import Head
 from graph_proposer.round.inputs import InputBuffers
 from graph_proposer.round.observer import UNOBSERVED, Observer
@@ -26,7 +29,7 @@ class RoundOutputs(NamedTuple):
     # The caller writes these to the cache.
     keys: Tensor  # [layers, num_reqs * (k + 1), kv_heads, dim], as is `values`
     values: Tensor
-    slots: Tensor  # [num_reqs * (k + 1)]; -1 unless the position survived verification
+    slots: Tensor  # [cache groups * num_reqs * (k + 1)]; -1 unless the position survived verification
     # The self-check compares these, since drafts alone cannot tell a tie from a fault.
     attended: Tensor  # [num_reqs, steps, heads, dim]: the last layer's attention
     states: Tensor  # [num_reqs, steps, hidden]: what each draft was picked from
@@ -48,13 +51,16 @@ class Round(ABC):
         max_num_reqs: int,
         max_blocks: int,  # the width of a batch's block table
         window: int | None = None,
+        cache_groups: Sequence[int] = (),  # each layer's, numbered from the first layer's on. By default all share one
     ) -> None:
         self.head = head
         self.readers = readers
         self.k = k
         self.max_num_reqs = max_num_reqs
         self.max_blocks = max_blocks
-        self._inputs = InputBuffers(head.weights, readers, k, max_num_reqs, max_blocks, window)
+        self.cache_groups = cache_groups or [0] * len(readers)
+        self._num_groups = max(self.cache_groups) + 1
+        self._inputs = InputBuffers(head.weights, readers, k, max_num_reqs, max_blocks, window, self._num_groups)
 
     @abstractmethod
     def draft(self, inputs: RoundInputs, host_lengths: list[int], steps: int, observer: Observer) -> RoundOutputs:
@@ -67,8 +73,8 @@ class Round(ABC):
     def ingest(self, batch: Batch, prefill: Prefill | None) -> None:
         """Writes the keys and values of a batch of any size to the cache."""
         if not self.needs_prefill:
-            for reader, (keys, values) in zip(self.readers, self.cache_rows(batch), strict=True):
-                reader.write(keys, values, batch.slots)
+            for reader, group, rows in zip(self.readers, self.cache_groups, self.cache_rows(batch), strict=True):
+                reader.write(*rows, batch.paging(group).slots)
         elif prefill is None:
             raise ValueError("A stand-alone draft, or one of several layers, cannot ingest a step without `prefill`.")
         else:
@@ -101,5 +107,27 @@ class Round(ABC):
 
     def write(self, outputs: RoundOutputs) -> None:
         """Stores the fresh keys and values in the cache."""
+        slots = outputs.slots.chunk(self._num_groups)
         for layer, reader in enumerate(self.readers):
-            reader.write(outputs.keys[layer], outputs.values[layer], outputs.slots)
+            reader.write(outputs.keys[layer], outputs.values[layer], slots[self.cache_groups[layer]])
+
+    def _open_contexts(self, inputs: RoundInputs, fresh: Fresh, host_lengths: list[int]) -> list[ReadAt]:
+        """Returns each layer's read of its context. What layers can share is worked out once."""
+        contexts = [
+            Context(group.block_table, fresh.context_lens, host_lengths, num_layers=len(self.readers))
+            for group in self._inputs.by_group(inputs)
+        ]
+
+        @cache
+        def sliding(group: int, window: SlidingWindow) -> SlidingContext:
+            return self.head.operators.sliding_context(contexts[group], window, inputs.dropped)
+
+        return [
+            sliding(group, window).open(reader) if window else open_whole(reader, contexts[group])
+            for reader, group, window in zip(self.readers, self.cache_groups, self._inputs.sliding_windows, strict=True)
+        ]
+
+    def _slots_to_write(self, inputs: RoundInputs, fresh: Fresh) -> Tensor:
+        """Returns `RoundOutputs.slots`. The slots do not depend on the shift, and with none no states are copied."""
+        others = [self.head.operators.unpack(group, shift=0).slots for group in self._inputs.by_group(inputs)[1:]]
+        return (torch.cat([fresh.slots, *others]) if others else fresh.slots).flatten()

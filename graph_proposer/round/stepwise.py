@@ -12,7 +12,6 @@ import torch
 from torch import Tensor
 
 from graph_proposer.round.attention.layer import LayerAttention
-from graph_proposer.round.attention.reader import Context
 from graph_proposer.round.attention.tail import TailShape
 from graph_proposer.round.base import Round, RoundOutputs
 from graph_proposer.round.batch import Batch
@@ -26,12 +25,8 @@ class StepwiseRound(Round):
         head, k = self.head, self.k
         rotary = head.layers[0].qkv.rotary
         fresh = head.operators.unpack(inputs, head.shift)
-        context = Context(inputs.block_table, fresh.context_lens, host_lengths, num_layers=len(head.layers))
         start_tail = partial(head.operators.tail, shape=TailShape(fresh.num_visible, fresh.context_lens, room=k - 1))
-        attentions = [
-            LayerAttention(reader, context, start_tail, layer.weights.sliding_window, inputs.dropped)
-            for layer, reader in zip(head.layers, self.readers, strict=True)
-        ]
+        attentions = [LayerAttention(read, start_tail) for read in self._open_contexts(inputs, fresh, host_lengths)]
 
         tokens = fresh.tokens
         hidden = observer.rounded(head.combine(fresh.states))
@@ -62,7 +57,8 @@ class StepwiseRound(Round):
             drafts.append(tokens.new_full((len(tokens), k - steps), -1))
         keys = _cache_rows([attention.fresh_keys for attention in attentions], k)
         values = _cache_rows([attention.fresh_values for attention in attentions], k)
-        return RoundOutputs(_join(drafts), keys, values, fresh.slots.flatten(), _join(last_attentions), _join(states))
+        slots = self._slots_to_write(inputs, fresh)
+        return RoundOutputs(_join(drafts), keys, values, slots, _join(last_attentions), _join(states))
 
     @property
     def needs_prefill(self) -> bool:

@@ -211,6 +211,7 @@ class Setup:
             k=self.settings.k,
             max_num_reqs=self.settings.max_num_reqs,
             max_blocks=cache.max_blocks,
+            cache_groups=cache.cache_groups,
             window=self.settings.options.window,
         )
         return Dispatcher(round, self._status.counts, self._status.overflow)

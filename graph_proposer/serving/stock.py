@@ -27,6 +27,7 @@ class DraftCache(Protocol):
 
     readers: Sequence[Sequence[Reader]]  # the choices, best first. Each has one reader for each layer
     max_blocks: int  # the width of the block table
+    cache_groups: Sequence[int]  # for each layer, which of a batch's block tables it reads
 
     def batch(self, step: TargetStep, *, with_states: bool) -> Batch: ...
 

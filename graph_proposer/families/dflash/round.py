@@ -11,8 +11,6 @@ import torch
 from torch import Tensor
 
 from graph_proposer.families.dflash.maths import DFlash, DFlashWeights
-from graph_proposer.round.attention.layer import open_context
-from graph_proposer.round.attention.reader import Context
 from graph_proposer.round.attention.tail import TailShape
 from graph_proposer.round.base import Round, RoundOutputs
 from graph_proposer.round.batch import Batch
@@ -28,7 +26,7 @@ class BlockRound(Round):
         """Returns k drafts whatever `steps` is. The rows see each other, so a shorter block would draft differently."""
         head, k = self.head, self.k
         fresh = head.operators.unpack(inputs, shift=1)
-        context = Context(inputs.block_table, fresh.context_lens, host_lengths, num_layers=len(head.layers))
+        reads = self._open_contexts(inputs, fresh, host_lengths)
         anchors = inputs.next_tokens[:, None]
         hidden = observer.rounded(head.combine(fresh.states))
         tokens = head.block_tokens(anchors, k)  # [num_reqs, length]
@@ -41,11 +39,10 @@ class BlockRound(Round):
         x, residual = observer.rounded(head.enter(tokens, hidden, positions))
         fresh_rows = self._keys_values(hidden, fresh.positions)
         keys_to_write, values_to_write = [], []
-        for layer, reader, (fresh_keys, fresh_values) in zip(head.layers, self.readers, fresh_rows, strict=True):
+        for layer, read, (fresh_keys, fresh_values) in zip(head.layers, reads, fresh_rows, strict=True):
             if layer.index > 0:
                 x, residual = observer.rounded(layer.before_attention(x, residual))
             query, keys, values, gate = layer.project(x, at, every_row, at, observer)
-            read = open_context(reader, context, layer.weights.sliding_window, inputs.dropped)
             tail = head.operators.tail(fresh_keys, fresh_values, shape).extended(keys, head.scale_values(values))
             attended = tail.attend(query, read(query, positions), causal_drafts=head.weights.causal[layer.index])
             x, residual = layer.after_attention(attended, residual, gate, observer)
@@ -55,7 +52,7 @@ class BlockRound(Round):
         x, _ = head.leave(x, residual, observer)
         drafts, states = head.pick_block(x[:, -k:].contiguous(), anchors, positions[:, :1], observer)
         keys, values = torch.stack(keys_to_write), torch.stack(values_to_write)
-        return RoundOutputs(drafts, keys, values, fresh.slots.flatten(), attended[:, -k:], states)
+        return RoundOutputs(drafts, keys, values, self._slots_to_write(inputs, fresh), attended[:, -k:], states)
 
     def cache_rows(self, batch: Batch) -> Iterator[tuple[Tensor, Tensor]]:
         states = torch.cat(list(batch.states), -1).to(self.head.weights.dtype)
