@@ -37,7 +37,6 @@ class HandOver(Reason):
     )
     LORA = "LoRA", "The round does not run beside LoRA adapters."
     LATENT_ATTENTION = "latent attention (MLA)", "The round has plain and grouped-query attention only."
-    CACHE_GROUPS = "draft layers in several KV cache groups", "Try `--disable-hybrid-kv-cache-manager`."
     CONTEXT_ONLY = "prefill_context_kv_only", "Such an engine only stores a block draft's context for another."
     NO_VERIFICATION = "prefill_skip_draft_verification", "Such an engine only fills the draft's cache for another."
     OTHER_DTYPE = (
@@ -67,11 +66,6 @@ class HandOver(Reason):
     LAYER_SCALES = "layer scales", "The draft scales its layers' outputs, and the round cannot."
     LOGIT_SCALE = "a logit scale that is not positive", "The round picks the largest logit before any scale."
     QUANTIZED_CACHE = "a quantized KV cache", "Give the draft a cache in the model's dtype to get our graph."
-    SLIDING_WINDOW = (
-        "a sliding window on an accelerator",
-        "The round would copy the window, which stock reads in place. To get our graph, set `window` to at most a "
-        "ninth of the sliding window, or name a `backend`.",
-    )
     NORM_BIAS = "norms with a bias", "On Ascend, some quantized checkpoints add one, and the round's norms have none."
     FINE_GRAINED = (
         "fine-grained tensor parallelism",

@@ -19,18 +19,14 @@ from graph_proposer.engine.draft.layers import (
     logits_processor_of,
 )
 from graph_proposer.reasons import HandOver, first_match
-from graph_proposer.round.devices import DEVICES, device_of
+from graph_proposer.round.devices import DEVICES
 from graph_proposer.serving.options import Options
-
-# Gathering moves 18 bytes for each 16-bit key or value: it copies, masks, widens and then reads. Stock reads 2.
-GATHER_COST = 9
 
 
 def reason_in_settings(vllm_config: Any) -> HandOver | None:
     """These are decided before any weights load."""
     spec, parallel = vllm_config.speculative_config, vllm_config.parallel_config
     draft_config = spec.draft_model_config.hf_config
-    has_layers_of_several_kinds = len(set(getattr(draft_config, "layer_types", None) or ())) > 1
     return first_match(
         {
             HandOver.OTHER_SPECULATOR: other_stock_class(spec),
@@ -53,12 +49,6 @@ def reason_in_settings(vllm_config: Any) -> HandOver | None:
             HandOver.RANKS_MAY_DISAGREE: drafts_in_lockstep(vllm_config) and _may_not_agree(vllm_config),
             HandOver.LORA: vllm_config.lora_config is not None,
             HandOver.LATENT_ATTENTION: spec.draft_model_config.use_mla,
-            # The cache would say so too, but `check` has none to ask.
-            HandOver.CACHE_GROUPS: (
-                spec.speculator_config.projects_context_kv
-                and has_layers_of_several_kinds
-                and not vllm_config.scheduler_config.disable_hybrid_kv_cache_manager
-            ),
             HandOver.CONTEXT_ONLY: spec.prefill_context_kv_only,
             HandOver.NO_VERIFICATION: getattr(spec, "prefill_skip_draft_verification", False),  # new in vLLM 0.36
             HandOver.OTHER_DTYPE: spec.draft_model_config.dtype != vllm_config.model_config.dtype,
@@ -87,7 +77,6 @@ def reason_in_draft(model: Any, layers: Sequence[Any], vllm_config: Any, *, num_
             HandOver.LAYER_SCALES: any(getattr(layer, "layer_scale", False) for layer in layers),
             HandOver.LOGIT_SCALE: logits_processor_of(model).scale <= 0,
             HandOver.QUANTIZED_CACHE: any(attention.kv_cache_torch_dtype != dtype for attention in attentions),
-            HandOver.SLIDING_WINDOW: any(_loses_by_gathering(size, vllm_config) for size in windows),
         }
     )
 
@@ -104,15 +93,6 @@ def drafts_in_lockstep(vllm_config: Any) -> bool:
 
 def _options(vllm_config: Any) -> Options:
     return Options.parse(vllm_config.speculative_config.speculator_options)
-
-
-def _loses_by_gathering(sliding_window: int, vllm_config: Any) -> bool:
-    """A sliding layer gathers what stock's kernel reads in place. Only a far shorter `window` makes up for that."""
-    options = _options(vllm_config)
-    if options.backend != "auto" or not device_of(current_platform.device_type).is_accelerator:
-        return False
-    read_by_stock: int = min(sliding_window, vllm_config.model_config.max_model_len)
-    return GATHER_COST * (options.window or read_by_stock) > read_by_stock
 
 
 def _may_not_agree(vllm_config: Any) -> bool:

@@ -15,7 +15,6 @@ from tests.engine import models
 from tests.engine.block_drafts import (
     DRAFTS,
     REDUCED,
-    SLIDING,
     STRICT,
     assert_drafts_as,
     poison_the_cache_and_steer_acceptance,
@@ -194,18 +193,12 @@ def dflash2():
         ("dspark", DRAFTS["dspark"], {"dspark_draft_topk": 8}, "dspark_draft_topk"),
         (
             "dflash",
-            random_block("dflash", **SLIDING | {"layer_types": ["sliding_attention", "full_attention"]}),
-            {},
-            "draft layers in several KV cache groups",
-        ),
-        (
-            "dflash",
             random_block("dflash", dflash_config={"use_swa": True, "swa_window_size": 4}),
             {},
             "a sliding window below 2k + 2",
         ),
     ],
-    ids=["DFlash2", "top k", "mixed layers", "short window"],
+    ids=["DFlash2", "top k", "short window"],
 )
 def test_other_variants_draft_on_stock(folders, tmp_path, capsys, method, draft, speculative, reason):
     pair, runs, before = (folders["target"], models.save(draft, tmp_path)), [], metric("stock_rounds_total")

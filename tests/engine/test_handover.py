@@ -107,29 +107,6 @@ class TestALoadedDraft:
                 )
         assert label(reason_in_draft(draft.model, draft.layers, config, num_ranks=1 if layer else 2)) == reason
 
-    @pytest.mark.parametrize(
-        ("is_accelerator", "options", "goes_to_stock"),
-        [
-            (False, {}, False),
-            (True, {}, True),
-            (True, {"window": 11}, True),
-            (True, {"window": 10}, False),
-            (True, {"backend": "eager"}, False),
-        ],
-    )
-    def test_a_sliding_window_that_would_move_more_bytes_than_stock(
-        self, runner, monkeypatch, is_accelerator, options, goes_to_stock
-    ):
-
-        from graph_proposer.engine.handover import reason_in_draft
-
-        monkeypatch.setitem(devices.DEVICES, "cpu", devices.DEVICES["cpu"]._replace(is_accelerator=is_accelerator))
-        monkeypatch.setattr(runner.vllm_config.speculative_config, "speculator_options", options)
-        draft = state_of(runner.speculator).heads.module
-        monkeypatch.setattr(draft.layers[0].self_attn.attn, "sliding_window", 90)
-        expected = "a sliding window on an accelerator" if goes_to_stock else None
-        assert label(reason_in_draft(draft.model, draft.layers, runner.vllm_config, num_ranks=1)) == expected
-
     def test_borrowed_layers(self, runner, monkeypatch):
         """Nothing is copied. And layers can be called whole: the path of quantized heads, which the host lacks."""
         speculator = runner.speculator

@@ -66,7 +66,7 @@ SAVED = {
         OURS | {"hf_overrides": {"rope_parameters": OF_QWEN3_5}},
     ),
     "causality, full layers": ("dflash", DFLASH, in_speculators_format(DFLASH, sliding_window_non_causal=False), OURS),
-    "causality, mixed layers": ("dflash", MIXED, in_speculators_format(MIXED, sliding_window_non_causal=False), {}),
+    "causality, mixed layers": ("dflash", MIXED, in_speculators_format(MIXED, sliding_window_non_causal=False), OURS),
     "causality, DSpark": ("dspark", BOTH_WAYS, in_speculators_format(BOTH_WAYS), OURS),
 }
 
