@@ -24,7 +24,8 @@ class Server:
         self.speculative: dict[str, object] = {"method": None} | line.speculative | {"method": PREFIX + spec.method}
         self.k: int = config.num_speculative_tokens
         self.is_block_draft: bool = spec.speculator_config.parallel_drafting
-        self.num_mtp_modules: int = getattr(spec.draft_model_config.hf_config, "n_predict", None) or 1
+        draft = spec.draft_model_config  # `suffix` has none
+        self.num_mtp_modules: int = (draft and getattr(draft.hf_config, "n_predict", None)) or 1
         self.max_model_len: int = config.model_config.max_model_len
         self.max_num_seqs: int = limits.max_num_seqs
         self.largest_batch: int = limits.max_num_active_seqs or limits.max_num_seqs
