@@ -177,8 +177,10 @@ class AscendPlatform(VllmPlatform):
         return self._workspace.asking_bytes + self._gathered_bytes(attentions)
 
     def _gathered_bytes(self, attentions: Sequence[Any]) -> int:
-        """Only a window is ever gathered."""
-        windows = [self.settings.options.window or attention.sliding_window or 0 for attention in attentions]
+        """Only a window is ever gathered. A sliding one is so only without the fused kernels."""
+        options = self.settings.options
+        may_lack_kernels = options.backend != "auto"
+        windows = [options.window or (may_lack_kernels and attention.sliding_window) or 0 for attention in attentions]
         if not any(windows):
             return 0
         positions = min(max(windows) + 2 * BLOCK_SIZE, self.speculator.max_model_len)  # it is cut in whole blocks
