@@ -109,7 +109,7 @@ def _reason_in_module(vllm_config: Any) -> HandOver | None:
         layers: list[Any] = [module for module in model.modules() if hasattr(module, "self_attn")]
         cache_dtype = spec.kv_cache_dtype or vllm_config.cache_config.cache_dtype
         for layer in layers:  # they were built for a plain cache
-            layer.self_attn.attn.kv_cache_torch_dtype = kv_cache_dtype_str_to_dtype(
-                cache_dtype, vllm_config.model_config
-            )
+            attention = layer.self_attn.attn
+            attention.kv_cache_dtype = cache_dtype
+            attention.kv_cache_torch_dtype = kv_cache_dtype_str_to_dtype(cache_dtype, vllm_config.model_config)
         return reason_in_draft(model, layers, vllm_config, num_ranks=1)

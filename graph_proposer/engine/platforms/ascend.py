@@ -35,7 +35,7 @@ from graph_proposer.capture.backend import Backend
 from graph_proposer.capture.torchair_backend import TorchairBackend
 from graph_proposer.engine.config.stock_class import stock_config_class
 from graph_proposer.engine.patches import Patch
-from graph_proposer.engine.platforms.ascend_readers import BLOCK_SIZE, Readers, runs_on_fa3
+from graph_proposer.engine.platforms.ascend_readers import BLOCK_SIZE, Readers
 from graph_proposer.engine.platforms.default import GraphRules, VllmPlatform
 from graph_proposer.engine.stock_graphs import graph_managers
 from graph_proposer.errors import describe
@@ -67,6 +67,7 @@ def _loads_by_layer(transfer: Any) -> bool:
 class AscendPlatform(VllmPlatform):
     needs_its_kernels = True  # an ACL graph fuses nothing, and torch_npu's operators alone launch more than stock
     stock_ignores_rejections = True  # vllm-ascend takes those steps' lengths from the host, to save a wait
+    quantized_caches = ("mxfp8",)
 
     def __init__(self, speculator: Any, settings: Settings) -> None:
         if settings.k > MAX_K:
@@ -256,8 +257,8 @@ class AscendPlatform(VllmPlatform):
             return (
                 "the round has experts, a sampler or another of vLLM's layers, which only stream capture can call whole"
             )
-        if any(map(runs_on_fa3, modules)):
-            return "the draft's attention is FA3, which only stream capture can call"
+        if reason := next(filter(None, map(self._readers.why_not_compiled, self._attentions())), None):
+            return reason
         if self.settings.options.torchair_mode == "ge" and self.ranks.size > 1:
             return "the draft is sharded across ranks, and GE cannot convert vLLM's all-reduce"
         return None

@@ -1,5 +1,6 @@
-"""Which of Ascend's readers can take a layer's cache."""
+"""Which of Ascend's readers can take a layer's cache. Each calls the operator that stock calls for that layer."""
 
+from enum import Enum
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -9,9 +10,11 @@ from vllm.logger import init_logger
 from vllm_ascend.utils import is_deepseek_v41
 
 from graph_proposer.capture.acl_workspace import Workspace
+from graph_proposer.engine.platforms.ascend_writes import mxfp8_write, unquantized_write
 from graph_proposer.round.attention.ascend import (
     AscendGatherReader,
     BsndReader,
+    HeadsFirstReader,
     Pages,
     TndReader,
     as_pages,
@@ -20,52 +23,84 @@ from graph_proposer.round.attention.ascend import (
 )
 from graph_proposer.round.attention.reader import Context, Reader
 
-if TYPE_CHECKING:
+if TYPE_CHECKING:  # each needs a package that not every machine has
     from graph_proposer.round.attention.fa3 import WorkSplitter
+    from graph_proposer.round.attention.flash_attn import Planner
 
 logger = init_logger("vllm.graph_proposer")
 
-_PLAIN_BACKENDS = "attention_v1", "fa_v1", "fa3_v1", "flash_attention_v3"  # their modules in vllm-ascend
-BLOCK_SIZE = 128  # of every cache, as vllm-ascend's kernels view it
-
-# Targets whose runner stops telling the host of rejections once a DSpark draft's attention takes the device's lengths.
-_ON_DEVICE_LENGTHS = "MiniMaxM3SparseForCausalLM", "MiniMaxM3SparseForConditionalGeneration", "GlmMoeDsaForCausalLM"
+BLOCK_SIZE = 128  # of every unquantized cache, as vllm-ascend's kernels view it
 
 
-def runs_on_fa3(attention: Any) -> bool:
-    """By name, since importing that backend needs the optional FA3 package."""
-    return type(getattr(attention, "impl", None)).__module__ == "vllm_ascend.attention.flash_attention_v3"
+class Operator(Enum):
+    """What reads a layer's cache. Only fused attention takes its lengths from the host."""
+
+    FUSED_ATTENTION = "fused attention"
+    FA3 = "FA3"
+    FLASH_ATTN = "CANN's FlashAttn"
+    MXFP8 = "CANN's quantized FlashAttn"
 
 
-def _keeps_a_plain_cache(attention: Any) -> bool:
-    """Whether keys and values are each [blocks, block_size, kv_heads, dim]. Another order may have the same shape."""
-    if attention.attn_backend.__module__.removeprefix("vllm_ascend.attention.") not in _PLAIN_BACKENDS:
-        return False
-    return not (attention.impl.use_hnd_kv_cache if runs_on_fa3(attention) else attention.impl.use_bnsd_kv_cache)
+# By the module of vllm-ascend's implementation. Names, since importing FA3's needs that optional package.
+_OPERATORS = {
+    "attention_v1": Operator.FUSED_ATTENTION,
+    "fa3_v1": Operator.FUSED_ATTENTION,  # stock calls another operator there, to agree with a trainer's
+    "flash_attention_v3": Operator.FA3,
+    "fa_v1": Operator.FLASH_ATTN,
+    "attention_c8_mxfp": Operator.MXFP8,
+}
+
+
+def operator_of(attention: Any) -> Operator | None:
+    """Returns None for a backend that we do not know. Its cache may have a known shape and another order."""
+    return _OPERATORS.get(type(attention.impl).__module__.removeprefix("vllm_ascend.attention."))
+
+
+def _has_heads_first(attention: Any) -> bool:
+    impl = attention.impl
+    return bool(impl.use_hnd_kv_cache if operator_of(attention) is Operator.FA3 else impl.use_bnsd_kv_cache)
 
 
 class Readers:
     def __init__(self, speculator: Any, *, has_window: bool) -> None:
-        self._speculator, self._has_window = speculator, has_window
+        self._speculator = speculator
+        self._has_window = has_window
+        # By sliding window, since layers share a plan of their work only if they read the same lengths.
         self._splitters: dict[int | None, WorkSplitter] = {}
+        self._planners: dict[int | None, Planner] = {}
 
     def of(self, attention: Any, *, is_compiled: bool) -> list[Reader]:
         """Best first. Gathering costs the block table's full width, far more than stock does, so it needs a window."""
-        cache = attention.kv_cache
-        if not _keeps_a_plain_cache(attention) or isinstance(cache, Tensor) or len(cache) != 2:
+        operator, cache = operator_of(attention), attention.kv_cache
+        if operator is Operator.MXFP8:
+            return [] if attention.sliding_window else [self._mxfp8(attention)]
+        if operator is None or isinstance(cache, Tensor) or len(cache) != 2 or cache[0].dtype != self._speculator.dtype:
             return []
-        keys, values = cache
+        has_heads_first = _has_heads_first(attention)
+        keys, values = (each.transpose(1, 2) if has_heads_first else each for each in cache)
         if keys.shape[2:] != (attention.num_kv_heads, attention.head_size) or not (pages := as_pages(keys, values)):
             return []
 
+        write = unquantized_write(attention, has_heads_first=has_heads_first)
         readers, reason = list[Reader](), why_not_tnd(pages, attention.num_heads)
-        if runs_on_fa3(attention):  # beside which the runner leaves the host's lengths as upper bounds
-            if not reason:
-                from graph_proposer.round.attention.fa3 import Fa3Reader
+        if operator is Operator.FLASH_ATTN:
+            from graph_proposer.round.attention.flash_attn import FlashAttnReader
 
-                readers.append(Fa3Reader(keys, values, self._splitter(attention.sliding_window)))
-        elif self._host_misses_rejections(attention):
+            planner = self._planner(attention)
+            readers.append(FlashAttnReader(keys, values, planner, write, has_heads_first=has_heads_first))
+        elif operator is Operator.FA3:
+            if has_heads_first:  # its published source ignores strides
+                reason = "heads before positions on FA3"
+            elif not reason:
+                from graph_proposer.round.attention.fa3 import Fa3Reader, WorkSplitter
+
+                splitter = self._splitters.setdefault(attention.sliding_window, WorkSplitter())
+                readers.append(Fa3Reader(keys, values, splitter))
+        elif not self.has_exact_host_lengths(attention):
             reason = "host lengths that are only upper bounds"
+        elif has_heads_first:
+            if not reason:
+                readers.append(HeadsFirstReader(keys, values, write))
         else:
             if not reason and not is_compiled:  # Ascend's compilers would copy the strided cache
                 readers.append(TndReader(keys, values))
@@ -75,46 +110,57 @@ class Readers:
         if not readers:
             logger.info("graph-proposer cannot read the draft's cache in place: attention cannot take %s.", reason)
         if self._has_window:
-            readers.append(AscendGatherReader(keys, values))
+            readers.append(AscendGatherReader(keys, values, write))
         return readers
+
+    def why_not_compiled(self, attention: Any) -> str | None:
+        operator = operator_of(attention)
+        if operator is Operator.FUSED_ATTENTION:
+            is_strided = _has_heads_first(attention)
+            return "the draft's cache has heads before positions, and a compiler would copy it" if is_strided else None
+        return operator and f"the draft's attention is {operator.value}, which only stream capture can call"
 
     def reserve(self, workspace: Workspace, attention: Any) -> None:
         """Makes room for the best reader's largest call. There is no cache yet, so it is made on one empty block."""
-        if runs_on_fa3(attention):  # which does not call fused attention
+        if operator_of(attention) is not Operator.FUSED_ATTENTION:
             return
         speculator = self._speculator
         zeros = partial(torch.zeros, dtype=speculator.dtype, device=speculator.device)
         block = zeros(1, BLOCK_SIZE, attention.num_kv_heads, attention.head_size)
         pages = Pages(block, block, per_block=1)
         reader: Reader
-        if not why_not_tnd(pages, attention.num_heads):
-            reader = TndReader(block, block)
-        elif not why_not_bsnd(pages, attention.num_heads, speculator.max_model_len):
+        if why_not_tnd(pages, attention.num_heads):
+            if why_not_bsnd(pages, attention.num_heads, speculator.max_model_len):
+                return
             reader = BsndReader(block, block)
+        elif _has_heads_first(attention):
+            block = block.transpose(1, 2).contiguous().transpose(1, 2)
+            reader = HeadsFirstReader(block, block)
         else:
-            return
+            reader = TndReader(block, block)
         num_reqs, max_blocks = speculator.max_num_reqs, -(-speculator.max_model_len // BLOCK_SIZE)
         table, lengths = zeros(num_reqs, max_blocks, dtype=torch.int32), zeros(num_reqs, dtype=torch.int32)
         context = Context(table, lengths, host_lengths=[0] * num_reqs)
         query = zeros(num_reqs, speculator.num_speculative_steps + 1, attention.num_heads, attention.head_size)
         workspace.reserve(lambda: reader.open(context)(query), context.host_lengths)
 
-    def _splitter(self, sliding_window: int | None) -> "WorkSplitter":
-        """Layers with the same window read the same lengths, so they share one."""
-        from graph_proposer.round.attention.fa3 import WorkSplitter
-
-        return self._splitters.setdefault(sliding_window, WorkSplitter())
-
     def has_exact_host_lengths(self, attention: Any) -> bool:
-        return not (runs_on_fa3(attention) or self._host_misses_rejections(attention))
-
-    def _host_misses_rejections(self, attention: Any) -> bool:
-        """Mirrors the runner's _can_skip_spec_cpu_length_sync. Its other cases are drafts that go to stock."""
-        speculator, target = self._speculator, self._speculator.vllm_config.model_config
+        """Errs on the safe side of the runner's _can_skip_spec_cpu_length_sync, whose other cases go to stock."""
+        speculator = self._speculator
         model_can_skip = getattr(speculator.model_state, "can_skip_spec_cpu_length_sync", bool)
-        takes_device_lengths = attention.attn_backend.__module__ == "vllm_ascend.attention.fa_v1"
-        return bool(
-            model_can_skip()
-            or is_deepseek_v41(target.hf_config)
-            or (speculator.method == "dspark" and takes_device_lengths and target.architecture in _ON_DEVICE_LENGTHS)
+        return not (
+            operator_of(attention) in (Operator.FA3, Operator.FLASH_ATTN)
+            or model_can_skip()
+            or is_deepseek_v41(speculator.vllm_config.model_config.hf_config)
         )
+
+    def _mxfp8(self, attention: Any) -> Reader:
+        from graph_proposer.round.attention.mxfp8 import Mxfp8Cache, Mxfp8Reader
+
+        cache = Mxfp8Cache(*attention.kv_cache)
+        return Mxfp8Reader(cache, attention.v_cache_scale.data, mxfp8_write(attention), self._planner(attention))
+
+    def _planner(self, attention: Any) -> "Planner":
+        from graph_proposer.round.attention.flash_attn import Planner
+
+        return self._planners.setdefault(attention.sliding_window, Planner())
