@@ -22,7 +22,7 @@ from tests.ascend.support.compilers import runnable
 from tests.ascend.support.engine import VOCAB, K, run_engines, workload
 from tests.ascend.support.ge import ge_graphs as ge_graphs, shape_of, until_the_device
 from tests.ascend.support.lowering import launches as launches, parts, refusals
-from tests.ascend.support.no_device import DEVICE, HAS_NPU
+from tests.ascend.support.no_device import DEVICE
 from tests.ascend.support.rigs import BLOCK_SIZE, interleaved, needs_stand_in, unfused
 from tests.ascend.support.runs import NUM_DEVICES, rows
 from tests.ascend.support.setups import WHERE
@@ -127,12 +127,6 @@ def test_a_round_is_one_replay_and_fewer_launches_than_stocks(engine, method):
 def test_the_target_builds_its_metadata_from_the_hosts_lengths_which_are_exact(engine, method):
     for step in engine(method)["ranks"][0]["steps"]:
         assert not step["target_waited"] and step["lengths"][0] == step["lengths"][1]
-
-
-@pytest.mark.skipif(HAS_NPU, reason="the device decides the attention backend")
-def test_dspark_is_not_read_by_the_hosts_lengths_where_the_runner_stops_syncing_them(engine):
-    assert engine("dspark")["ranks"][0]["readers_beside_glm_on_a5"] == 0
-    assert engine("dflash")["ranks"][0]["readers_beside_glm_on_a5"] > 0
 
 
 def full_size_round(method, k, operators, reader=BsndReader, device=DEVICE):

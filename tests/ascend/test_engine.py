@@ -104,7 +104,9 @@ def test_the_cache_alternates_keys_and_values_and_fused_attention_reads_it(engin
     (_, *block), strides = report["cache"]
     print(f"cache {report['cache']}, attention {report['attn_architecture']}")
     assert block == [128, 2, 128] and strides[0] == 2 * 128 * 2 * 128
-    assert report["reader"] == ("Fa3Reader" if report["attn_architecture"] == "FA3" else "TndReader")
+    assert report["reader"] == {"FA3": "Fa3Reader", "CANN_FLASH_ATTN": "FlashAttnReader"}.get(
+        report["attn_architecture"], "TndReader"
+    )
 
 
 def test_drafts_match_the_reference_through_chunked_prefill_padding_and_rejections(engine):

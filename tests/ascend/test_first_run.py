@@ -13,14 +13,14 @@ import torch
 import torch_npu
 
 from graph_proposer.capture.acl import AclBackend
-from graph_proposer.round.attention.ascend import AscendGatherReader, BsndReader, TndReader
+from graph_proposer.round.attention.ascend import AscendGatherReader, TndReader
 from graph_proposer.round.attention.reader import Context
 from graph_proposer.round.dummy_run import dummy_run
 from graph_proposer.round.operators.fused import FusedOperators
 from tests.ascend.support.engine import K, run_engines
 from tests.ascend.support.memory import bytes_taken_by
 from tests.ascend.support.no_device import DEVICE, HAS_NPU
-from tests.ascend.support.rigs import BLOCK_SIZE, CORES, ascend_rig, fa3_readers, interleaved, needs_npu, small_head
+from tests.ascend.support.rigs import BLOCK_SIZE, CORES, ascend_rig, interleaved, needs_npu, readers_named, small_head
 from tests.ascend.support.setups import SETUPS, WHERE, full_size_dispatcher
 from tests.support.simulation import Simulation
 
@@ -51,7 +51,7 @@ def test_a_write_changes_its_slots_and_nothing_else():
     assert torch.equal(values.cpu().flatten(0, 1).float(), -expected)
 
 
-@pytest.mark.parametrize("kind", ["TND", "BSND", "FA3"])
+@pytest.mark.parametrize("kind", ["TND", "BSND", "FA3", "FlashAttn"])
 @pytest.mark.parametrize("ranks", [1, 4])
 @pytest.mark.parametrize("name", SETUPS)
 def test_fused_attention_equals_the_gather_and_copies_no_cache(name, ranks, kind):
@@ -65,7 +65,9 @@ def test_fused_attention_equals_the_gather_and_copies_no_cache(name, ranks, kind
     context = Context(table, torch.tensor(lengths, dtype=torch.int32, device=DEVICE), lengths)
     query = 3 * torch.randn(len(lengths), 1, heads, setup.dim, generator=generator).to(**WHERE)
 
-    make_reader = {"TND": TndReader, "BSND": BsndReader}.get(kind) or fa3_readers()
+    make_reader = readers_named(kind)
+    if kind == "FlashAttn" and setup.dim == 80:
+        pytest.skip("vllm-ascend leaves heads of that size to fused attention")
 
     def write_and_read():
         reader = make_reader(keys, values)

@@ -7,8 +7,18 @@ import torch
 from hypothesis import given, settings
 
 from graph_proposer.capture.acl import AclBackend
-from graph_proposer.round.attention.ascend import AscendGatherReader
-from tests.ascend.support.rigs import BLOCK_SIZE, ascend_rig, fa3_readers, separate, small_head, unfused
+from graph_proposer.round.attention.ascend import AscendGatherReader, HeadsFirstReader
+from tests.ascend.support.rigs import (
+    BLOCK_SIZE,
+    ascend_rig,
+    fa3_readers,
+    flash_attn_readers,
+    heads_first,
+    needs_stand_in,
+    separate,
+    small_head,
+    unfused,
+)
 from tests.support import matrix
 from tests.support.heads import EVERY_VARIANT
 from tests.support.simulation import Simulation
@@ -52,6 +62,21 @@ def test_the_gather_reader_needs_no_exact_host_lengths(scenario):
 def test_nor_does_fa3(scenario):
     head = small_head(max_position_embeddings=2 * BLOCK_SIZE + 16)
     scenario(Simulation(ascend_rig(head, 2, AclBackend(), [2, 8], reader=fa3_readers()), host_slack=2))
+
+
+@pytest.mark.parametrize("scenario", matrix.SCENARIOS)
+def test_nor_does_the_950s_flash_attn(scenario):
+    head = small_head(max_position_embeddings=2 * BLOCK_SIZE + 16)
+    scenario(Simulation(ascend_rig(head, 2, AclBackend(), [8], reader=flash_attn_readers()), host_slack=2))
+
+
+@needs_stand_in  # on A2 and A3 such a cache needs vllm-ascend's own write
+@pytest.mark.parametrize("operator", ["fused attention", "FlashAttn", "gathering"])
+def test_a_cache_with_heads_before_positions(operator):
+    readers = {"fused attention": HeadsFirstReader, "gathering": AscendGatherReader}
+    reader = readers.get(operator) or flash_attn_readers(has_heads_first=True)
+    rig = ascend_rig(small_head(), 3, AclBackend(), [4], reader=reader, allocate=heads_first)
+    matrix.block_boundaries(Simulation(rig))
 
 
 def test_fused_attention_does_need_them():

@@ -2,7 +2,6 @@
 
 import pickle
 from collections import Counter
-from unittest import mock
 
 import torch
 
@@ -63,12 +62,6 @@ class BlockRecorder:
     def recording(self):
         speculator = self.model_runner.speculator
         report = {"steps": self.steps, "handed_over": hand_over_of(speculator)}
-        attention, target = attentions_of(speculator)[0], speculator.vllm_config.model_config
-        with (
-            mock.patch.object(attention, "attn_backend", type("A5", (), {"__module__": "vllm_ascend.attention.fa_v1"})),
-            mock.patch.object(target, "_architecture", "GlmMoeDsaForCausalLM"),
-        ):
-            report["readers_beside_glm_on_a5"] = len(speculator.platform.readers(attention))
         dispatcher = dispatcher_of(speculator)
         report |= {"backend": state_of(speculator).backend, "buckets": dispatcher.buckets}
         report |= {"fallbacks": set(dispatcher.counts.of("fallbacks"))}

@@ -36,3 +36,11 @@ class NotingConnector(KVConnectorBase_V1, SupportsHMA):
 
     def request_finished_all_groups(self, request, block_ids):
         return False, None
+
+
+class MooncakeConnectorV2(NotingConnector):
+    """vllm-ascend decides by a connector's name whether it can move a quantized cache."""
+
+    @classmethod
+    def requires_piecewise_for_cudagraph(cls, extra_config):
+        return extra_config["use_layerwise"]

@@ -56,7 +56,14 @@ def _on_cpu(factory):
     return create
 
 
-def prepare():
+def _build_for(chip):
+    """vllm-ascend learns of its chip from a module that its build writes."""
+    module = sys.modules["vllm_ascend._build_info"] = ModuleType("vllm_ascend._build_info")
+    module.__device_type__ = {"950": "A5", "310P": "_310P"}.get(chip, chip)
+
+
+def prepare(chip):
+    _build_for(chip)
     gc.disable()  # imports make many objects and little garbage
     for name in ("acl", "acl.rt", "fla_npu", "fla_npu.ops", "fla_npu.ops.ascendc"):
         sys.modules[name] = _AbsentModule(name)

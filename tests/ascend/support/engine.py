@@ -1,9 +1,11 @@
 """Runs real vllm-ascend engines, each in a process of its own. All fork from one that has done the slow imports.
 
-A job is an LLM's settings. It leaves NAME.log in the test's folder, and NAME.pickle if it succeeds.
+A job is an LLM's settings. With no NPU, its "chip" says which vllm-ascend takes itself to be built for, and each chip
+has a process to fork from. A job leaves NAME.log in the test's folder, and NAME.pickle if it succeeds.
 """
 
 import atexit
+import json
 import multiprocessing
 import os
 import pickle
@@ -11,13 +13,13 @@ import random
 import subprocess
 import sys
 import tempfile
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, redirect_stdout, suppress
 from functools import cache
 from importlib import import_module
 from multiprocessing.connection import Connection
 from pathlib import Path
 
-from tests.ascend.support.examples import example_settings
+from tests.ascend.support.examples import example_settings, serve_settings
 from tests.ascend.support.no_device import HAS_NPU, import_torch_npu
 
 K, MAX_MODEL_LEN, VOCAB = 3, 256, 256
@@ -105,25 +107,48 @@ def generate(settings):
         llm.llm_engine.engine_core.shutdown()
 
 
+def _check(arguments, path):
+    """Runs `graph-proposer check` as a user would, in a process that leaves nothing behind for the engine."""
+
+    def run():
+        from graph_proposer.cli import main
+
+        with open(path, "w") as report, redirect_stdout(report):
+            main(["check", *arguments, "--json"])
+
+    process = multiprocessing.get_context("fork").Process(target=run)
+    process.start()
+    process.join()
+    return json.loads(path.read_text())
+
+
 def run_job(settings, stem):
     os.chdir(stem.parent)
     os.environ["VLLM_CACHE_ROOT"] = str(stem.parent)
     with open(f"{stem}.log", "w") as log:
         for stream in (1, 2):
             os.dup2(log.fileno(), stream)
+    os.environ.update(settings.pop("environment", {}))
+    foretold = {}
+    if arguments := settings.pop("serve", None):  # those of `vllm serve`
+        foretold["check"] = _check(arguments, Path(f"{stem}.json"))
+        if settings.pop("only_check", False):
+            Path(f"{stem}.pickle").write_bytes(pickle.dumps(foretold))
+            return
+        settings |= serve_settings(arguments)
     if "example" in settings:
         settings |= example_settings(settings.pop("example"), settings.pop("model"), settings.pop("head"))
     asked = {"ranks_asked_for": settings.get("tensor_parallel_size", 1)}
     settings |= settings.pop("overrides", {})
-    Path(f"{stem}.pickle").write_bytes(pickle.dumps(generate(settings) | asked))
+    Path(f"{stem}.pickle").write_bytes(pickle.dumps(generate(settings) | asked | foretold))
 
 
-def main(tests):
+def main(tests, chip):
     import_torch_npu()
     if not HAS_NPU:
         from tests.ascend.support import cpu_engine
 
-        cpu_engine.prepare()
+        cpu_engine.prepare(chip)
     processes = multiprocessing.get_context("spawn" if HAS_NPU else "fork")  # a fork saves importing again
     with suppress(EOFError):  # the tests are over
         while True:
@@ -136,7 +161,7 @@ def main(tests):
 
 
 @cache
-def _connect():
+def _connect(chip):
     """To a process that runs `main` until this one ends."""
     stack = ExitStack()
     atexit.register(stack.close)
@@ -151,7 +176,7 @@ def _connect():
     if not HAS_NPU:
         environment |= {"CUDA_VISIBLE_DEVICES": "", "HOME": folder}  # vLLM keeps Triton only with no devices
     with its:  # vllm-ascend writes into the working directory and the home folder
-        command = sys.executable, "-m", __name__, str(its.fileno())
+        command = sys.executable, "-m", __name__, str(its.fileno()), chip
         stack.enter_context(subprocess.Popen(command, env=environment, cwd=folder, pass_fds=[its.fileno()]))
     return stack.enter_context(ours)
 
@@ -163,8 +188,10 @@ def run_engines(jobs, folder):
     @cache
     def run(name):
         torch_npu.npu.empty_cache()
-        _connect().send((jobs[name], folder / name))
-        _connect().recv()
+        settings = dict(jobs[name])
+        connection = _connect(settings.pop("chip", "A2"))
+        connection.send((settings, folder / name))
+        connection.recv()
 
     def result(name, fails=False):
         run(name)
@@ -179,4 +206,4 @@ def run_engines(jobs, folder):
 
 
 if __name__ == "__main__":
-    main(Connection(int(sys.argv[1])))
+    main(Connection(int(sys.argv[1])), chip=sys.argv[2])

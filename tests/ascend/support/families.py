@@ -33,9 +33,9 @@ def widened(pair):
     return pair._replace(target=_widened(pair.target), draft=pair.draft and _widened(pair.draft))
 
 
-def hybrid_qwen3_5():
+def hybrid_qwen3_5(experts=True):
     """Its first layer has linear attention, whose state makes a scheduled block two of the cache's."""
-    pair = families.qwen3_5(experts=True)
+    pair = families.qwen3_5(experts)
     config, tensors = pair.target
     config |= {"layer_types": ["linear_attention", "full_attention"], "linear_conv_kernel_dim": 4}
     config |= {"linear_num_key_heads": 2, "linear_num_value_heads": 4}
@@ -50,3 +50,15 @@ def hybrid_qwen3_5():
     linear |= {f"{layer}.{name}": linear[f"{layer}.norm.weight"][:4].clone() for name in ("A_log", "dt_bias")}
     kept = {name: tensor for name, tensor in tensors.items() if not name.startswith("model.layers.0.self_attn")}
     return pair._replace(target=Checkpoint(config, kept | linear))
+
+
+def with_vision(text_model):
+    """Qwen3.5 is published inside a multimodal wrapper. `--language-model-only` leaves out its tower."""
+    config = {
+        "architectures": [text_model.config["architectures"][0].replace("CausalLM", "ConditionalGeneration")],
+        "model_type": text_model.config["model_type"].removesuffix("_text"),
+        "text_config": text_model.config,
+        "vision_config": {"depth": 0, "hidden_size": 32, "num_heads": 2, "out_hidden_size": families.HIDDEN},
+    }
+    tensors = {name.replace("model.", "model.language_model."): x for name, x in text_model.tensors.items()}
+    return Checkpoint(config, tensors)

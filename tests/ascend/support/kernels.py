@@ -36,6 +36,7 @@ def attention(
     """BSND at one query a row, by the documentation. TND by CANN's tiling and kernel source, which allow more."""
     kv_heads, (*_, heads, dim) = num_key_value_heads or num_heads, query.shape
     lengths = actual_seq_lengths_kv
+    has_heads_first = block_table is not None and key.dim() == 4
     require(query.dtype in HALF and query.dtype == key.dtype == value.dtype, "one dtype, float16 or bfloat16")
     require(key.shape == value.shape and key.numel() < 2**31, "keys and values of one shape, under 2 ** 31 elements")
     require(heads == num_heads <= 256 and heads % kv_heads == 0 and heads <= 64 * kv_heads, "head counts")
@@ -62,7 +63,12 @@ def attention(
         require(atten_mask is None or atten_mask.shape == (2048, 2048), "a mask of 2048 by 2048")
     require(len(lengths) == len(ends), "one length a row")
     if block_table is not None:
-        require(key.shape[1:] == (block_size, kv_heads * dim), "a cache [blocks, block_size, kv_heads * dim]")
+        if has_heads_first:
+            require(input_layout == "TND", "heads before positions in TND only")
+            require(key.shape[1:] == (kv_heads, block_size, dim), "a cache [blocks, kv_heads, block_size, dim]")
+            key, value = key.transpose(1, 2), value.transpose(1, 2)
+        else:
+            require(key.shape[1:] == (block_size, kv_heads * dim), "a cache [blocks, block_size, kv_heads * dim]")
         require(0 < block_size <= 512 and block_size % 16 == 0, "a block size that is a multiple of 16, up to 512")
         require(kv_heads * dim <= 65_535, "at most 65,535 elements a position")
         require(block_table.dtype == torch.int32 and block_table.is_contiguous(), "a contiguous int32 block table")
@@ -130,11 +136,17 @@ def attention_out(query, key, value, *, out, workspace=None, **options):
 
 def scatter(key, value, key_cache, value_cache, slot_mapping, *, cache_mode="PA_NZ"):
     """Strided caches and slot -1 are outside the documentation, but vllm-ascend passes both."""
-    require(cache_mode == "Norm", "cache_mode Norm: the default is another layout")
-    require(key.dtype in FLOAT and {value.dtype, key_cache.dtype, value_cache.dtype} == {key.dtype}, "one dtype")
+    if cache_mode == "PA_NZ":
+        require(key.dtype == torch.int8 and key_cache.dim() == 5, "in PA_NZ, the default mode, a cache of 5 dimensions")
+        key_cache, value_cache = (cache.permute(0, 3, 1, 2, 4) for cache in (key_cache, value_cache))
+        rows = key.shape[1], key.shape[2] // 32, 32
+    else:
+        require(cache_mode == "Norm" and key.dtype in FLOAT, "floating rows in the mode Norm")
+        rows = key.shape[1:]
+    require({value.dtype, key_cache.dtype, value_cache.dtype} == {key.dtype}, "one dtype")
     require(all(tensor.is_contiguous() for tensor in (key, value, slot_mapping)), "contiguous rows and slots")
     require(key.dim() == 3 and key.shape == value.shape, "rows [tokens, kv_heads, dim]")
-    require(key_cache.shape == value_cache.shape and key_cache.shape[2:] == key.shape[1:], "caches of 4 dimensions")
+    require(key_cache.shape == value_cache.shape and key_cache.shape[2:] == rows, "caches of such rows")
     require(slot_mapping.dtype in (torch.int32, torch.int64), "int32 or int64 slots")
     require(slot_mapping.shape == key.shape[:1], "one slot a row")
     blocks, block_size = key_cache.shape[:2]
@@ -142,8 +154,8 @@ def scatter(key, value, key_cache, value_cache, slot_mapping, *, cache_mode="PA_
     kept = slot_mapping >= 0
     slots = slot_mapping[kept]
     require(len(slots.unique()) == len(slots), "no repeated slot")
-    key_cache[slots // block_size, slots % block_size] = key[kept]
-    value_cache[slots // block_size, slots % block_size] = value[kept]
+    key_cache[slots // block_size, slots % block_size] = key[kept].view(-1, *rows)
+    value_cache[slots // block_size, slots % block_size] = value[kept].view(-1, *rows)
 
 
 def rms_norm(x, gamma, epsilon=1e-6):

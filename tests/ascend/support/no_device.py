@@ -72,9 +72,19 @@ def import_torch_npu():
     _torchair.FinalizeGraphEngine = lambda: None
     _torchair.check_cann_compat = lambda op_type, inputs, attrs: ""
 
-    from tests.ascend.support import flash_attention, indexing, kernels, stand_in, triton_on_cpu
+    from tests.ascend.support import (
+        cann_attention,
+        flash_attention,
+        indexing,
+        kernels,
+        quantized_kernels,
+        stand_in,
+        triton_on_cpu,
+    )
 
     kernels.register()
+    quantized_kernels.register()
+    cann_attention.install()
     indexing.install()
     flash_attention.install()
     triton_on_cpu.install()

@@ -45,3 +45,10 @@ def qwen3_on_fa3():
     profile = platform.get_current_hardware_profile()
     models = profile.flash_attn_npu_3_models | {platform.FlashAttentionNpu3Model.QWEN3}
     platform.get_current_hardware_profile = lambda: replace(profile, flash_attn_npu_3_models=models)
+
+
+def lengths_on_the_device():
+    """As beside MiniMax-M3 on the 950, whose runner stops telling the host of rejections."""
+    from vllm_ascend.worker.v2.model_runner import NPUModelRunner
+
+    NPUModelRunner._can_skip_spec_cpu_length_sync = lambda self: True

@@ -18,6 +18,7 @@ from vllm_ascend.ops.vocab_parallel_embedding import VocabParallelMode
 from graph_proposer.capture.host_sync import forbid_host_sync
 from graph_proposer.engine.draft.module import architecture_of
 from graph_proposer.engine.platforms import ascend
+from graph_proposer.engine.stock_graphs import graph_managers
 from tests.ascend.support import connector, launches, triton_on_cpu
 from tests.support.inside import (
     attentions_of,
@@ -220,7 +221,7 @@ class Recorder:
             "target_architecture": config.model_config.hf_config.architectures[0],
             "hidden_size": config.model_config.get_hidden_size(),
             "settings": (speculator.num_speculative_steps, config.model_config.max_model_len, graph_mode),
-            "stock_graphs": len(speculator.prefill_cudagraph_manager.graphs),
+            "stock_graphs": len(next(iter(graph_managers(speculator).values())).graphs),
             "attn_architecture": getattr(speculator, "attn_architecture", None),
             "handed_over": hand_over_of(speculator),
             "compiled_at_start_up": {name for name, *_ in self.compiled_before},

@@ -24,6 +24,10 @@ def interleaved(blocks, *block_shape, **where):
     return torch.empty(blocks, 2, *block_shape, **where).unbind(1)
 
 
+def heads_first(blocks, block_size, kv_heads, dim, **where):
+    return [cache.transpose(1, 2) for cache in interleaved(blocks, kv_heads, block_size, dim, **where)]
+
+
 def separate(*shape, **where):
     return torch.empty(shape, **where), torch.empty(shape, **where)
 
@@ -44,6 +48,20 @@ def fa3_readers():
     from graph_proposer.round.attention.fa3 import Fa3Reader, WorkSplitter
 
     return partial(Fa3Reader, splitter=WorkSplitter())
+
+
+def flash_attn_readers(**layout):
+    if HAS_NPU and "950" not in torch.npu.get_device_name():
+        pytest.skip("vllm-ascend calls CANN's FlashAttn on the 950 only")
+    from graph_proposer.round.attention.flash_attn import FlashAttnReader, Planner
+
+    return partial(FlashAttnReader, planner=Planner(), **layout)
+
+
+def readers_named(kind):
+    if kind in ("FA3", "FlashAttn"):
+        return fa3_readers() if kind == "FA3" else flash_attn_readers()
+    return {"TND": TndReader, "BSND": BsndReader}[kind]
 
 
 def ascend_rig(head, k, backend=None, buckets=(), **overrides):

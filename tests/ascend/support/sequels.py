@@ -1,21 +1,25 @@
 """What a job may go on to do with its engine, named by its setting "then". Each returns what the test looks at."""
 
+import math
 import pickle
+from collections import Counter
 from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
 from unittest import mock
 
 import pytest
+import torch
 
+from graph_proposer.round.attention import fused_tail
 from graph_proposer.serving.live_check import MAX_DOUBTS
 from graph_proposer.serving.options import Options
-from tests.ascend.support import models
+from tests.ascend.support import launches, models
 from tests.ascend.support.engine import serve, workload
 from tests.engine import faults, training
 from tests.engine.models import without_shared
 from tests.support.heads import random_head
-from tests.support.inside import dispatcher_of, head_of, set_up_again, settings_with
+from tests.support.inside import dispatcher_of, head_of, set_up_again, settings_with, state_of
 from tests.support.patches import OF_ASCEND, has
 
 ROLLOUTS = [(prompt[:20], 5) for prompt, _ in workload()[:2]]
@@ -180,3 +184,69 @@ def graph_rules(llm):
         "split o_proj": rules_with(ascend.finegrained_tp_config, "oproj_tensor_parallel_size", 2),
         "split lm_head": rules_with(ascend.finegrained_tp_config, "lmhead_tensor_parallel_size", 2),
     }
+
+
+def _let_stock_draft(worker):
+    from tests.ascend.support.recorder import _counting
+
+    speculator, worker.stock_launches = worker.model_runner.speculator, []
+
+    def counted(*args, **kwargs):
+        costs = Counter()
+        launches.put_on_device(args[2:])
+        with _counting(costs, has_host_tensors=True):
+            drafts = speculator.stock.own_propose(*args, **kwargs)
+        if kwargs["num_speculative_tokens"] and not (args[0].has_prefill or kwargs.get("dummy_run")):
+            worker.stock_launches.append(costs["launches"])
+        return drafts
+
+    speculator.propose = counted
+
+
+def _stock_launches(worker):
+    return worker.stock_launches
+
+
+def beside_stock(llm):
+    """Holds a few steps to stock, and then counts what stock launches in its own. With `audit` it has its graphs."""
+    requests = [([1, 2, 3], 7), ([4, 5, 6], 7)]
+    llm.collective_rpc(_audit_every_step)
+    serve(llm, requests)
+    metrics = _state(llm)
+    llm.collective_rpc(_let_stock_draft)
+    serve(llm, requests)
+    return {"metrics": metrics, "launches": llm.collective_rpc(_stock_launches)[0]}
+
+
+@torch.inference_mode()
+def _check_spoilt_mxfp8(worker):
+    from vllm_ascend.attention import attention_c8_mxfp
+
+    from graph_proposer.round.attention import mxfp8
+
+    speculator, attend = worker.model_runner.speculator, mxfp8.quant_flash_attn
+    self_check = state_of(speculator).bound.self_check
+    (reader,) = dispatcher_of(speculator).round.readers
+
+    def with_lse_in_base_2(*args, **kwargs):
+        out, lse = attend(*args, **kwargs)
+        return out, lse / math.log(2)
+
+    def fault_with(*patch):
+        with mock.patch.object(*patch) if patch else nullcontext(), worker.model_runner.draft_context():
+            return next((step.because for step in self_check.check_round()[1]), None)
+
+    for part in reader._cache:  # as a linear layer's state leaves them
+        part.view(torch.uint8)[:4] = 255
+    return {
+        "sound": fault_with(),
+        "is restored": all(bool((part.view(torch.uint8)[:4] == 255).all()) for part in reader._cache),
+        "lse in base 2": fault_with(mxfp8, "quant_flash_attn", with_lse_in_base_2),
+        "no scales of keys": fault_with(attention_c8_mxfp, "scatter_mxfp_k_scale_cache", lambda *_: None),
+        "a tail scaled by 1.1": fault_with(fused_tail, "softmax_scale", lambda dim: 1.1 * dim**-0.5),
+    }
+
+
+def beside_stock_and_spoilt(llm):
+    """Also returns what the self-check says of an MXFP8 cache with each of several faults."""
+    return beside_stock(llm) | {"faults": llm.collective_rpc(_check_spoilt_mxfp8)[0]}

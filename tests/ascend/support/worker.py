@@ -4,6 +4,7 @@ Its layers run on the CPU kernels, its graphs on the stand-in, and its Triton ke
 """
 
 from contextlib import nullcontext
+from functools import partial
 from types import SimpleNamespace
 
 import torch
@@ -14,14 +15,13 @@ from vllm.model_executor.layers.rotary_embedding import RotaryEmbedding
 from vllm.utils.torch_utils import set_random_seed
 from vllm_ascend import utils
 from vllm_ascend.ops import rotary_embedding
-from vllm_ascend.ops.layernorm import AscendGemmaRMSNorm
 from vllm_ascend.ops.rotary_embedding import AscendMRotaryEmbedding
 from vllm_ascend.ops.triton import triton_utils
 from vllm_ascend.patch.worker import patch_qwen3_5
 from vllm_ascend.worker import worker
 
 from graph_proposer.engine.platforms import ascend
-from tests.ascend.support import launches, stand_in
+from tests.ascend.support import kernels, launches, stand_in
 from tests.ascend.support.compilers import runnable
 
 
@@ -49,12 +49,44 @@ def _rotate_in_place(query, key, *, cos_sin_cache, positions, rope_dim, is_neox_
     return query, key
 
 
+def _gemma_norm(x, weight, epsilon):
+    normed = torch.empty(x.shape, dtype=x.dtype, device=x.device)
+    stand_in.launch_unseen("Gemma's norm", lambda: normed.copy_(kernels.rms_norm(x, 1 + weight, epsilon)[0]))
+    return normed, None
+
+
+def _split_norm_rotate(*, qkv, q_weight, k_weight, cos_sin, num_q_heads, num_kv_heads, head_size, eps, rope_dim, **_):
+    """Qwen3.5's one launch from its projection to queries, keys, values and gates. A text's three planes are alike."""
+    widths = [heads * head_size for heads in (num_q_heads, num_kv_heads, num_kv_heads, num_q_heads)]
+    results = [torch.empty(len(qkv), width, dtype=qkv.dtype, device=qkv.device) for width in widths]
+
+    def run():
+        gated, key, value = qkv.unflatten(1, (-1, head_size)).split([2 * num_q_heads, num_kv_heads, num_kv_heads], 1)
+        query, key = kernels.rms_norm(gated[:, ::2], q_weight, eps)[0], kernels.rms_norm(key, k_weight, eps)[0]
+        rows = torch.arange(len(qkv))
+        query, key = RotaryEmbedding.forward_static(rows, query, key, head_size, rope_dim, cos_sin[0], True)
+        for result, found in zip(results, (query, key, value, gated[:, 1::2]), strict=True):
+            result.copy_(found.flatten(1))
+
+    stand_in.launch_unseen("split, norm and rotate", run)
+    return results
+
+
+def _scatter_heads_first(key, value, key_cache, value_cache, slots, *, cache_mode, scatter_mode):
+    """vllm-ascend's own operator for A2 and A3."""
+    assert scatter_mode == "NHSD"
+    caches = key_cache.transpose(1, 2), value_cache.transpose(1, 2)
+    write = partial(kernels.scatter, key, value, *caches, slots, cache_mode=cache_mode)
+    stand_in.launch_unseen("npu_scatter_pa_kv_cache", write)
+
+
 def _use_vllms_kernels():
     """For those of vllm-ascend that are compiled with CANN, or that Triton's interpreter is too slow for."""
     rotary_embedding.rope_forward_triton = _rotate_in_place
-    for layer in (AscendMRotaryEmbedding, AscendGemmaRMSNorm):
-        layer.forward_oot = layer.forward_native
-    patch_qwen3_5._uses_multimodal_rope = lambda attention: False  # this only picks a fused kernel
+    AscendMRotaryEmbedding.forward_oot = AscendMRotaryEmbedding.forward_native
+    torch.ops.vllm.triton_split_qkv_rmsnorm_mrope = _split_norm_rotate
+    torch.ops._C_ascend.npu_gemma_rms_norm = _gemma_norm
+    torch.ops._C_ascend.npu_scatter_pa_kv_cache = _scatter_heads_first
     # A linear-attention layer adds nothing, but still has its cache, which decides the size of the draft's blocks.
     patch_qwen3_5._GDN_PATCH_TARGET.forward = lambda self, hidden_states: torch.zeros_like(hidden_states)
 
