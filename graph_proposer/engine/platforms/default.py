@@ -38,6 +38,8 @@ class GraphRules(NamedTuple):
 class VllmPlatform(Platform):
     """Adds the differences that only `engine/` sees, because they concern vLLM's own objects."""
 
+    quantized_caches: Sequence[str] = ()  # the values of --kv-cache-dtype that the platform has a reader for
+
     def __init__(self, speculator: Any, settings: Settings) -> None:
         ranks = tensor_parallel_ranks()
         peers = with_data_parallel_ranks(ranks, speculator) if settings.drafts_in_lockstep else ranks
