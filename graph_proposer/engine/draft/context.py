@@ -12,7 +12,7 @@ from vllm.forward_context import set_forward_context
 @contextmanager
 def forward_context(vllm_config: Any, num_tokens: int) -> Iterator[None]:
     """Every rank's number of tokens is given, so entering the context is no collective."""
-    sizes = torch.full((vllm_config.parallel_config.data_parallel_size,), num_tokens, dtype=torch.int32, device="cpu")
+    sizes = torch.tensor([num_tokens] * vllm_config.parallel_config.data_parallel_size, dtype=torch.int32, device="cpu")
     with set_forward_context(None, vllm_config, num_tokens, sizes if len(sizes) > 1 else None, skip_compiled=True):
         yield
 

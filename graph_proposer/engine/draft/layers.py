@@ -10,6 +10,14 @@ def has_experts(layer: Any) -> bool:
     return hasattr(layer.mlp, "experts")
 
 
+def is_sequence_parallel(layer: Any) -> bool:
+    """Whether each tensor-parallel rank holds only its share of the tokens between attention and the MLP.
+
+    The round keeps all tokens on all ranks. Experts that are called whole take their share, and gather the results.
+    """
+    return bool(getattr(layer, "use_attn_reduce_scatter_for_moe", False))
+
+
 def is_transformers_wrapper(model: Any) -> bool:
     """Whether this is vLLM's Transformers backend, with one of Transformers' own models inside."""
     return type(model).__name__ == TRANSFORMERS_WRAPPER

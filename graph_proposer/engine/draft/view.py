@@ -177,7 +177,7 @@ class VllmView(ModuleView):
         return self._summed(call) if getattr(layer, "mlp_output_is_partial", False) else call
 
     def _summed(self, layer: Layer) -> Layer:
-        """For a layer that leaves the sum across ranks to the next norm, as Qwen3.5's do on NVIDIA and ROCm."""
+        """For a layer that leaves the sum across ranks to the next norm, or to a sequence-parallel decoder layer."""
         return lambda x: self._platform.ranks.sum(layer(x))
 
     def _called(self, layer: Callable[[Tensor], Any], width: int) -> Layer:

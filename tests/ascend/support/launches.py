@@ -16,6 +16,7 @@ aten, npu = torch.ops.aten, torch.ops.npu
 _FREE = {
     *(aten.empty, aten.empty_like, aten.new_empty, aten.empty_strided, aten.lift_fresh, aten._unsafe_view),
     *(aten.resize_, aten._local_scalar_dense, npu._npu_fused_infer_attention_score_get_max_workspace),
+    npu._npu_format_cast,  # of an activation, which has that format already
 }
 # These take strides as they are: a copy is the gathering itself, and the rest are how vllm-ascend reaches its cache.
 _TAKE_STRIDES = {aten.copy_, aten.clone, npu.npu_scatter_pa_kv_cache, npu.npu_fused_infer_attention_score}
