@@ -32,8 +32,9 @@ class HandOver(Reason):
     MICRO_BATCHING = "micro-batching", "Drop `--enable-dbo` and `--ubatch-size` to get our graph."
     SYMMETRIC_MEMORY = "NCCL symmetric memory", "Unset `VLLM_USE_NCCL_SYMM_MEM` to get our graph."
     RANKS_MAY_DISAGREE = (
-        "an MoE or stand-alone draft on data-parallel ranks that are elastic, fault-tolerant or KV consumers",
-        "Such ranks may not agree on the size of a round. A dense head is served.",
+        "this draft on data-parallel ranks that may not agree on a round's size",
+        "Elastic or fault-tolerant ranks need a dense head. KV consumers with expert parallelism need a head, and not "
+        "a stand-alone draft.",
     )
     LORA = "LoRA", "The round does not run beside LoRA adapters."
     LATENT_ATTENTION = "latent attention (MLA)", "The round has plain and grouped-query attention only."
@@ -49,10 +50,9 @@ class HandOver(Reason):
     # These follow from the draft's layers.
     ARCHITECTURE = "this draft architecture", "No family of ours has the maths of this draft."
     MOVING_EXPERTS = (
-        "experts that are sequence-parallel or rebalanced",
-        "Turn off sequence-parallel MoE and `--enable-eplb` to get our graph.",
+        "experts that are rebalanced",
+        'The round does not report their load. Set `"draft_enable_eplb": false` to get our graph.',
     )
-    OTHER_SHARDING = "a draft that is split otherwise than the target", "Leave `draft_tensor_parallel_size` unset."
     ATTENTION = (
         "this kind of attention",
         "The draft has sinks, a soft cap, a scale of its own, a shared cache, or values of another size than its keys.",

@@ -57,18 +57,17 @@ def reason_in_settings(vllm_config: Any) -> HandOver | None:
     )
 
 
-def reason_in_draft(model: Any, layers: Sequence[Any], vllm_config: Any, *, num_ranks: int) -> HandOver | None:
-    """Takes vLLM's draft module, its decoder layers, and the number of ranks that the target is split over."""
-    parallel = vllm_config.parallel_config
-    k = vllm_config.speculative_config.num_speculative_tokens
+def reason_in_draft(model: Any, layers: Sequence[Any], vllm_config: Any) -> HandOver | None:
+    """Takes vLLM's draft module and its decoder layers."""
+    spec = vllm_config.speculative_config
+    k = spec.num_speculative_tokens
     attentions = [layer.self_attn.attn for layer in layers]
     windows = [attention.sliding_window for attention in attentions if attention.sliding_window]
-    experts_move = parallel.use_sequence_parallel_moe or parallel.enable_eplb
+    experts_move = vllm_config.parallel_config.enable_eplb and spec.draft_enable_eplb
     dtype = vllm_config.model_config.dtype
     return first_match(
         {
             HandOver.MOVING_EXPERTS: experts_move and any(map(has_experts, layers)),
-            HandOver.OTHER_SHARDING: any(layer.self_attn.o_proj.tp_size != num_ranks for layer in layers),
             HandOver.ATTENTION: not all(map(is_ordinary, attentions)),
             # The tail has up to 2k + 1 positions, and is not masked by the window.
             HandOver.SHORT_SLIDING_WINDOW: any(size < 2 * k + 2 for size in windows),
@@ -98,7 +97,11 @@ def _options(vllm_config: Any) -> Options:
 def _may_not_agree(vllm_config: Any) -> bool:
     """The ranks take the round's size from the target's step.
 
-    A KV consumer may not have agreed on that, and the other kinds may lose or gain a rank between two votes.
+    Elastic and fault-tolerant ranks may lose or gain a peer between two votes. vllm-ascend lets KV consumers with
+    expert parallelism go without that agreement, unless the draft has experts too and is not a DSpark.
     """
-    parallel, transfer = vllm_config.parallel_config, vllm_config.kv_transfer_config
-    return bool(parallel.enable_elastic_ep or parallel.enable_fault_tolerance or (transfer and transfer.is_kv_consumer))
+    spec, parallel = vllm_config.speculative_config, vllm_config.parallel_config
+    transfer = vllm_config.kv_transfer_config
+    may_skip_it = transfer and transfer.is_kv_consumer and parallel.enable_expert_parallel
+    draft_needs_it = spec.draft_model_config.is_moe and spec.method != "dspark"
+    return bool(parallel.enable_elastic_ep or parallel.enable_fault_tolerance or (may_skip_it and not draft_needs_it))

@@ -73,9 +73,7 @@ class VllmDraft(StockDraft):
         if architecture is None:
             return HandOver.ARCHITECTURE
         module = VllmModule(self._speculator, self._platform, architecture, self.shortlist)
-        vllm_config = self._speculator.vllm_config
-        num_ranks = vllm_config.parallel_config.tensor_parallel_size
-        reason = reason_in_draft(module.model, module.layers, vllm_config, num_ranks=num_ranks)
+        reason = reason_in_draft(module.model, module.layers, self._speculator.vllm_config)
         return reason or self._platform.reason_in_draft(module.layers, architecture.unsharded) or module
 
     def take_weight_change(self) -> bool:

@@ -78,34 +78,21 @@ class TestALoadedDraft:
     def runner(self, llm):
         return llm.collective_rpc(lambda worker: worker.model_runner)[0]
 
-    @pytest.mark.parametrize(
-        ("reason", "layer"),
-        [
-            ("this kind of attention", {"scale": 0.1}),
-            ("this kind of attention", {"attn_type": "encoder_only"}),
-            ("a draft that is split otherwise than the target", None),
-        ],
-    )
-    def test_layers_that_the_host_cannot_run(self, runner, monkeypatch, reason, layer):
+    @pytest.mark.parametrize("layer", [{"scale": 0.1}, {"attn_type": "encoder_only"}])
+    def test_layers_that_the_host_cannot_run(self, runner, monkeypatch, layer):
         """So they are only built, by vLLM's own constructors."""
         from vllm.config import set_current_vllm_config
         from vllm.model_executor.layers.attention import Attention
-        from vllm.model_executor.layers.linear import RowParallelLinear
 
         from graph_proposer.engine.handover import reason_in_draft
 
         draft, config = state_of(runner.speculator).heads.module, runner.vllm_config
-        assert reason_in_draft(draft.model, draft.layers, config, num_ranks=1) is None
+        assert reason_in_draft(draft.model, draft.layers, config) is None
         monkeypatch.setattr(config.compilation_config, "static_forward_context", {})
         with set_current_vllm_config(config):
-            if layer:
-                built = Attention(**{"num_heads": 4, "head_size": 32, "scale": 32**-0.5, "prefix": "0.attn"} | layer)
-                monkeypatch.setitem(draft.layers[0].self_attn._modules, "attn", built)
-            else:
-                monkeypatch.setitem(
-                    draft.layers[0].self_attn._modules, "o_proj", RowParallelLinear(128, 64, disable_tp=True)
-                )
-        assert label(reason_in_draft(draft.model, draft.layers, config, num_ranks=1 if layer else 2)) == reason
+            built = Attention(**{"num_heads": 4, "head_size": 32, "scale": 32**-0.5, "prefix": "0.attn"} | layer)
+        monkeypatch.setitem(draft.layers[0].self_attn._modules, "attn", built)
+        assert label(reason_in_draft(draft.model, draft.layers, config)) == "this kind of attention"
 
     def test_borrowed_layers(self, runner, monkeypatch):
         """Nothing is copied. And layers can be called whole: the path of quantized heads, which the host lacks."""

@@ -154,8 +154,9 @@ def test_data_parallel_ranks_are_coupled_only_under_a_target_with_experts(tmp_pa
     consumer = json.dumps({"kv_connector": "ExampleConnector", "kv_role": "kv_consumer"})
     flags, draft = ("-dp", "2", "--kv-transfer-config", consumer), families.FAMILIES["draft model, Qwen3"]()
     assert served(check(*draft.save(tmp_path / "dense"), *flags)) == ("graph", None)
-    by, reason = served(check(*draft._replace(target=families.glm4_moe().target).save(tmp_path), *flags))
-    assert by == "stock" and "KV consumers" in reason
+    beside_experts = draft._replace(target=families.glm4_moe().target).save(tmp_path)
+    by, reason = served(check(*beside_experts, *flags, "--enable-expert-parallel"))
+    assert by == "stock" and "may not agree" in reason
 
 
 @pytest.mark.parametrize(

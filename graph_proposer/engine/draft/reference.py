@@ -12,9 +12,11 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from vllm.distributed import tensor_model_parallel_all_gather
+from vllm.model_executor.models.utils import sequence_parallel_chunk
 
 from graph_proposer.engine.draft.context import forward_context
-from graph_proposer.engine.draft.layers import has_experts
+from graph_proposer.engine.draft.layers import has_experts, is_sequence_parallel
 from graph_proposer.engine.patches import Patch
 from graph_proposer.round.operators.portable import Layer
 from graph_proposer.selfcheck.reference import Reference, Stages
@@ -58,11 +60,15 @@ class VllmReference(Reference):
         def before_mlp(layer: int, _: Any, args: tuple[Any, ...]) -> tuple[Any, ...] | None:
             given = ours["the MLP's input", layer]
             x = args[0] if args else None
+            is_split = is_sequence_parallel(self._layers[layer])
+            if is_split:
+                x = tensor_model_parallel_all_gather(x, 0)[: len(tokens)]
             if not (isinstance(x, Tensor) and x.dtype == given.dtype and x.numel() == given.numel()):
-                return None  # a norm has quantized or split it. A fault up to here shows in the next stage
+                return None  # a norm has quantized it. A fault up to here shows in the next stage
             seen["the MLP's input", layer] = x.reshape(given.shape).clone()
             is_routed = has_experts(self._layers[layer])
-            return (given if is_routed else perturb(given)).reshape(x.shape).clone(), *args[1:]
+            x = (given if is_routed else perturb(given)).reshape(x.shape).clone()
+            return sequence_parallel_chunk(x) if is_split else x, *args[1:]
 
         inputs = {"input_ids": tokens.int(), "positions": positions.clamp(max=self._last_position())}
         if hidden is not None:

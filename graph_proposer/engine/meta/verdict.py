@@ -112,4 +112,4 @@ def _reason_in_module(vllm_config: Any) -> HandOver | None:
             attention = layer.self_attn.attn
             attention.kv_cache_dtype = cache_dtype
             attention.kv_cache_torch_dtype = kv_cache_dtype_str_to_dtype(cache_dtype, vllm_config.model_config)
-        return reason_in_draft(model, layers, vllm_config, num_ranks=1)
+        return reason_in_draft(model, layers, vllm_config)
