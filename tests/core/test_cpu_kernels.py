@@ -142,3 +142,20 @@ def test_a_write_changes_its_slots_alone(dtype, slot_type):
 @pytest.mark.parametrize("case", READER_CASES, ids=str)
 def test_paged_attention(case, dtype):
     assert_reads_as_gathering_does(CpuReader, dtype, **case)
+
+
+@pytest.mark.parametrize("case", [READER_CASES[0], READER_CASES[-1]], ids=str)
+def test_paged_attention_with_contexts_cut_among_threads(case):
+    torch.set_num_threads(24)  # two for each KV head of each request
+    assert_reads_as_gathering_does(CpuReader, torch.float32, **case)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("case", READER_CASES, ids=str)
+def test_paged_attention_over_transposed_keys(case, dtype):
+    """vLLM's CPU backend keeps them so."""
+
+    def transposing(keys, values):
+        return CpuReader(torch.empty_permuted(keys.shape, (0, 2, 3, 1), dtype=dtype).copy_(keys), values)
+
+    assert_reads_as_gathering_does(transposing, dtype, **case)

@@ -12,8 +12,9 @@ from graph_proposer.cli.bench.bare import bench_bare
 from graph_proposer.cli.bench.report import Report
 from graph_proposer.cli.bench.shapes import SHAPES
 from graph_proposer.cli.output_files import check_chart, check_output, write_whole
-from graph_proposer.engine.commands.environment import load_vllm, prepare_to_measure
+from graph_proposer.engine.commands.environment import load_vllm, needs_host_platform, prepare_to_measure
 from graph_proposer.families import METHODS, PREFIX
+from graph_proposer.host import clock
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -39,6 +40,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--lookup", action="store_true", help="also time lookup's search; only with --bare")
     parser.add_argument("--update", action="store_true", help="also time an update of a --shape's weights; needs vLLM")
     parser.add_argument("--rounds", type=count, default=21, help="turns for each contender")
+    parser.add_argument("--cpu-time", action="store_true", help="time one thread by its CPU time, on a busy machine")
     parser.add_argument("--bare", action="store_true", help="leave vLLM out even if it is installed")
     parser.add_argument("--json", type=Path, help="write the report here too")
     parser.add_argument("--chart", type=Path, help="draw it here, as .svg or .png; needs matplotlib")
@@ -80,12 +82,18 @@ def run(args: argparse.Namespace) -> None:
     is_native = has_accelerator or any(torch.cpu.get_capabilities().get(name) for name in ("avx512_bf16", "bf16"))
     args.dtype = args.dtype or ("bfloat16" if is_native else "float32")
 
+    if args.cpu_time:
+        if has_accelerator or torch.get_num_threads() > 1:
+            raise ValueError("--cpu-time needs all the work on one thread of a CPU. Set OMP_NUM_THREADS=1.")
+        clock.count_cpu_time()
+
     report = Report.describing(args)
     if args.bare:
         bench_bare(args, report)
     else:
-        if not has_accelerator:
+        if needs_host_platform():
             os.environ.update(GRAPH_PROPOSER_HOST="1", TRITON_INTERPRET="1")
+        if not has_accelerator:
             os.environ.setdefault("OMP_NUM_THREADS", str(torch.get_num_threads()))  # or vLLM would use one
         prepare_to_measure()
         load_vllm()

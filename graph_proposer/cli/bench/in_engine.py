@@ -24,7 +24,7 @@ def bench_in_engine(args: argparse.Namespace, report: Report) -> None:
         engine.capture_stock()
         # A shortlist changes the draft that stock shares with us, so it gets an engine of its own.
         with_shortlist = args.shortlist and stack.enter_context(closing(_start(args, models, str(args.shortlist))))
-        report.setup |= {"backend": backend, "threads": torch.get_num_threads()}
+        report.setup |= {"platform": engine.platform_name, "backend": backend, "threads": torch.get_num_threads()}
         report.start_up_s[backend] = engine.start_up_seconds
         stopwatch = Stopwatch(engine.device, backend, args.rounds)
 

@@ -36,6 +36,7 @@ class Report:
             "head": args.head or f"{args.shape} (random, stored in {args.stored})",
             "device": device.get_device_name() if torch.accelerator.is_available() else cpu,
             "threads": torch.get_num_threads(),
+            "clock": "the thread's CPU time" if args.cpu_time else None,
             "torch": torch.__version__,
             **{name: getattr(args, name) for name in ("dtype", "k", "quantization", "window", "rounds")},
         }

@@ -2,6 +2,7 @@
 
 import random
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
@@ -10,6 +11,7 @@ import torch
 from safetensors.torch import load
 from torch import Tensor
 from vllm import LLM, SamplingParams
+from vllm.platforms import current_platform
 
 from graph_proposer.engine.patches import Patch
 from graph_proposer.engine.speculator import GraphSpeculator
@@ -18,6 +20,7 @@ from graph_proposer.families import PREFIX
 from graph_proposer.serving.states import Drafting, HandedOver
 
 T = TypeVar("T")
+CPU_CACHE_BYTES = 4 << 30  # unless VLLM_CPU_KVCACHE_SPACE is set. By default, that backend takes most of the memory
 
 
 class Models(NamedTuple):
@@ -63,7 +66,11 @@ class BenchEngine:
         if not models.target_has_weights:
             speculative["draft_load_config"] = {"load_format": "safetensors"}
         graphs = {"cudagraph_mode": "FULL_DECODE_ONLY", "decode_cudagraph_capture_request_sizes": batch_sizes}
-        with naming_failure("The engine did not start"):
+        with naming_failure("The engine did not start"), ExitStack() as stack:
+            on_cpu = {}
+            if current_platform.is_cpu():
+                stack.enter_context(Patch.CPU_COMPILE.wrapping(_compile_only_the_draft))
+                on_cpu = {"kv_cache_memory_bytes": CPU_CACHE_BYTES, "kernel_config": {"enable_jit_warmup": False}}
             self._llm = LLM(
                 models.target,
                 load_format="auto" if models.target_has_weights else "dummy",
@@ -75,10 +82,12 @@ class BenchEngine:
                 max_num_batched_tokens=max_num_batched_tokens,
                 compilation_config=graphs,
                 speculative_config=speculative,
+                **on_cpu,
             )
         (self._runner,) = self._llm.collective_rpc(lambda worker: worker.model_runner)
         self._speculator: GraphSpeculator = self._runner.speculator
         self.device: torch.device = self._speculator.device
+        self.platform_name = type(current_platform).__name__
         self.start_up_seconds = self._speculator.proposer.status.start_up_seconds
 
     def close(self) -> None:
@@ -139,6 +148,13 @@ class BenchEngine:
         file = Path(self._speculator.draft_model_config.model, "model.safetensors")
         weights = [(name, tensor.to(self.device)) for name, tensor in load(file.read_bytes()).items()]
         return partial(self._speculator.model.load_weights, weights)
+
+
+def _compile_only_the_draft(warm_up: Callable[[Any], None], runner: Any) -> None:
+    for module in runner.model.modules():
+        if hasattr(module, "do_not_compile"):
+            module.do_not_compile = True
+    warm_up(runner)
 
 
 def _restorer(tensors: list[Tensor]) -> Callable[[], None]:

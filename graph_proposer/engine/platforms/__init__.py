@@ -11,6 +11,7 @@ _PLATFORMS = {"cuda": "cuda:CudaPlatform", "npu": "ascend:AscendPlatform"}
 
 
 def platform_class() -> type[VllmPlatform]:
-    name = _PLATFORMS.get(current_platform.device_type)
+    # The host platform's device type is "cpu" too.
+    name = "cpu:CpuPlatform" if current_platform.is_cpu() else _PLATFORMS.get(current_platform.device_type)
     platform: type[VllmPlatform] = resolve_name(f"{__name__}.{name}") if name else VllmPlatform
     return platform

@@ -1,4 +1,4 @@
-// The CPU kernels as torch operators, and as the C functions that a compiled graph calls. cpu.py has the shapes.
+// The CPU kernels as torch operators, and as the C functions that a compiled graph calls. build.py has the shapes.
 #include <ATen/Parallel.h>
 #include <omp.h>
 #include <torch/library.h>
@@ -139,30 +139,59 @@ bool pack(Tensor weight, Tensor panels, std::optional<Tensor> scales) {
   return run(weight.contiguous(), panels, scales);
 }
 
+// A cache is [blocks, block_size, kv_heads, dim]. In AMX's tiles, block_size and dim are each two dimensions.
 template <typename Scalar>
-Pages<Scalar> pages_of(const Tensor& cache) {
-  TORCH_CHECK(cache.stride(3) == 1, "a head's elements must be adjacent in the cache");
-  return {data<Scalar>(cache), nullptr, cache.size(1), cache.stride(0), cache.stride(1), cache.size(3)};
+Pages<Scalar> pages_of(const Tensor& cache, int64_t head, const int32_t* table) {
+  const bool is_in_tiles = cache.dim() == 6;
+  const auto axis = [&](int dim) {
+    return is_in_tiles ? Axis{cache.size(dim) * cache.size(dim + 1), cache.size(dim + 1), cache.stride(dim), cache.stride(dim + 1)}
+                       : Axis{cache.size(dim), cache.size(dim), 0, cache.stride(dim)};
+  };
+  const int heads = cache.dim() / 2;
+  return {data<Scalar>(cache) + head * cache.stride(heads), table, cache.stride(0), axis(1), axis(heads + 1), is_in_tiles};
 }
+
+void check_layout(const Tensor& keys, const Tensor& values) {
+  if (keys.dim() == 4 && values.dim() == 4) {
+    TORCH_CHECK(values.stride(3) == 1, "a value's elements must be adjacent in the cache");
+    return;
+  }
+  TORCH_CHECK(keys.dim() == 6 && values.dim() == 6 && keys.scalar_type() == ScalarType::BFloat16 &&
+              keys.size(1) * keys.size(2) % SPAN == 0 &&
+              keys.size(2) == 16 && keys.stride(2) == 2 && keys.size(5) == 2 && keys.stride(5) == 1 &&
+              values.size(5) == 16 && values.stride(5) == 2 && values.size(2) == 2 && values.stride(2) == 1,
+              "the cache is not in AMX's tiles");
+}
+
+constexpr int64_t SHORTEST_PART = 256;  // positions. Fewer do not pay for waking a thread
 
 template <typename Scalar>
 void attend_all(const Tensor& query, const Tensor& keys, const Tensor& values, const Tensor& table,
                 const Tensor& lengths, const Tensor& first_visible, float scale, const Tensor& out, const Tensor& lse) {
   const int64_t kv_heads = query.size(1), items = query.size(0) * kv_heads, count = query.size(2), dim = query.size(3);
-  const int64_t width = table.size(1), key_head = keys.stride(2), value_head = values.stride(2);
-  const auto all_keys = pages_of<Scalar>(keys), all_values = pages_of<Scalar>(values);
+  const int64_t width = table.size(1), threads = get_num_threads();
   float *queries = data<float>(query), *outs = data<float>(out), *lses = data<float>(lse);
   const int32_t *tables = data<int32_t>(table), *length = data<int32_t>(lengths);
   const int32_t* starts = first_visible.defined() ? data<int32_t>(first_visible) : nullptr;
   const int64_t query_len = starts ? first_visible.size(1) : 1;
-#pragma omp parallel for schedule(dynamic) num_threads(get_num_threads())
-  for (int64_t item = 0; item < items; ++item) {
-    const int64_t row = item / kv_heads, head = item % kv_heads;
-    auto k = all_keys, v = all_values;
-    k.base += head * key_head, v.base += head * value_head, k.table = v.table = tables + row * width;
-    const int64_t visible = std::clamp<int64_t>(length[row], 0, width * k.block_size);
+  // A small batch has fewer KV heads than a server has cores, so its contexts are cut into parts.
+  const int64_t longest = *std::max_element(length, length + query.size(0));
+  const int64_t parts = std::max<int64_t>(1, std::min(threads / items, longest / SHORTEST_PART));
+  std::vector<float> later_outs((parts - 1) * items * count * dim), later_lses((parts - 1) * items * count);
+#pragma omp parallel for schedule(dynamic) num_threads(threads)
+  for (int64_t task = 0; task < parts * items; ++task) {
+    const int64_t part = task / items, item = task % items, row = item / kv_heads, head = item % kv_heads;
+    const auto k = pages_of<Scalar>(keys, head, tables + row * width), v = pages_of<Scalar>(values, head, tables + row * width);
     const WindowStarts first{starts ? starts + row * query_len : nullptr, count / query_len};
-    attend(queries + item * count * dim, count, k, v, visible, first, scale, outs + item * count * dim, lses + item * count);
+    const int64_t end = std::clamp<int64_t>(length[row], 0, width * k.positions.size), begin = std::min(first.of(0), end);
+    const auto edge = [&](int64_t index) { return begin + (end - begin) * index / parts; };
+    attend(queries + item * count * dim, count, k, v, edge(part), edge(part + 1), first, scale,
+           part ? &later_outs[(task - items) * count * dim] : outs + item * count * dim,
+           part ? &later_lses[(task - items) * count] : lses + item * count);
+  }
+  for (size_t later = 0; later < later_lses.size(); ++later) {
+    const int64_t q = later % (items * count);
+    merge(outs + q * dim, lses[q], &later_outs[later * dim], later_lses[later], dim);
   }
 }
 
@@ -170,6 +199,7 @@ void attend_all(const Tensor& query, const Tensor& keys, const Tensor& values, c
 std::tuple<Tensor, Tensor> paged_attention(const Tensor& query, const Tensor& keys, const Tensor& values, const Tensor& table,
                                            const Tensor& lengths, double scale, const std::optional<Tensor>& first_visible) {
   TORCH_CHECK(table.scalar_type() == ScalarType::Int && lengths.scalar_type() == ScalarType::Int, "need int32");
+  check_layout(keys, values);
   const Tensor starts = first_visible ? first_visible->contiguous() : Tensor();
   TORCH_CHECK(!first_visible || (starts.scalar_type() == ScalarType::Int && starts.size(0) == query.size(0) &&
               query.size(2) % starts.size(1) == 0), "the windows' starts do not fit the queries");
@@ -183,27 +213,31 @@ std::tuple<Tensor, Tensor> paged_attention(const Tensor& query, const Tensor& ke
   return {out, lse};
 }
 
-// cache[slots] = rows, but for slots below 0.
+// cache[slots] = rows, but for slots below 0. Only the size of `Bits` matters.
+template <typename Bits>
 void write_rows(const Tensor& cache, const Tensor& rows, const Tensor& slots) {
-  const int64_t block_size = cache.size(1), heads = cache.size(2), dim = cache.size(3), size = cache.element_size();
-  const int64_t count = slots.size(0), end = cache.size(0) * block_size;
-  const int64_t by_block = cache.stride(0), by_position = cache.stride(1), by_head = cache.stride(2);
+  const int64_t count = slots.size(0), heads = cache.size(cache.dim() / 2);
   const bool is_wide = slots.scalar_type() == ScalarType::Long;
-  TORCH_CHECK(rows.scalar_type() == cache.scalar_type() && rows.numel() == count * heads * dim && cache.stride(3) == 1 &&
-              (is_wide || slots.scalar_type() == ScalarType::Int), "the rows do not fit the cache");
-  char *to = data<char>(cache), *from = data<char>(rows);
-  for (int64_t row = 0; row < count; ++row) {
-    const int64_t slot = is_wide ? data<int64_t>(slots)[row] : data<int32_t>(slots)[row];
-    TORCH_CHECK(slot < end, "a slot lies past the cache");
-    for (int64_t head = 0; slot >= 0 && head < heads; ++head)
-      std::memcpy(to + (slot / block_size * by_block + slot % block_size * by_position + head * by_head) * size,
-                  from + (row * heads + head) * dim * size, dim * size);
+  for (int64_t head = 0; head < heads; ++head) {
+    const auto pages = pages_of<Bits>(cache, head, nullptr);
+    const int64_t dim = pages.elements.size, end = cache.size(0) * pages.positions.size;
+    TORCH_CHECK(rows.scalar_type() == cache.scalar_type() && rows.numel() == count * heads * dim &&
+                cache.element_size() == sizeof(Bits) && (is_wide || slots.scalar_type() == ScalarType::Int),
+                "the rows do not fit the cache");
+    for (int64_t row = 0; row < count; ++row) {
+      const int64_t slot = is_wide ? data<int64_t>(slots)[row] : data<int32_t>(slots)[row];
+      TORCH_CHECK(slot < end, "a slot lies past the cache");
+      if (slot >= 0) pages.store(slot, data<Bits>(rows) + (row * heads + head) * dim);
+    }
   }
 }
 
 void write_cache(Tensor keys, Tensor values, Tensor key, Tensor value, Tensor slots) {
+  check_layout(keys, values);
   slots = slots.contiguous();
-  write_rows(keys, key.contiguous(), slots), write_rows(values, value.contiguous(), slots);
+  const auto write = keys.element_size() == 4 ? write_rows<uint32_t> : write_rows<uint16_t>;
+  write(keys, key.contiguous(), slots);
+  write(values, value.contiguous(), slots);
 }
 
 std::tuple<int64_t, int64_t> layout() { return {PANEL, Bfloat16Row::STEPS}; }
