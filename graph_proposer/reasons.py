@@ -20,10 +20,6 @@ class HandOver(Reason):
         "drafts that need {speculator}",
         "vLLM has a special speculator for it, as for DFlash2. An MTP head of several modules is served at k = 1.",
     )
-    CPU_BACKEND = (
-        "vLLM's own CPU build",
-        "That build discards the weights that it packs. Use the standard build with `GRAPH_PROPOSER_HOST=1`.",
-    )
     UNKNOWN_DEVICE = "this kind of device", 'We have no graphs for it. `"backend": "eager"` runs our round there.'
     WATERMARKING = "watermarking", "The watermark is applied by stock's sampler."
     ADAPTIVE_VERIFICATION = "adaptive verification", "The round gives no confidences for its drafts."

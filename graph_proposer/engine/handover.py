@@ -30,7 +30,6 @@ def reason_in_settings(vllm_config: Any) -> HandOver | None:
     return first_match(
         {
             HandOver.OTHER_SPECULATOR: other_stock_class(spec),
-            HandOver.CPU_BACKEND: current_platform.is_cpu(),
             # The round would have no graphs there, and would gather the whole block table.
             HandOver.UNKNOWN_DEVICE: (
                 current_platform.device_type not in DEVICES and _options(vllm_config).backend == "auto"

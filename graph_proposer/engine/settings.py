@@ -52,10 +52,12 @@ def _schedule(vllm_config: Any) -> list[int]:
 
 
 def _setting_without_graphs(vllm_config: Any, backend: str) -> NoGraphs | None:
+    mode = vllm_config.compilation_config.cudagraph_mode
+    has_mode = platform_class().graph_rules(vllm_config).has_cudagraph_mode
     settings: dict[NoGraphs, object] = {
         NoGraphs.ENFORCE_EAGER: vllm_config.model_config.enforce_eager,
         NoGraphs.DRAFT_ENFORCE_EAGER: vllm_config.speculative_config.enforce_eager,
-        NoGraphs.CUDAGRAPH_MODE: vllm_config.compilation_config.cudagraph_mode == CUDAGraphMode.NONE,
+        NoGraphs.CUDAGRAPH_MODE: has_mode and mode == CUDAGraphMode.NONE,
         NoGraphs.EAGER_BACKEND: backend == "eager",
     }
     return first_match(settings)

@@ -40,7 +40,8 @@ class GraphSpeculator(BaseSpeculator):
 
     def load_draft_model(self, target_model: nn.Module, target_attn_layer_names: set[str]) -> Any:
         load = partial(super().load_draft_model, target_attn_layer_names=target_attn_layer_names)
-        return load_draft(target_model, load, self.vllm_config)
+        with self.platform.loading():
+            return load_draft(target_model, load, self.vllm_config)
 
     def load_model(self, target_model: nn.Module) -> None:
         super().load_model(target_model)

@@ -112,6 +112,7 @@ class Shortlist:
     def __init__(self, speculator: Any, platform: VllmPlatform, target: Any, ids: Sequence[int]) -> None:
         """Call it as the draft loads, so that vLLM counts the copy among the weights."""
         self.layers: dict[Any, ShortLayer] = {}  # by the full layer. MTP with several modules may have several
+        self._platform = platform
         calls, model = _calls_for_logits(speculator), speculator.model
         for processor, full, has_bias in calls:
             if because := _why_unusable(speculator, platform, target, processor, full):
@@ -127,6 +128,7 @@ class Shortlist:
     def refresh(self) -> None:
         for short in self.layers.values():
             short.refresh()
+            self._platform.note_new_values(short.layer)
 
     def only_layer(self) -> ShortLayer:
         """A draft that our round serves has one output layer."""
@@ -204,7 +206,7 @@ def _calls_for_logits(speculator: Any) -> list[tuple[Any, Any, bool]]:
 def _why_unusable(speculator: Any, platform: VllmPlatform, target: Any, processor: Any, full: Any) -> str | None:
     if not isinstance(full, VocabParallelEmbedding) or processor.logits_as_input:
         return "the draft's output layer is not one of vLLM's own"
-    if not platform.is_matrix(full):
+    if not platform.has_rows(full):
         return "the draft's output layer is quantized or packed, and rows cannot be cut out of it"
     if any(processor is each for each in target.modules()):
         return "the draft shares its logits processor with the target"
