@@ -1,6 +1,7 @@
 """What a backend promises, and which backends there are."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from pkgutil import resolve_name
 from typing import NamedTuple, Protocol, TypeVar
 
@@ -15,6 +16,16 @@ HostLengths = list[int]
 Function = Callable[[BuffersT, HostLengths], Outputs]
 # Reruns a captured function on what its buffers hold now. The next replay may overwrite the outputs.
 Replay = Callable[[HostLengths], Outputs]
+
+
+@dataclass(frozen=True)
+class Unpadded:
+    """A replay that also takes fewer rows than it was captured for: as many as it is given lengths."""
+
+    replay: Replay
+
+    def __call__(self, host_lengths: HostLengths) -> Outputs:
+        return self.replay(host_lengths)
 
 
 class OutOfResources(RuntimeError):

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch._C._profiler import _RecordFunctionFast as profiler_range  # record_function would dispatch operators
 
-from graph_proposer.capture.backend import Backend, HostLengths, Replay
+from graph_proposer.capture.backend import Backend, HostLengths, Replay, Unpadded
 from graph_proposer.capture.buckets import select_bucket
 from graph_proposer.reasons import Fallback
 from graph_proposer.round.attention.state import AttentionState, Progress, classify
@@ -98,13 +98,15 @@ class Dispatcher:
         fallback = prefill
         if bucket is None:
             fallback = Fallback.OVERSIZE_BATCH if self.buckets else Fallback.NO_GRAPHS
+        elif not isinstance(self._graphs[bucket], Unpadded):
+            rows = bucket
         ingest = prefill is not None
-        return Plan(state, ingest=ingest, steps=steps, rows=bucket or rows, bucket=bucket, fallback=fallback)
+        return Plan(state, ingest=ingest, steps=steps, rows=rows, bucket=bucket, fallback=fallback)
 
-    def replay(self, host_lengths: HostLengths) -> RoundOutputs:
-        """Replays the graph with that many rows, on what the buffers hold. It does not write the cache."""
+    def replay(self, host_lengths: HostLengths, bucket: int | None = None) -> RoundOutputs:
+        """Replays a graph on what the buffers hold, by default the one of that many rows. It writes no cache."""
         with profiler_range("graph_proposer: replay"), self.replay_timer:
-            return RoundOutputs(*self._graphs[len(host_lengths)](host_lengths))
+            return RoundOutputs(*self._graphs[bucket or len(host_lengths)](host_lengths))
 
     def run_eagerly(
         self, host_lengths: HostLengths, steps: int | None = None, observer: Observer = UNOBSERVED
@@ -128,7 +130,7 @@ class Dispatcher:
         if plan.bucket is None:
             outputs = self.run_eagerly(host_lengths, plan.steps)
         else:
-            outputs = self.replay(host_lengths)
+            outputs = self.replay(host_lengths, plan.bucket)
             if self.audit:
                 again = partial(self.run_eagerly, host_lengths, self._steps[plan.bucket])
                 outputs = self.audit(plan.bucket, batch, outputs, again)
@@ -143,8 +145,8 @@ class Dispatcher:
             self.counts.fallback(plan.fallback)
         if plan.bucket is not None:
             self.counts.replay(plan.bucket)
-            if plan.bucket > num_reqs:
-                self.counts.padding(plan.bucket, plan.bucket - num_reqs)
+            if plan.rows > num_reqs:
+                self.counts.padding(plan.bucket, plan.rows - num_reqs)
 
 
 def _prefill_reason(state: AttentionState, progress: Progress) -> Fallback | None:
