@@ -68,3 +68,4 @@ $(NEXT)/.ready: requirements/vllm-next.txt | .venv/.ready
 	touch $@
 
 include ascend.mk
+include cpu.mk
