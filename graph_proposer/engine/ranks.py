@@ -23,17 +23,17 @@ def tensor_parallel_ranks() -> RankGroup:
     group = get_tp_group()
     if group.world_size == 1:
         return ALONE
-    vote = partial(_on_any_rank, group)
-    return RankGroup(
-        group.rank_in_group, group.world_size, group.all_reduce, vote, partial(_in_lockstep, vote, _collectives)
-    )
+    return RankGroup(group.rank_in_group, group.world_size, group.all_reduce, partial(_on_any_rank, group))
 
 
-def with_data_parallel_ranks(ranks: RankGroup, speculator: Any) -> RankGroup:
-    """Its votes take in the other data-parallel ranks too. Its sums stay those of `ranks`."""
+def peers_of(ranks: RankGroup, speculator: Any, *, across_data_parallel: bool) -> RankGroup:
+    """Returns the ranks that are checked together. Its sums stay those of `ranks`."""
+    if ranks.size == 1 and not across_data_parallel:
+        return ranks
 
     def vote(condition: bool) -> bool:
-        return _on_any_rank(get_dp_group(), ranks.any(condition))
+        in_this_engine = ranks.any(condition)
+        return _on_any_rank(get_dp_group(), in_this_engine) if across_data_parallel else in_this_engine
 
     def collectives() -> list[tuple[object, Patch]]:
         # Each platform exchanges tokens in its own way, but always inside a layer of experts.

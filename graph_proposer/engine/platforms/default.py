@@ -16,7 +16,7 @@ from vllm.utils.import_utils import resolve_obj_by_qualname
 
 from graph_proposer.capture.opaque import Opaque
 from graph_proposer.engine.platforms.cache_layouts import keeps_a_plain_cache
-from graph_proposer.engine.ranks import tensor_parallel_ranks, with_data_parallel_ranks
+from graph_proposer.engine.ranks import peers_of, tensor_parallel_ranks
 from graph_proposer.reasons import HandOver
 from graph_proposer.round.attention.gather import gather_peak_bytes
 from graph_proposer.round.attention.reader import Reader
@@ -42,7 +42,7 @@ class VllmPlatform(Platform):
 
     def __init__(self, speculator: Any, settings: Settings) -> None:
         ranks = tensor_parallel_ranks()
-        peers = with_data_parallel_ranks(ranks, speculator) if settings.drafts_in_lockstep else ranks
+        peers = peers_of(ranks, speculator, across_data_parallel=settings.drafts_in_lockstep)
         super().__init__(settings, ranks, peers)
         self.speculator = speculator
 
