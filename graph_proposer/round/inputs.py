@@ -60,6 +60,7 @@ class InputBuffers:
         self.sliding_windows = [
             SlidingWindow(size, k, self._block_size) if size and size < longest else None for size in sizes
         ]
+        self._captured_sizes: set[int] = set()
         self._before_replay = dict.fromkeys(
             (reader.before_replay, sliding)
             for reader, sliding in zip(readers, self.sliding_windows, strict=True)
@@ -90,7 +91,7 @@ class InputBuffers:
             into.block_table.copy_(self._remaining(paging.block_table, inputs.dropped))
         if size > num_reqs:
             self._buffers.rows(size).spans[num_reqs:].zero_()
-        if self._before_replay:
+        if self._before_replay and size in self._captured_sizes:
             lengths = batch.context_lens() if self._window is None else inputs.context_lens()
             for prepare, sliding in self._before_replay:
                 prepare(sliding.common_lengths(lengths) if sliding else lengths, size)
@@ -111,6 +112,7 @@ class InputBuffers:
 
     def padding(self, size: int) -> RoundInputs:
         """Returns the inputs for a capture: only padded rows, which read nothing but the null block."""
+        self._captured_sizes.add(size)
         buffers = self._buffers.rows(size)
         buffers.spans.zero_()
         for group in self.by_group(buffers):

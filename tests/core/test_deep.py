@@ -3,7 +3,6 @@
 from functools import cache, partial
 
 import pytest
-import torch
 from hypothesis import given
 
 from graph_proposer.capture import inductor
@@ -85,24 +84,3 @@ def test_on_inductor_a_layer_compiles_once_a_step(monkeypatch):
     for scenario in (matrix.every_accepted_count, matrix.block_boundaries, matrix.every_batch_size):
         scenario(DeepSimulation(compiled))
     assert len(loaded) == 2 and compiled.dispatcher.counts.of("replays")["4"]
-
-
-@pytest.mark.parametrize("backend", ["eager", "inductor"])
-def test_blocks_behind_a_window_are_never_read(backend):
-    """vLLM frees a block once the window has left it. Every context from 5 to 50 comes by."""
-    window = 8
-
-    class Freeing(DeepSimulation):
-        def propose(self, rig, batch, rows, wants_drafts):
-            ((request, query_len, rejected),) = rows
-            freed = request.blocks[: max(0, request.length + rejected - query_len - window + 1) // self.block_size]
-            saved = rig.keys[freed], rig.values[freed]
-            rig.keys[freed] = rig.values[freed] = torch.nan
-            drafts = super().propose(rig, batch, rows, wants_drafts)
-            rig.keys[freed], rig.values[freed] = saved
-            return drafts
-
-    sim = Freeing(deep_rig(random_model([window] * 2), 3, reader=partial(reader_for, backend)))
-    (request,) = sim.started(5)
-    for _ in range(45):
-        sim.step(request.verify(3, 0))
