@@ -263,8 +263,6 @@ def test_what_the_round_does_not_serve_on_ascend_is_left_to_stock(engine):
         "vocabulary": "a vocabulary that is not split by tensor parallelism",
         "output layer over data ranks": "fine-grained tensor parallelism",
         "MLP over data ranks": "fine-grained tensor parallelism",
-        "FlashComm": None,
-        "FlashComm, quantized": "quantized or NZ-format layers under FlashComm",
         "pool": None,
         "layer-wise pool": None,
         "VWN head": "this draft architecture",

@@ -119,15 +119,12 @@ class AscendPlatform(VllmPlatform):
             for name, module in model.named_modules()
             if isinstance(module, VocabParallelEmbedding) and not name.startswith(tuple(unsharded))
         ]
-        projections = [layer.self_attn.o_proj for layer in layers]
         connector = self.speculator.vllm_config.kv_transfer_config
         return first_match(
             {
                 HandOver.NORM_BIAS: any(getattr(module, "bias_loaded", False) for module in model.modules()),
                 HandOver.FINE_GRAINED: any(map(_is_fine_grained, model.modules())),
                 HandOver.WHOLE_VOCABULARY: any(layer.tp_size != self.ranks.size for layer in vocabularies),
-                # Called whole, they would leave the sum across ranks to a decoder layer that we do not call.
-                HandOver.FLASHCOMM: not all(each.reduce_results or self.is_matrix(each) for each in projections),
                 HandOver.LAYERWISE_CONNECTOR: len(layers) > 1 and _loads_by_layer(connector),
             }
         )

@@ -76,7 +76,7 @@ def serve(llm, requests, sampling=GREEDY):
 
 
 def generate(settings):
-    from vllm import LLM
+    from tests.ascend.support.parallel import create_llm
 
     settings = DEFAULTS | settings
     first = settings.pop("first", None)  # a method of the recorder
@@ -89,7 +89,7 @@ def generate(settings):
     if not HAS_NPU:
         settings["worker_cls"] = "tests.ascend.support.worker.CpuNpuWorker"
         settings["compilation_config"] |= {"mode": 0}  # compiling the target needs CANN
-    llm = LLM(**settings)
+    llm = create_llm(settings)
     try:
         for method in filter(None, [first, "start_recording"]):
             llm.collective_rpc(method)

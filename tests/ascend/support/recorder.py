@@ -10,7 +10,8 @@ from unittest import mock
 import torch
 import torch_npu
 from vllm.config import KVTransferConfig
-from vllm_ascend.ascend_forward_context import MoECommType
+from vllm_ascend import ascend_forward_context
+from vllm_ascend.ascend_forward_context import MoECommType, get_mc2_mask
 from vllm_ascend.attention.attention_v1 import AscendAttentionMetadataBuilder
 from vllm_ascend.models.llama_eagle3_vwn import Eagle3VwnLlamaForCausalLM
 from vllm_ascend.ops.vocab_parallel_embedding import VocabParallelMode
@@ -65,15 +66,12 @@ def _refusals(speculator):
     model, layer, attention = draft.model, draft.layers[0], draft.attentions[0]
     pool = {"kv_connector": "AscendStoreConnector", "kv_role": "kv_both"}
     pools = [KVTransferConfig(**pool, kv_connector_extra_config={"use_layerwise": each}) for each in (False, True)]
-    partial_sums = layer.self_attn.o_proj, "reduce_results", False
     found = {}
     for name, *changes in (
         ("norm bias", (model.model.norm, "bias_loaded", True)),
         ("vocabulary", (model.lm_head, "tp_size", 8)),
         ("output layer over data ranks", (model.lm_head, "parallel_mode", VocabParallelMode.FINE_GRAINED)),
         ("MLP over data ranks", (layer.mlp.down_proj, "custom_op", object())),
-        ("FlashComm", partial_sums),
-        ("FlashComm, quantized", partial_sums, (layer.self_attn.o_proj, "quant_method", object())),
         ("pool", (speculator.vllm_config, "kv_transfer_config", pools[0])),
         ("layer-wise pool", (speculator.vllm_config, "kv_transfer_config", pools[1])),
     ):
@@ -110,6 +108,14 @@ def _workspaces(graphs, counted):
     tasks = (task for graph in graphs for task in getattr(graph, "tasks", ()))
     storages = {task.launch.keywords["workspace"].untyped_storage() for task in tasks}
     return [(storage.nbytes(), storage in counted) for storage in storages]
+
+
+@contextmanager
+def _room_for_whole_texts():
+    """The experts' mask has room for one step's tokens, and a whole text may have more."""
+    mask = get_mc2_mask()
+    with mock.patch.object(ascend_forward_context, "_reserved_mc2_mask", None if mask is None else mask.repeat(8)):
+        yield
 
 
 class Recorder:
@@ -191,6 +197,7 @@ class Recorder:
         speculator.propose = recording
 
     @torch.inference_mode()
+    @_room_for_whole_texts()
     def shortfalls(self, texts):
         """How far each draft's score is below the best, by vllm-ascend's draft module run on the whole text."""
         speculator, histories, found = self.model_runner.speculator, {}, []
