@@ -61,7 +61,10 @@ class HandOver(Reason):
     ACTIVATION = "an activation other than SiLU", "The round's MLP computes only SiLU."
     LAYER_SCALES = "layer scales", "The draft scales its layers' outputs, and the round cannot."
     LOGIT_SCALE = "a logit scale that is not positive", "The round picks the largest logit before any scale."
-    QUANTIZED_CACHE = "a quantized KV cache", "Give the draft a cache in the model's dtype to get our graph."
+    QUANTIZED_CACHE = (
+        "a quantized KV cache",
+        "Give the draft a cache in the model's dtype to get our graph. On the Ascend 950, `mxfp8` is served too.",
+    )
     NORM_BIAS = "norms with a bias", "On Ascend, some quantized checkpoints add one, and the round's norms have none."
     FINE_GRAINED = (
         "fine-grained tensor parallelism",

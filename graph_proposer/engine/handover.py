@@ -7,6 +7,7 @@ rows of its own. In each table the first row that matches gives the reason.
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from vllm import envs
 from vllm.platforms import current_platform
 
@@ -18,6 +19,7 @@ from graph_proposer.engine.draft.layers import (
     is_ordinary,
     logits_processor_of,
 )
+from graph_proposer.engine.platforms import platform_class
 from graph_proposer.reasons import HandOver, first_match
 from graph_proposer.round.devices import DEVICES
 from graph_proposer.serving.options import Options
@@ -74,7 +76,7 @@ def reason_in_draft(model: Any, layers: Sequence[Any], vllm_config: Any) -> Hand
             HandOver.ACTIVATION: not all(map(has_swiglu, layers)),
             HandOver.LAYER_SCALES: any(getattr(layer, "layer_scale", False) for layer in layers),
             HandOver.LOGIT_SCALE: logits_processor_of(model).scale <= 0,
-            HandOver.QUANTIZED_CACHE: any(attention.kv_cache_torch_dtype != dtype for attention in attentions),
+            HandOver.QUANTIZED_CACHE: not all(_can_read(attention, dtype) for attention in attentions),
         }
     )
 
@@ -87,6 +89,11 @@ def drafts_in_lockstep(vllm_config: Any) -> bool:
     spec = vllm_config.speculative_config
     is_coupled = spec.draft_model_config.is_moe or not spec.uses_target_hidden_states
     return bool(vllm_config.parallel_config.data_parallel_size > 1 and is_coupled)
+
+
+def _can_read(attention: Any, dtype: torch.dtype) -> bool:
+    """Whether a layer's cache is in the model's dtype, or quantized in a way that the platform reads."""
+    return attention.kv_cache_torch_dtype == dtype or attention.kv_cache_dtype in platform_class().quantized_caches
 
 
 def _options(vllm_config: Any) -> Options:
