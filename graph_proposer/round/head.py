@@ -66,7 +66,7 @@ class Head(ABC, Generic[WeightsT]):
         return self._target_ids.index_select(0, draft_ids.flatten()).view_as(draft_ids)
 
     def _output_layer(self, dense: Dense) -> MaxLayer:
-        return self.operators.linear_max(dense)
+        return (self.operators if self.operators.picks_greedily else Operators()).linear_max(dense)
 
     def _norm(self, x: Tensor, weight: Tensor) -> Tensor:
         return self.operators.rms_norm(x, weight, self.weights.eps)

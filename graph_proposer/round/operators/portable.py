@@ -36,6 +36,7 @@ class Operators:
     """One instance serves one draft."""
 
     is_quantized = False  # whether `linear` rounds the weights
+    picks_greedily = True  # otherwise the draft samples, and no copy of its output layer would be read
     joins_qkv = False  # whether to save a launch by one matmul for queries, keys and values, where all are wanted
 
     def __init__(self) -> None:
