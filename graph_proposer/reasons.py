@@ -22,7 +22,6 @@ class HandOver(Reason):
     )
     UNKNOWN_DEVICE = "this kind of device", 'We have no graphs for it. `"backend": "eager"` runs our round there.'
     WATERMARKING = "watermarking", "The watermark is applied by stock's sampler."
-    ADAPTIVE_VERIFICATION = "adaptive verification", "The round gives no confidences for its drafts."
     CONTEXT_PARALLELISM = "context parallelism", "Use tensor parallelism to get our graph."
     PIPELINE_PARALLELISM = "pipeline parallelism", "Use tensor parallelism to get our graph."
     MICRO_BATCHING = "micro-batching", "Drop `--enable-dbo` and `--ubatch-size` to get our graph."

@@ -37,7 +37,6 @@ def reason_in_settings(vllm_config: Any) -> HandOver | None:
                 current_platform.device_type not in DEVICES and _options(vllm_config).backend == "auto"
             ),
             HandOver.WATERMARKING: vllm_config.watermark_config is not None,
-            HandOver.ADAPTIVE_VERIFICATION: spec.enable_adaptive_verification,
             HandOver.CONTEXT_PARALLELISM: (
                 spec.target_parallel_config.decode_context_parallel_size > 1
                 or parallel.prefill_context_parallel_size > 1

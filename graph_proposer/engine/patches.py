@@ -13,6 +13,7 @@ from typing import Any
 
 _GPU = "vllm.v1.worker.gpu"
 _GRAPH_MANAGER = f"{_GPU}.cudagraph_utils:CudaGraphManager"
+_DRAFT_SPECULATOR = f"{_GPU}.spec_decode.speculator:DraftModelSpeculator"
 _DSPARK = f"{_GPU}.spec_decode.dspark.speculator:DSparkSpeculator"
 _MODELS = "vllm.model_executor.models"
 _LOGITS = "vllm.model_executor.layers.logits_processor:LogitsProcessor"
@@ -25,6 +26,8 @@ _PICK_FROM_THE_LIST = "With `shortlist`, stock must pick from the same list as t
 _COUNT_ROUNDS = "To count which of stock's rounds ran in a graph."
 _FAIL_TOGETHER = "So that a fault on one rank does not leave the others waiting in a collective."
 _SEE_KEYS = "With FlashInfer, a fused kernel writes a block draft's keys straight to the cache, unseen by the check."
+_RUN_HEAD_STEPS = "With `head_steps`, stock must capture and run only that many steps."
+_KEEP_ALL_K = "With `head_steps`, a block draft is built short, and the target still verifies k drafts."
 _FOLLOW_D2T = "Stock's sampler works out its columns only at load, and an update may change `d2t`."
 
 
@@ -36,6 +39,7 @@ class How(Enum):
     WHILE_LOADING = "changed while the draft loads"
     IN_THE_CHECK = "changed during the self-check"
     WHILE_WE_DRAFT = "changed while our round drafts"
+    WHILE_STOCK_DRAFTS = "changed while stock drafts or captures"
     IN_A_COMMAND = "changed in the engine of `bench` or `tune`"
 
 
@@ -62,6 +66,10 @@ class Patch(Enum):
     WORKER_METRICS = (
         "vllm.v1.worker.worker_base:WorkerBase", "graph_proposer_metrics", How.ADDED,
         "An offline `LLM` has no other route to a worker's counts.",
+    )
+    FORGET_HISTORY = (
+        "vllm.v1.worker.worker_base:WorkerBase", "graph_proposer_forget_history", How.ADDED,
+        "So that `collective_rpc` can empty the history of earlier answers.",
     )
     SCRAPE = (
         "prometheus_client.multiprocess:MultiProcessCollector", "collect", How.FOR_GOOD,
@@ -147,12 +155,26 @@ class Patch(Enum):
 
     # Stock's samplers, which the round calls for probabilistic drafts.
     COPY_REQUEST_INPUTS = (
-        f"{_GPU}.spec_decode.speculator:DraftModelSpeculator", "_copy_request_inputs", How.READ,
+        _DRAFT_SPECULATOR, "_copy_request_inputs", How.READ,
         "Gives stock's sampler a step's slots, temperatures and seeds.",
     )
     MARKOV_CHAIN = _DSPARK, "_sample_markov_chain", How.READ, "Draws a DSpark block as the verifier expects."
     SCATTER_INDEX = _DSPARK, "_d2t_scatter_index", How.READ, _FOLLOW_D2T
     SCATTER_BUFFER = _DSPARK, "_draft_scatter_buf", How.READ, _FOLLOW_D2T
+
+    # A head that runs fewer steps than k.
+    NUM_STEPS = _DRAFT_SPECULATOR, "num_speculative_steps", How.WHILE_STOCK_DRAFTS, _RUN_HEAD_STEPS
+    CONFIDENCES = (
+        _DRAFT_SPECULATOR, "draft_token_confidence_probs", How.WHILE_STOCK_DRAFTS,
+        "With `head_steps`, the head fills only the first of the k columns.",
+    )
+    GRAPH_CONFIG = _GRAPH_MANAGER, "vllm_config", How.FOR_GOOD, f"On that of the later steps. {_RUN_HEAD_STEPS}"
+    VALIDATE_CONFIG = "vllm.config:VllmConfig", "__post_init__", How.FOR_GOOD, _KEEP_ALL_K
+    INIT_DRAFT_LOGITS = _DRAFT_SPECULATOR, "_init_draft_logits", How.FOR_GOOD, _KEEP_ALL_K
+    GRAPH_CONTEXT_ROWS = (
+        f"{_GPU}.spec_decode.dflash.speculator:DFlashSpeculator", "_num_graph_context_tokens", How.FOR_GOOD,
+        _KEEP_ALL_K,
+    )
 
     # Stock's graphs.
     PLANNED_GRAPHS = (

@@ -9,6 +9,7 @@ from vllm.v1.spec_decode.dynamic.utils import build_dynamic_sd_schedule_lookup
 from graph_proposer.engine.config.stock_class import stock_config_class
 from graph_proposer.engine.control import can_drop_enforce_eager, reason_for_no_controls, shares_arms
 from graph_proposer.engine.handover import drafts_in_lockstep, reason_in_settings
+from graph_proposer.engine.head_steps import head_steps_of
 from graph_proposer.engine.platforms import platform_class
 from graph_proposer.reasons import NoGraphs, first_match
 from graph_proposer.round.devices import resolve_backend
@@ -25,6 +26,7 @@ def read_settings(vllm_config: Any) -> Settings:
         stock_speculator=stock_config_class(spec).__name__.removesuffix("Config"),
         options=options,
         k=spec.num_speculative_tokens,
+        head_steps=head_steps_of(spec),
         max_num_reqs=vllm_config.scheduler_config.max_num_seqs,
         schedule=_schedule(vllm_config),
         # vLLM drops a k by batch size for an MoE target under data parallelism.
@@ -47,8 +49,8 @@ def read_settings(vllm_config: Any) -> Settings:
 def _schedule(vllm_config: Any) -> list[int]:
     spec, max_num_reqs = vllm_config.speculative_config, vllm_config.scheduler_config.max_num_seqs
     if ranges := spec.num_speculative_tokens_per_batch_size:
-        return list(build_dynamic_sd_schedule_lookup(ranges, max_num_reqs, spec.num_speculative_tokens))
-    return [spec.num_speculative_tokens] * (max_num_reqs + 1)
+        return list(build_dynamic_sd_schedule_lookup(ranges, max_num_reqs, head_steps_of(spec)))
+    return [head_steps_of(spec)] * (max_num_reqs + 1)
 
 
 def _setting_without_graphs(vllm_config: Any, backend: str) -> NoGraphs | None:

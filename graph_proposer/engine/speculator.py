@@ -11,9 +11,11 @@ from torch import Tensor, nn
 from vllm.v1.worker.gpu.spec_decode.speculator import BaseSpeculator
 
 from graph_proposer.engine.config.stock_class import stock_config_class
+from graph_proposer.engine.head_steps import ShortHead, with_speculative_config
 from graph_proposer.engine.loading import load_draft
 from graph_proposer.engine.meta.judge import refuse_misfitting_tensors
 from graph_proposer.engine.metrics import create_counts
+from graph_proposer.engine.patches import Patch
 from graph_proposer.engine.platforms import platform_class
 from graph_proposer.engine.settings import read_settings
 from graph_proposer.engine.step import read_new_request, read_step, verified_drafts
@@ -31,10 +33,16 @@ class GraphSpeculator(BaseSpeculator):
 
     def __init__(self, vllm_config: Any, device: torch.device, req_states: Any) -> None:
         refuse_misfitting_tensors(vllm_config)
-        super().__init__(vllm_config, device)
+        self._short_head = ShortHead(self, vllm_config)
+        self._short_head.build_stock(partial(super().__init__, device=device))
         self._req_states = req_states
-        self.platform = platform_class()(self, read_settings(self.vllm_config))
-        self.stock = VllmDraft(self, self.platform, req_states, propose=super().propose, capture=super().capture)
+        # Stock may have changed the parallel settings for its draft, and those count. The k that counts is the user's.
+        settings = read_settings(with_speculative_config(self.vllm_config, vllm_config.speculative_config))
+        self.platform = platform_class()(self, settings)
+        shortened = self._short_head.drafting()
+        propose, capture = shortened(super().propose), shortened(super().capture)
+        self.stock = VllmDraft(self, self.platform, req_states, propose=propose, capture=capture)
+        Patch.FORGET_HISTORY.set(_forget_history)
         counts = create_counts(self.vllm_config, self.platform.ranks.rank)
         self.proposer = Proposer(self.platform.settings, self.stock, self.platform, counts)
 
@@ -54,6 +62,7 @@ class GraphSpeculator(BaseSpeculator):
 
     def init_cudagraph_manager(self, cudagraph_mode: Any) -> None:
         super().init_cudagraph_manager(cudagraph_mode)
+        self._short_head.shorten_graphs()
         self.platform.when_graphs_are_released(self.proposer.lifecycle.release_graphs)
 
     def capture(self) -> None:
@@ -71,7 +80,13 @@ class GraphSpeculator(BaseSpeculator):
 
     def on_requests_finished(self, finished_req_ids: set[str]) -> None:
         super().on_requests_finished(finished_req_ids)
-        self.proposer.requests_finished()
+        slots = self._req_states.req_id_to_index  # a request that ends while it is preempted has none
+        self.proposer.requests_finished([slots[each] for each in finished_req_ids if each in slots])
+
+    def observe_verification(self, *args: Any, **kwargs: Any) -> None:
+        """Stock would fit the head's confidences to drafts that are not the head's. Lookup corrects them itself."""
+        if not self.proposer.lookup:
+            super().observe_verification(*args, **kwargs)
 
     def prepare_propose(self, input_batch: Any, num_sampled: Tensor, *args: Any, **kwargs: Any) -> None:
         super().prepare_propose(input_batch, num_sampled, *args, **kwargs)
@@ -80,11 +95,17 @@ class GraphSpeculator(BaseSpeculator):
     @torch.inference_mode()
     def propose(self, *args: Any, **kwargs: Any) -> Tensor:
         with self.platform.drafting():
-            return self.proposer.propose(read_step(args, kwargs, k=self.num_speculative_steps))
+            return self.proposer.propose(read_step(args, kwargs, self.platform.settings))
 
     def shutdown(self) -> None:
         self.proposer.shut_down()
         super().shutdown()
+
+
+def _forget_history(worker: Any) -> None:
+    """This is what `llm.collective_rpc("graph_proposer_forget_history")` calls."""
+    if speculator := worker.model_runner.speculator:  # in a pipeline, only the last stage has one
+        speculator.proposer.forget_history()
 
 
 @cache

@@ -9,22 +9,26 @@ import numpy as np
 from numpy.typing import NDArray
 from vllm.v1.worker.gpu.spec_decode.speculator import BaseSpeculator
 
+from graph_proposer.serving.settings import Settings
 from graph_proposer.serving.step import Agreement, TargetStep
 from graph_proposer.serving.stock import NewRequest
 
 _PARAMETERS = list(signature(BaseSpeculator.propose).parameters)[1:]
 
 
-def read_step(args: Sequence[Any], kwargs: Mapping[str, Any], *, k: int) -> TargetStep:
+def read_step(args: Sequence[Any], kwargs: Mapping[str, Any], settings: Settings) -> TargetStep:
     """Takes the arguments of `propose`. A real step passes most of them by position, and a dummy step all by name."""
     arguments = dict(zip(_PARAMETERS, args, strict=False), **kwargs)
     input_batch = arguments["input_batch"]
-    num_drafts = arguments.get("num_speculative_tokens")
+    scheduled = arguments.get("num_speculative_tokens")
+    num_wanted = settings.k if scheduled is None else scheduled
+    arguments["num_speculative_tokens"] = num_drafts = min(num_wanted, settings.head_steps)
     media = arguments.get("mm_inputs")  # the embeddings, and which tokens they stand for
     agreed = arguments.get("dp_sync_state")
     return TargetStep(
         num_reqs=input_batch.num_reqs,
-        num_drafts=k if num_drafts is None else num_drafts,
+        num_drafts=num_drafts,
+        num_wanted=num_wanted,
         has_prefill=input_batch.has_prefill,
         has_media=media is not None and len(media[0]) > 0,
         agreement=agreed and Agreement(agreed.num_reqs, all_decode=agreed.uniform_token_count is not None),
@@ -47,7 +51,14 @@ def verified_drafts(input_batch: Any) -> NDArray[np.bool_]:
 
 
 def read_new_request(slot: int, request: Any, max_length: int) -> NewRequest:
-    return NewRequest(slot, max_length, find_placeholders=partial(_placeholders, request))
+    extra_args = (request.sampling_params and request.sampling_params.extra_args) or {}
+    return NewRequest(
+        slot=slot,
+        prompt_length=request.prompt_len,
+        max_length=max_length,
+        history_scope=extra_args.get("history_scope"),
+        find_placeholders=partial(_placeholders, request),
+    )
 
 
 def _placeholders(request: Any) -> NDArray[np.int8]:

@@ -15,12 +15,13 @@ from graph_proposer.engine.draft.shortlist import Shortlist, listed_ids
 from graph_proposer.engine.handover import reason_in_draft
 from graph_proposer.engine.loading.target_guard import TargetGuard
 from graph_proposer.engine.loading.weight_watch import WeightWatch
+from graph_proposer.engine.patches import Patch
 from graph_proposer.engine.platforms.default import VllmPlatform
 from graph_proposer.engine.step import arguments_of, verified_drafts
 from graph_proposer.engine.stock_graphs import VllmGraphs
 from graph_proposer.reasons import HandOver
 from graph_proposer.serving.step import TargetStep
-from graph_proposer.serving.stock import StepRequests, StockDraft, StoredLogits, Texts
+from graph_proposer.serving.stock import Confidences, StepRequests, StockDraft, StoredLogits, Texts
 
 
 class VllmDraft(StockDraft):
@@ -107,9 +108,10 @@ class VllmDraft(StockDraft):
             slots=input_batch.idx_mapping,
             slots_on_host=input_batch.idx_mapping_np[: step.num_reqs],
             num_sampled=arguments["num_sampled"],
+            num_rejected=arguments["num_rejected"],
             verified_drafts=verified_drafts(input_batch),
             temperature=arguments["temperature"],
-            longest=int((input_batch.num_computed_tokens_np + input_batch.num_scheduled_tokens).max()) + 1,
+            max_lengths=input_batch.num_computed_tokens_np + input_batch.num_scheduled_tokens + 1,
         )
 
     def stored_logits(self) -> StoredLogits | None:
@@ -121,7 +123,13 @@ class VllmDraft(StockDraft):
         may_be_replaced = fill_value == 0 and speculator.draft_watermarker is None
         return StoredLogits(stored.values, stored.row_mapping, may_be_replaced)
 
-    def copy_to_device(self, values: NDArray[np.int8], out: Tensor) -> None:
+    def confidences(self) -> Confidences | None:
+        speculator = self._speculator
+        if not speculator.enable_adaptive_verification:
+            return None
+        return Confidences(Patch.CONFIDENCES.get(speculator), are_trained=speculator.acceptance_estimator is None)
+
+    def copy_to_device(self, values: NDArray[np.integer], out: Tensor) -> None:
         async_tensor_h2d(values, out=out)
 
     def syncing(self) -> AbstractContextManager[object]:

@@ -22,10 +22,15 @@ class SdpaBackend(backend.AttentionBackend):
 
 
 class SdpaBuilder(backend.AttentionMetadataBuilder):
-    _cudagraph_support = backend.AttentionCGSupport.UNIFORM_BATCH  # so that vLLM allows FULL_DECODE_ONLY
-
     def __init__(self, *args: Any, **kwargs: Any) -> None:  # abstract in vLLM
         super().__init__(*args, **kwargs)
+
+    @classmethod
+    def get_cudagraph_support(cls, vllm_config: Any, kv_cache_spec: Any) -> Any:
+        """UNIFORM_BATCH lets vLLM use FULL_DECODE_ONLY. Adaptive verification needs graphs of any query lengths."""
+        spec = vllm_config.speculative_config
+        is_adaptive = spec is not None and spec.enable_adaptive_verification
+        return backend.AttentionCGSupport.ALWAYS if is_adaptive else backend.AttentionCGSupport.UNIFORM_BATCH
 
     def build(self, common_prefix_len: int, common_attn_metadata: Any, fast_build: bool = False) -> Any:
         return common_attn_metadata

@@ -11,7 +11,7 @@ from vllm.triton_utils.dispatcher import register_kernels
 from vllm.utils.math_utils import next_power_of_2
 from vllm.v1.sample.ops import topk_topp_sampler
 from vllm.v1.worker.gpu.sample import gumbel
-from vllm.v1.worker.gpu.spec_decode import rejection_sampler_utils as rejection
+from vllm.v1.worker.gpu.spec_decode import acceptance_estimator, rejection_sampler_utils as rejection
 from vllm.v1.worker.gpu.spec_decode.dflash import speculator as dflash
 
 from graph_proposer.host import clock
@@ -74,6 +74,7 @@ def install() -> None:
     best = {0: 0, 2: -torch.inf}  # a block's best token and its score
     softmax_terms = {4: 0, 6: -torch.inf, 8: 0}  # the target's sum of exponentials, and the draft's maximum and sum
     kernels = [
+        (acceptance_estimator, "_local_max_sumexp_kernel", {0: -torch.inf, 2: 0}),
         (gumbel, "_gumbel_sample_kernel", best),
         (rejection, "_resample_kernel", best),
         (rejection, "_compute_local_logits_stats_kernel", best | softmax_terms),

@@ -19,7 +19,7 @@ from vllm.v1.worker import gpu_worker
 from vllm.v1.worker.gpu.cudagraph_utils import CudaGraphManager
 from vllm.v1.worker.worker_base import CompilationTimes
 
-from graph_proposer.host import experts, kernels, operators, step, stores
+from graph_proposer.host import adaptive, experts, kernels, operators, step, stores
 from graph_proposer.host.linear import PackedTarget
 
 KV_CACHE_BYTES = 1 << 30  # unless --kv-cache-memory-bytes is given
@@ -76,6 +76,7 @@ class HostWorker(gpu_worker.Worker):
         )
         set_random_seed(self.model_config.seed)
         self._init_workspace_and_model_runner()
+        type(self.model_runner).profile_adaptive_verification = adaptive.time_steps
 
     def determine_available_memory(self) -> int:
         return self.cache_config.kv_cache_memory_bytes or KV_CACHE_BYTES

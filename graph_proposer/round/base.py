@@ -25,7 +25,7 @@ Prefill = Callable[[], object]
 
 
 class RoundOutputs(NamedTuple):
-    drafts: Tensor  # [num_reqs, k] int64, in the target's vocabulary; -1 past the last step
+    drafts: Tensor  # [num_reqs, head_steps] int64, in the target's vocabulary; -1 past the last step
     # The caller writes these to the cache.
     keys: Tensor  # [layers, num_reqs * (k + 1), kv_heads, dim], as is `values`
     values: Tensor
@@ -50,12 +50,14 @@ class Round(ABC):
         k: int,
         max_num_reqs: int,
         max_blocks: int,  # the width of a batch's block table
+        head_steps: int | None = None,  # the most drafts that it makes, if fewer than the k that the target verifies
         window: int | None = None,
         cache_groups: Sequence[int] = (),  # each layer's, numbered from the first layer's on. By default all share one
     ) -> None:
         self.head = head
         self.readers = readers
         self.k = k
+        self.head_steps = head_steps or k
         self.max_num_reqs = max_num_reqs
         self.max_blocks = max_blocks
         self.cache_groups = cache_groups or [0] * len(readers)
@@ -102,8 +104,8 @@ class Round(ABC):
     def run_eagerly(
         self, host_lengths: HostLengths, steps: int | None = None, observer: Observer = UNOBSERVED
     ) -> RoundOutputs:
-        """Returns what the graph would, for the batch that `fill` left in the buffers. `steps` defaults to k."""
-        return self.draft(self._inputs.trimmed(host_lengths), host_lengths, steps or self.k, observer)
+        """Returns what the graph would, for the batch that `fill` left in the buffers. `steps` defaults to all."""
+        return self.draft(self._inputs.trimmed(host_lengths), host_lengths, steps or self.head_steps, observer)
 
     def write(self, outputs: RoundOutputs) -> None:
         """Stores the fresh keys and values in the cache."""

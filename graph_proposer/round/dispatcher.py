@@ -45,7 +45,7 @@ class Dispatcher:
         self.replay_timer: AbstractContextManager[object] = nullcontext()  # `tune` sets one
         self._graphs: dict[int, Replay] = {}  # by bucket
         self._steps: dict[int, int] = {}  # by bucket: how many drafts its graph makes
-        self._serving: list[list[int]] = [[] for _ in range(round.k + 1)]  # the results of `buckets_for`
+        self._serving: list[list[int]] = [[] for _ in range(round.head_steps + 1)]  # the results of `buckets_for`
 
     @property
     def buckets(self) -> list[int]:
@@ -57,7 +57,7 @@ class Dispatcher:
 
     @torch.inference_mode()
     def propose(self, batch: Batch, plan: Plan | None = None, prefill: Prefill | None = None) -> Tensor:
-        """Brings the draft's cache up to date and returns [num_reqs, k] tokens, or -1s if no drafts are wanted.
+        """Brings the draft's cache up to date and returns [num_reqs, head_steps] tokens, or -1s if none are wanted.
 
         Only the first `plan.steps` columns count. The next call may overwrite the result.
         """
@@ -68,7 +68,7 @@ class Dispatcher:
             with profiler_range("graph_proposer: ingest"):
                 self.round.ingest(batch, prefill)
             if not plan.steps:
-                return batch.next_tokens.new_full((num_reqs, self.round.k), -1)
+                return batch.next_tokens.new_full((num_reqs, self.round.head_steps), -1)
             batch = batch.last_tokens(self.round.k + 1)  # now shaped like any decode batch, so the round still replays
 
         outputs = self._run(batch, plan)
@@ -89,7 +89,7 @@ class Dispatcher:
     def plan(self, progress: Progress, num_drafts: int | None = None, min_rows: int = 0) -> Plan:
         """Returns what `propose` will do. `min_rows` lets ranks whose batches differ run rounds of one size."""
         state = classify(progress)
-        steps = self.round.k if num_drafts is None else num_drafts
+        steps = self.round.head_steps if num_drafts is None else num_drafts
         prefill = _prefill_reason(state, progress)
         if not steps:
             return Plan(state, ingest=True, steps=0, rows=0, bucket=None, fallback=prefill or Fallback.NO_DRAFTS)
@@ -138,7 +138,8 @@ class Dispatcher:
 
     def _index_graphs(self) -> None:
         buckets = sorted(self._graphs)
-        self._serving = [[size for size in buckets if self._steps[size] >= steps] for steps in range(self.round.k + 1)]
+        all_steps = range(self.round.head_steps + 1)
+        self._serving = [[size for size in buckets if self._steps[size] >= steps] for steps in all_steps]
 
     def _count(self, plan: Plan, num_reqs: int) -> None:
         if plan.fallback is not None:

@@ -1,4 +1,4 @@
-"""The round that drafts one token in each of k steps, as EAGLE does.
+"""The round that drafts one token in each step, as EAGLE does.
 
 A request has `c` committed positions in the cache. The target has just run up to k + 1 fresh ones, of which the first
 `n` survived verification. Each step attends to the context (those `c`) and to the tail (the `n` fresh positions and
@@ -25,7 +25,8 @@ class StepwiseRound(Round):
         head, k = self.head, self.k
         rotary = head.layers[0].qkv.rotary
         fresh = head.operators.unpack(inputs, head.shift)
-        start_tail = partial(head.operators.tail, shape=TailShape(fresh.num_visible, fresh.context_lens, room=k - 1))
+        shape = TailShape(fresh.num_visible, fresh.context_lens, room=self.head_steps - 1)
+        start_tail = partial(head.operators.tail, shape=shape)
         attentions = [LayerAttention(read, start_tail) for read in self._open_contexts(inputs, fresh, host_lengths)]
 
         tokens = fresh.tokens
@@ -53,8 +54,8 @@ class StepwiseRound(Round):
             last_attentions.append(attended)
             states.append(x)
 
-        if steps < k:
-            drafts.append(tokens.new_full((len(tokens), k - steps), -1))
+        if steps < self.head_steps:
+            drafts.append(tokens.new_full((len(tokens), self.head_steps - steps), -1))
         keys = _cache_rows([attention.fresh_keys for attention in attentions], k)
         values = _cache_rows([attention.fresh_values for attention in attentions], k)
         slots = self._slots_to_write(inputs, fresh)

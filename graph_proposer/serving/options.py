@@ -11,6 +11,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationEr
 
 MAX_WINDOW = 2**31 - 1  # lengths are int32
 DEFAULT_MATCH, MAX_MATCH = 4, 64  # tokens, for lookup
+_PARTS_OF_LOOKUP = {"head_steps", "history"}  # either turns lookup on
 
 
 def _no_bool(value: object) -> object:
@@ -55,6 +56,10 @@ class Options(BaseModel):
     lookup: Annotated[Annotated[int, Field(gt=0, le=MAX_MATCH)] | None, BeforeValidator(_as_match)] = Field(
         default=None, description="be true, false or the shortest match that counts, in tokens"
     )
+    head_steps: _Count | None = Field(default=None, description="be a positive number of steps")  # None is k
+    history: Annotated[Literal["scoped", "shared"] | None, _any_case] = Field(
+        default=None, description="be 'scoped' or 'shared'"
+    )
     shortlist: Path | None = Field(default=None, description="be the path of a file of token ids")
 
     @staticmethod
@@ -68,6 +73,9 @@ class Options(BaseModel):
                 raise ValueError(f"speculator_options.{name} is given twice, with a hyphen and with an underscore.")
             if str(value).lower() not in ("none", "null"):  # which leave the default
                 values[name] = value
+        for name in sorted(values.keys() & _PARTS_OF_LOOKUP):
+            if _as_match(values.setdefault("lookup", True)) is None:
+                raise ValueError(f"speculator_options.{name} needs lookup, which is set to false. Remove one of them.")
         try:
             return Options.model_validate(values)
         except ValidationError as errors:

@@ -1,5 +1,7 @@
 """graph-proposer's side of a vLLM worker. `engine/speculator.py` passes vLLM's calls on to this class."""
 
+from collections.abc import Sequence
+
 import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
@@ -59,15 +61,20 @@ class Proposer:
     def end_warm_up(self) -> None:
         self.setup.live_check.reset()
         self.control.reset()
+        self.forget_history()
+
+    def forget_history(self) -> None:
+        if self.lookup:
+            self.lookup.forget()
 
     def add_request(self, request: NewRequest) -> None:
         self.control.add_request(request.slot)
         if self.lookup:
             self.lookup.add_request(request)
 
-    def requests_finished(self) -> None:
-        if self.lookup:  # so that a server which now falls idle has counted its last steps
-            self.lookup.count_what_has_arrived()
+    def requests_finished(self, slots: Sequence[int]) -> None:
+        if self.lookup:
+            self.lookup.requests_finished(slots)
 
     def observe_verification(self, verified_drafts: NDArray[np.bool_], num_sampled: Tensor) -> None:
         """Both are [num_reqs]: whether the step verified drafts of a request, and how many tokens it gave that one."""
@@ -79,7 +86,9 @@ class Proposer:
         self.status.log_if_due()
         drafts = self._draft(step)
         self.status.show(self.lifecycle.state)
-        replaced = self.lookup.improve(step, drafts) if self.lookup and not step.is_dummy else None
+        replaced = None
+        if self.lookup and not step.is_dummy:
+            drafts, replaced = self.lookup.improve(step, drafts)
         self.control.finish_round(step, replaced)
         return drafts
 

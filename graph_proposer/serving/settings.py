@@ -16,8 +16,9 @@ class Settings:
     options: Options
 
     k: int
+    head_steps: int  # the most drafts that the head makes for a request
     max_num_reqs: int
-    schedule: Sequence[int]  # `schedule[n]` is how many drafts a batch of n requests wants
+    schedule: Sequence[int]  # `schedule[n]` is how many drafts the head makes for a batch of n requests
     can_schedule: bool  # whether vLLM would heed a k by batch size in this set-up
 
     dtype: torch.dtype

@@ -209,6 +209,7 @@ class Setup:
             heads.on(parts.kernels),
             cache.readers[parts.reader],
             k=self.settings.k,
+            head_steps=self.settings.head_steps,
             max_num_reqs=self.settings.max_num_reqs,
             max_blocks=cache.max_blocks,
             cache_groups=cache.cache_groups,

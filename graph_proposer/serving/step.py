@@ -13,7 +13,8 @@ class Agreement(NamedTuple):
 
 class TargetStep(NamedTuple):
     num_reqs: int
-    num_drafts: int  # that each request wants, from 0 to k
+    num_wanted: int  # the drafts that vLLM wants for each request, from 0 to k
+    num_drafts: int  # those of them that the head makes. Lookup adds the rest
     has_prefill: bool
     has_media: bool  # embeddings of images or audio. vLLM passes them only to a draft that takes them
     agreement: Agreement | None

@@ -38,7 +38,7 @@ class DraftCache(Protocol):
 
 
 class Sampler(Picks, Protocol):
-    """Stock's own sampler of probabilistic drafts."""
+    """Stock's own sampler, which also stores logits or confidences for the verifier."""
 
     def take_requests(self, step: TargetStep) -> None:
         """Call it before each round, so that the sampler has that step's slots, temperatures and seeds."""
@@ -57,7 +57,7 @@ class DraftModule(Protocol):
     def reference(self) -> Reference: ...
 
     def sampler(self) -> Sampler | None:
-        """Returns None if drafts are greedy."""
+        """Returns None if drafts are greedy, and vLLM wants no confidences."""
 
     def open_cache(self) -> DraftCache | HandOver: ...
 
@@ -104,7 +104,9 @@ class Texts(NamedTuple):
 
 class NewRequest(NamedTuple):
     slot: int
+    prompt_length: int
     max_length: int  # of its prompt and answer together
+    history_scope: object  # as the client gave it. It must never reach a log or a label
     find_placeholders: Callable[[], NDArray[np.int8]]  # returns [prompt length], with 1 at each placeholder
 
 
@@ -114,9 +116,10 @@ class StepRequests(NamedTuple):
     slots: Tensor  # [num_reqs]
     slots_on_host: NDArray[np.intp]
     num_sampled: Tensor  # [num_reqs]: the accepted drafts plus one, or 0 in an unfinished prefill
+    num_rejected: Tensor  # [num_reqs]
     verified_drafts: NDArray[np.bool_]  # [num_reqs]: whether the step verified drafts of that request
     temperature: Tensor  # [slots]
-    longest: int  # no text is longer
+    max_lengths: NDArray[np.int32]  # [num_reqs]: a bound on each text's length, which the host has without waiting
 
 
 class StoredLogits(NamedTuple):
@@ -124,7 +127,14 @@ class StoredLogits(NamedTuple):
 
     values: Tensor  # [rows, k, vocab]
     rows: Tensor | None  # [slots]: each request's row, or -1 if another rank has it. None if the slot is the row
-    may_be_replaced: bool
+    may_be_replaced: bool  # False if the columns that the head writes must stay as they are
+
+
+class Confidences(NamedTuple):
+    """By these, adaptive verification chooses how many of each request's drafts to verify."""
+
+    values: Tensor  # [max_num_reqs, k] float32, by row: the chance that a draft is accepted if all before it are
+    are_trained: bool  # whether the head's come from a layer that was trained to give them
 
 
 class StockDraft(Protocol):
@@ -147,7 +157,7 @@ class StockDraft(Protocol):
         """Whether weights were loaded into the draft or the target since this last said so."""
 
     def propose(self, step: TargetStep) -> Tensor:
-        """Returns [num_reqs, k] tokens of the target's vocabulary, and brings the draft's cache up to date."""
+        """Returns [num_reqs, head_steps] tokens of the target's vocabulary, and brings the draft's cache up to date."""
 
     def ingest(self, step: TargetStep) -> None:
         """Only brings the draft's cache up to date."""
@@ -162,7 +172,10 @@ class StockDraft(Protocol):
 
     def stored_logits(self) -> StoredLogits | None: ...
 
-    def copy_to_device(self, values: NDArray[np.int8], out: Tensor) -> None:
+    def confidences(self) -> Confidences | None:
+        """Returns None unless verification is adaptive. Call it once the weights have loaded."""
+
+    def copy_to_device(self, values: NDArray[np.integer], out: Tensor) -> None:
         """Copies `values` into `out`, without waiting for the device."""
 
     def syncing(self) -> AbstractContextManager[object]:

@@ -9,7 +9,6 @@ FLAGS = [
     (None, {}, {}),
     (None, {"weight_transfer_config": {"backend": "ipc"}}, {}),
     ("watermarking", {"watermark_config": {"key": 1, "allow_target_only_watermarking": True}}, PROBABILISTIC),
-    ("adaptive verification", {}, {"enable_adaptive_verification": True}),
     ("context parallelism", {"tensor_parallel_size": 4, "decode_context_parallel_size": 2}, {}),
     ("pipeline parallelism", {"pipeline_parallel_size": 2}, {}),
     ("micro-batching", {"enable_dbo": True, "data_parallel_size": 2, "all2all_backend": "deepep_low_latency"}, {}),

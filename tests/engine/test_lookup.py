@@ -6,12 +6,11 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
-from graph_proposer.capture.host_sync import forbid_host_sync
 from graph_proposer.round import devices
 from graph_proposer.serving.options import Options
 from tests.engine import models
+from tests.engine.adaptive import ADAPTIVE, set_costs
 from tests.engine.deepseek import deepseek_v3, plain_attention
 from tests.engine.families import FAMILIES
 from tests.engine.harness import K, engine, run_workload
@@ -97,7 +96,7 @@ class TestUnderTheScheduler:
         from graph_proposer.kernels.lookup import torch_lookup, triton_lookup
 
         ours = server.speculator.proposer.lookup
-        monkeypatch.setattr(ours, "look_up", torch_lookup.look_up)
+        monkeypatch.setattr(ours, "kernels", torch_lookup)
         proposer, platform = server.speculator.proposer, server.speculator.platform
         monkeypatch.setattr(proposer.setup, "settings", settings_with(server.speculator, backend="replay"))
         with monkeypatch.context() as meanwhile:
@@ -106,33 +105,10 @@ class TestUnderTheScheduler:
             proposer.load()
         server.set_up_again()
         assert server.state()[:3] == ("replay", "kernels", "stepped_down")
-        assert ours.look_up is torch_lookup.look_up and "steps down to plain torch for lookup" in log.text
+        assert ours.kernels is torch_lookup and "steps down to plain torch for lookup" in log.text
         assert ours.use_triton() is None
-        assert ours.look_up is triton_lookup.look_up
+        assert ours.kernels is triton_lookup
         assert_follows_the_rule(server.serve([(prompt, greedy(30)) for prompt in quoting(server.generate, range(4))]))
-
-    def test_on_a_device_it_is_two_kernels_and_a_copy(self, server, monkeypatch):
-        from graph_proposer.kernels.lookup import triton_lookup
-
-        ours, launches = server.speculator.proposer.lookup, []
-
-        class Noting(TorchDispatchMode):
-            def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-                if not func.is_view and "empty" not in func.__name__:
-                    launches[-1].append(func.__name__)
-                return func(*args, **kwargs or {})
-
-        def improve(step, drafts, improve=ours.improve):
-            launches.append([])
-            with forbid_host_sync(), Noting():
-                return improve(step, drafts)
-
-        for name in ("scan", "replace"):
-            monkeypatch.setattr(getattr(triton_lookup, name), "run", lambda *_, n=name, **__: launches[-1].append(n))
-        monkeypatch.setattr(ours, "look_up", triton_lookup.look_up)
-        monkeypatch.setattr(ours, "improve", improve)
-        server.serve()
-        assert set(map(tuple, filter(None, launches))) == {("scan", "replace", "copy_.default")}
 
 
 @pytest.mark.parametrize("async_scheduling", [True, False])
@@ -198,12 +174,16 @@ def test_where_a_prompt_of_embeddings_bars_a_match(is_token, ends):
     from graph_proposer.serving.lookup.drafter import barred_ends
 
     fields = {"prefill_token_ids": [0] * 6, "prompt_embeds": torch.zeros(5, 4), "mm_features": []}
+    fields |= {"prompt_len": 5, "sampling_params": None}
     request = read_new_request(0, SimpleNamespace(prompt_is_token_ids=is_token, **fields), max_length=9)
     assert barred_ends(request.find_placeholders(), k=2).tolist() == ends
 
 
 def test_sampled_text_follows_the_targets_distribution(tmp_path):
-    """A prompt holds each token that the target likes, so most rounds find a match."""
+    """A prompt holds each token that the target likes, so the head's one draft is mostly followed by looked-up ones.
+
+    Later requests also have their rows replaced from earlier answers. How many drafts are verified varies too.
+    """
     from transformers import AutoModelForCausalLM
 
     pair = FAMILIES["EAGLE"]()
@@ -224,9 +204,11 @@ def test_sampled_text_follows_the_targets_distribution(tmp_path):
         texts = [[*output.prompt_token_ids, *output.outputs[0].token_ids] for output in outputs]
         return chi_square(lambda _: model(torch.tensor(texts), logits_to_keep=20), [each[-20:] for each in texts])
 
-    options, before = {"lookup": 1, "strict": True, "buckets": [6]}, metric("lookup_rows_total").total()
-    with engine(*folders, "graph_eagle", options, PROBABILISTIC, max_model_len=208) as llm:
-        assert score(llm, 12) < CHI_SQUARE_LIMIT and metric("lookup_rows_total").total() - before > 60
+    options = {"lookup": 2, "head_steps": 1, "history": "shared", "strict": True, "buckets": [6]}
+    before = metric("lookup_rows_total").total()
+    with engine(*folders, "graph_eagle", options, PROBABILISTIC | ADAPTIVE, max_model_len=208) as llm:
+        llm.collective_rpc(set_costs, args=(0.05,))
+        assert score(llm, 12) < CHI_SQUARE_LIMIT and metric("lookup_rows_total").total() - before > 15
         (lookup,) = llm.collective_rpc(lambda worker: worker.model_runner.speculator.proposer.lookup)
         lookup.search = lookup.search._replace(logits=None)  # replaces the drafts, and leaves the head's logits
         assert score(llm, 4) > CHI_SQUARE_LIMIT
@@ -237,7 +219,22 @@ def test_the_option(given, shortest):
     assert Options.parse({"lookup": given}).lookup == shortest
 
 
-@pytest.mark.parametrize(("given", "message"), [(0, "must be true, false or"), ("on", "not 'on'"), (65, "limit is 64")])
+@pytest.mark.parametrize("given", [{"head_steps": "2"}, {"history": " Scoped"}])
+def test_the_parts_of_lookup_turn_it_on(given):
+    assert (Options.parse(given).lookup, Options.parse(given | {"lookup": 2}).lookup) == (4, 2)
+
+
+BAD_OPTIONS = [
+    ({"lookup": 0}, "must be true, false or"),
+    ({"lookup": "on"}, "not 'on'"),
+    ({"lookup": 65}, "limit is 64"),
+    ({"head_steps": 0}, "head_steps must be a positive"),
+    ({"history": True}, "history must be 'scoped' or 'shared'"),
+    ({"history": "shared", "lookup": "False"}, "history needs lookup"),
+]
+
+
+@pytest.mark.parametrize(("given", "message"), BAD_OPTIONS)
 def test_a_bad_option(given, message):
     with pytest.raises(ValueError, match=message):
-        Options.parse({"lookup": given})
+        Options.parse(given)

@@ -17,6 +17,7 @@ from graph_proposer.checkpoint.policy import Finding
 from graph_proposer.checkpoint.report import Problem, Report
 from graph_proposer.checkpoint.source import Source
 from graph_proposer.checkpoint.weights import open_weights
+from graph_proposer.engine.head_steps import head_steps_of
 from graph_proposer.engine.patches import Patch
 from graph_proposer.errors import cause
 from graph_proposer.families import METHODS
@@ -181,7 +182,7 @@ def _pair(spec: Any, *, downloads: bool) -> Pair:
     tokenizer = Source(target_model.tokenizer, target_model.tokenizer_revision, only_if_cached=True)
     pair = Pair(Report(target_model.model, spec.model, spec.method), target, head, files, tokenizer, has_a_class=True)
     pair.is_quantized = bool(draft_model.quantization)
-    pair.k = spec.num_speculative_tokens
+    pair.k = head_steps_of(spec)
     pair.hf_overrides = target_model.hf_overrides
     if raw is None or draft_model.model_weights or _load_format(spec) not in _FORMATS_READ_FROM_FILES:
         logger.info("The weights of the draft %r are not loaded from plain files, and are not checked.", spec.model)

@@ -17,6 +17,7 @@ from graph_proposer.engine.config.checkpoint import (  # noqa: E402
     check_limits,
     explain_failure,
 )
+from graph_proposer.engine.config.head_steps import check_head_steps  # noqa: E402
 from graph_proposer.engine.config.stock_class import FollowsStock  # noqa: E402
 from graph_proposer.engine.metrics import publish_metrics  # noqa: E402
 from graph_proposer.families import METHODS  # noqa: E402
@@ -80,6 +81,7 @@ class GraphConfig(FollowsStock):
             if spec.draft_model_config is not None or Path(spec.model, "config.json").is_file():
                 raise
             raise ValueError(f"Cannot find the head {spec.model!r}. {cls._name_a_head()} vLLM said: {error}") from None
+        check_head_steps(spec)
         check_at_start_up(spec, refuse=options.check_checkpoint)
         _keep_draft_through_sleep(spec.target_model_config)
         publish_metrics()

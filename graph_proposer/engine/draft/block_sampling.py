@@ -46,7 +46,9 @@ def _sample_in_order(speculator: Any, states: Tensor, anchors: Tensor, positions
     slots, drafted_positions = _slots_and_positions(speculator, positions)
     with forward_context(speculator.vllm_config, len(rows)):
         logits = speculator.model.compute_draft_logits(rows).view(*drafts.shape, -1)
-        Patch.MARKOV_CHAIN.get(speculator)(logits, rows, anchors[:, 0], slots, drafted_positions, drafts)
+        confidences = Patch.MARKOV_CHAIN.get(speculator)(logits, rows, anchors[:, 0], slots, drafted_positions, drafts)
+    if confidences is not None:  # the draft has a confidence head, and verification is adaptive
+        Patch.CONFIDENCES.get(speculator)[: len(drafts), : drafts.shape[1]] = confidences
     return drafts
 
 

@@ -6,8 +6,9 @@ from typing import Any
 from graph_proposer.engine.cache import VllmCache, open_cache
 from graph_proposer.engine.draft.layers import is_transformers_wrapper
 from graph_proposer.engine.draft.reference import VllmReference
-from graph_proposer.engine.draft.sampling import VllmSampler
+from graph_proposer.engine.draft.sampling import ProbabilisticSampler
 from graph_proposer.engine.draft.shortlist import Shortlist
+from graph_proposer.engine.draft.stock_sampler import StockSampler, needs_stocks_sampler
 from graph_proposer.engine.draft.view import VllmView
 from graph_proposer.engine.platforms.default import VllmPlatform
 from graph_proposer.families import architecture_named
@@ -47,10 +48,11 @@ class VllmModule(DraftModule):
         vllm_config = self._speculator.vllm_config
         return VllmReference(self.model, self.layers, vllm_config, lambda x: self.architecture.logits(view, x))
 
-    def sampler(self) -> VllmSampler | None:
-        if self._speculator.draft_logits is None:
+    def sampler(self) -> StockSampler | None:
+        if not needs_stocks_sampler(self._speculator):
             return None
-        return VllmSampler(self._speculator, self._platform, self.reference().logits)
+        sampler_class = StockSampler if self._speculator.draft_logits is None else ProbabilisticSampler
+        return sampler_class(self._speculator, self._platform, self.reference().logits)
 
     def open_cache(self) -> VllmCache | HandOver:
         return open_cache(self._speculator, self._platform, self.attentions)

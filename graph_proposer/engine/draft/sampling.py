@@ -13,54 +13,27 @@ import torch
 from torch import Tensor
 from vllm.v1.worker.gpu.spec_decode import speculator as stock  # a platform may replace its gumbel_sample
 
-from graph_proposer.engine.draft.context import forward_context
-from graph_proposer.engine.patches import Patch
+from graph_proposer.engine.draft.stock_sampler import StockSampler
 from graph_proposer.engine.platforms.default import VllmPlatform
-from graph_proposer.engine.step import arguments_of
 from graph_proposer.round.base import RoundOutputs
 from graph_proposer.round.batch import Batch
 from graph_proposer.round.operators.portable import Layer
 from graph_proposer.selfcheck.picks import LOGITS_ROWS, shortfall
 from graph_proposer.selfcheck.rounding import Error, relative_error
-from graph_proposer.serving.step import TargetStep
-from graph_proposer.serving.stock import Sampler
 
 # So many requests of a probe sample. Their rows of stored logits are saved meanwhile, and a row is large.
 PROBE_REQUESTS = 2
 
 
-class VllmSampler(Sampler):
-    """Stock's own sampler, so that its noise and what it stores are what vLLM expects."""
+class ProbabilisticSampler(StockSampler):
+    """Adds the self-check of what stock's sampler draws and stores."""
 
     def __init__(self, speculator: Any, platform: VllmPlatform, reference_logits: Layer) -> None:
-        self._speculator = speculator
+        super().__init__(speculator, platform, reference_logits)
         self._stored = speculator.draft_logits
-        self._reference_logits = reference_logits
-        self._call = platform.whole(self._sample, (), speculator.draft_tokens)
-        # Each step's number is a tensor of its own, because kernels expect an aligned pointer.
-        self._steps = [
-            step.clone() for step in torch.arange(speculator.num_speculative_steps, device=speculator.device)
-        ]
         self._probe_slots = min(PROBE_REQUESTS, len(self._stored.values))
         self._probes = count()
         self._before_probe: Tensor | None = None
-
-    def take_requests(self, step: TargetStep) -> None:
-        arguments = arguments_of(step)
-        copy_inputs = Patch.COPY_REQUEST_INPUTS.get(self._speculator)
-        copy_inputs(step.num_reqs, arguments["input_batch"].idx_mapping, arguments["temperature"], arguments["seeds"])
-
-    def sample(self, states: Tensor, positions: Tensor, step: int) -> Tensor:
-        return self._call(states, positions.contiguous(), self._steps[step])
-
-    def _sample(self, states: Tensor, positions: Tensor, step: Tensor) -> Tensor:
-        owner = self._speculator
-        requests = owner.idx_mapping[: len(states)], owner.temperature, owner.seeds  # padded rows map to -1
-        with forward_context(owner.vllm_config, len(states)):
-            tokens: Tensor = owner.sample_draft(states[:, 0], positions[:, 0], *requests, step, self._stored)
-        return tokens[:, None]
-
-    # The rest serves the self-check.
 
     @contextmanager
     def made_up_requests(self) -> Iterator[None]:

@@ -173,7 +173,7 @@ def _check_block(pair: Pair, *, from_anchor: bool) -> None:
             Finding.UNTRAINED_K,
             f"The draft was trained for {trained_k} tokens a round and is to run with {pair.k}. Where a block's rows "
             "see each other, that can change every draft and cost much acceptance.",
-            f'Set "num_speculative_tokens" to {trained_k}.',
+            f'Set "num_speculative_tokens" to {trained_k}. For a longer lookup, set "head_steps" to that instead.',
         )
 
 

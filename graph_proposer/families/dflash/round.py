@@ -23,8 +23,8 @@ class BlockRound(Round):
     head: DFlash[DFlashWeights]
 
     def draft(self, inputs: RoundInputs, host_lengths: list[int], steps: int, observer: Observer) -> RoundOutputs:
-        """Returns k drafts whatever `steps` is. The rows see each other, so a shorter block would draft differently."""
-        head, k = self.head, self.k
+        """Returns a whole block whatever `steps` is. The rows see each other, so fewer would draft differently."""
+        head, k = self.head, self.head_steps
         fresh = head.operators.unpack(inputs, shift=1)
         reads = self._open_contexts(inputs, fresh, host_lengths)
         anchors = inputs.next_tokens[:, None]

@@ -1,1 +1,1 @@
-"""Lookup, once in plain torch and once in Triton."""
+"""Lookup, once in plain torch and once in Triton. `arguments.py` states the rule."""

@@ -47,7 +47,7 @@ class ControlRounds:
 
     def reset(self) -> None:
         """Forgets vLLM's warm-up requests, which look live. Every rank must call it between the same two steps."""
-        self._tally = Tally(self._settings.max_num_reqs, self._stock.device, self._lag)
+        self._tally = Tally(self._settings.max_num_reqs, self._settings.head_steps, self._stock.device, self._lag)
         self._random = Random(SEED)
         self._alarm = Alarm()
         self._arms: deque[tuple[float, bool]] = deque()  # the share and the draw of each round that is not weighed yet
@@ -120,7 +120,7 @@ class ControlRounds:
 
     def _begin(self, changes: int) -> None:
         is_first = self.trial is None
-        self.trial = Trial(self._settings.k, self._settings.options.audit, self._alarm)
+        self.trial = Trial(self._settings.head_steps, self._settings.options.audit, self._alarm)
         self._changes_heard = changes
         self._arms.clear()  # those rounds may have run on the old weights
         message = "begins to prove stock's graphs. For now, one round in %d is an eager control."

@@ -31,7 +31,8 @@ class Tally:
     A row counts if it is verified within `lag` rounds, and a step's counts are read `lag` rounds after that step.
     """
 
-    def __init__(self, max_num_reqs: int, device: torch.device, lag: int) -> None:
+    def __init__(self, max_num_reqs: int, head_steps: int, device: torch.device, lag: int) -> None:
+        self._head_steps = head_steps  # any later drafts are lookup's
         self._lag = lag
         self._copier = Copier(max_num_reqs, device, depth=lag + 1)
         self._unread: deque[_Step] = deque()
@@ -75,7 +76,7 @@ class Tally:
         num_sampled = step.num_sampled.result()
         counts = step.verified_drafts & (num_sampled > 0) & (drafted_in >= max(step.number - self._lag, 0))
         for number in set(drafted_in[counts].tolist()):
-            accepted = num_sampled[counts & (drafted_in == number)] - 1
+            accepted = np.minimum(num_sampled[counts & (drafted_in == number)] - 1, self._head_steps)
             self._rows[number] += len(accepted)
             self._accepted[number] += int(accepted.sum())
 

@@ -1,1 +1,1 @@
-"""Drafts from a request's own text, where it repeats."""
+"""Drafts from a request's own text and from earlier answers, where those repeat."""
