@@ -1,6 +1,6 @@
 """Runs a simple Triton kernel's own source on plain numpy, without the interpreter's type system.
 
-That suits kernels that only copy values and count with non-negative integers: nothing here wraps or rounds.
+That suits kernels that only copy values and work with integers. Every integer has 64 bits here, and nothing rounds.
 """
 
 import ctypes
@@ -8,10 +8,11 @@ from collections.abc import Callable
 from functools import partial
 from itertools import product
 from types import FunctionType, SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from torch import Tensor
+from triton.language import constexpr
 from triton.runtime.interpreter import InterpretedFunction
 
 from graph_proposer.host import clock
@@ -36,44 +37,73 @@ class _Pointer:
         return _Pointer(self.itemsize, self.index - offset)
 
 
-class _Integer(int):
-    """A loaded scalar. Kernels cast those with `to`, which changes nothing here."""
+class _PointerType(NamedTuple):
+    itemsize: int
 
-    def to(self, itemsize: int) -> int:
+
+class _Integer(int):
+    """A scalar. Kernels cast those with `to`, which changes nothing here."""
+
+    def to(self, dtype: type) -> "_Integer":
         return self
+
+
+class _Block(np.ndarray[Any, Any]):
+    def to(self, dtype: type) -> Any:
+        return self.astype(np.float32 if dtype is np.float32 else np.int64)
+
+
+def _of_blocks(function: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda *args, **kwargs: np.asarray(function(*args, **kwargs)).view(_Block)
 
 
 def _point_at(address: int, itemsize: int) -> _Pointer:
     return _Pointer(itemsize, (address - _FIRST_ADDRESS) // itemsize)
 
 
-def _load(pointer: _Pointer, mask: Any = None, other: int = 0) -> Any:
-    if mask is None:
-        return _Integer(_MEMORY[pointer.itemsize][pointer.index])
-    values = np.full(pointer.index.shape, other)
-    values[mask] = _MEMORY[pointer.itemsize][pointer.index[mask]]
+def _cast(value: int, dtype: Any) -> _Pointer | int:
+    return _point_at(value, dtype.itemsize) if isinstance(dtype, _PointerType) else value
+
+
+def _load(pointer: _Pointer, mask: Any = True, other: int = 0) -> Any:
+    memory, index = _MEMORY[pointer.itemsize], pointer.index
+    if not np.ndim(index):
+        return _Integer(memory[index] if mask else other)
+    values = np.full(index.shape, other).view(_Block)
+    values[mask] = memory[index[mask]]
     return values
 
 
-def _store(pointer: _Pointer, values: Any, mask: Any = None) -> None:
-    if mask is None:
-        _MEMORY[pointer.itemsize][pointer.index] = values
-    else:
-        _MEMORY[pointer.itemsize][pointer.index[mask]] = values[mask] if np.ndim(values) else values
+def _store(pointer: _Pointer, values: Any, mask: Any = True) -> None:
+    memory, index = _MEMORY[pointer.itemsize], pointer.index
+    if np.result_type(values).kind == "f":
+        values = np.asarray(values, np.float32).view(np.int32)
+    if np.ndim(index):
+        memory[index[mask]] = values[mask] if np.ndim(values) else values
+    elif mask:
+        memory[index] = values
 
 
 _LANGUAGE = {
     "load": _load,
     "store": _store,
-    "arange": np.arange,
-    "range": range,
-    "where": np.where,
+    "arange": _of_blocks(np.arange),
+    "zeros": _of_blocks(lambda shape, dtype: np.zeros(shape, np.int64)),
+    "zeros_like": _of_blocks(np.zeros_like),
+    "full": _of_blocks(lambda shape, value, dtype: np.full(shape, value)),
+    "where": _of_blocks(np.where),
+    "sum": _of_blocks(np.add.reduce),
+    "max": _of_blocks(np.maximum.reduce),
+    "cumsum": np.cumsum,
     "minimum": np.minimum,
     "maximum": np.maximum,
-    "int32": 4,  # a type is its size in bytes
-    "int64": 8,
-    "pointer_type": lambda itemsize: itemsize,
-    "cast": _point_at,
+    "range": range,
+    "static_range": range,
+    "int32": np.int32,
+    "int64": np.int64,
+    "float32": np.float32,
+    "pointer_type": lambda dtype: _PointerType(np.dtype(dtype).itemsize),
+    "cast": _cast,
     "multiple_of": lambda value, alignment: value,
 }
 
@@ -83,7 +113,9 @@ def _with_language(language: SimpleNamespace, kernel: InterpretedFunction) -> Ca
     source = kernel.fn
     used = {name: source.__globals__.get(name) for name in source.__code__.co_names}
     helpers = {name: _with_language(language, x) for name, x in used.items() if isinstance(x, InterpretedFunction)}
-    return FunctionType(source.__code__, source.__globals__ | helpers | {"tl": language}, argdefs=source.__defaults__)
+    constants = {name: x.value for name, x in used.items() if isinstance(x, constexpr)}
+    names = source.__globals__ | helpers | constants | {"tl": language}
+    return FunctionType(source.__code__, names, argdefs=source.__defaults__)
 
 
 class NumpyKernel:
@@ -95,9 +127,10 @@ class NumpyKernel:
         return partial(self.launch, grid)
 
     @clock.emulating()
-    def launch(self, grid: tuple[int, ...], *args: Any, num_warps: int = 1, **constants: Any) -> None:
+    def launch(self, grid: tuple[int, ...], *args: Any, **constants: Any) -> None:
+        constants = {name: x for name, x in constants.items() if name not in ("num_warps", "num_stages")}
         pointers = [_point_at(x.data_ptr(), x.itemsize) if isinstance(x, Tensor) else x for x in args]
         self._language.num_programs = grid.__getitem__
         for program_ids in product(*map(range, grid)):
-            self._language.program_id = program_ids.__getitem__
+            self._language.program_id = [_Integer(each) for each in program_ids].__getitem__
             self._program(*pointers, **constants)

@@ -14,7 +14,7 @@ from vllm.triton_utils.dispatcher import register_kernels
 from graph_proposer.host.numpy_kernel import NumpyKernel
 
 _RUNNER = "vllm.v1.worker.gpu"
-_BOOKKEEPING = (
+_ON_NUMPY = (
     "buffer_utils._apply_write_kernel",
     "block_table._gather_block_tables_kernel",
     "block_table._compute_slot_mappings_kernel",
@@ -24,6 +24,10 @@ _BOOKKEEPING = (
     "input_batch._expand_idx_mapping_kernel",
     "input_batch._get_num_sampled_and_rejected_kernel",
     "input_batch._post_update_kernel",
+    "spec_decode.ngram.speculator._ngram_scan_kernel",
+    "spec_decode.ngram.speculator._ngram_finalize_kernel",
+    "spec_decode.suffix.speculator._suffix_local_scan_kernel",
+    "spec_decode.suffix.speculator._suffix_finalize_kernel",
     "spec_decode.rejection_sampler._gather_draft_sampled_kernel",
     "spec_decode.target_dependent_ar.speculator._prepare_prefill_inputs_kernel",
     "spec_decode.target_dependent_ar.speculator._prepare_decode_inputs_kernel",
@@ -75,7 +79,7 @@ def _with_shortcut(shortcut: Callable[[SimpleNamespace], Any], stock: Callable[.
 @cache  # a process may start several engines
 def install() -> dict[str, tuple[Any, Any]]:
     """Returns each of vLLM's kernels and its replacement, by name, so that a test can compare them."""
-    replacers: dict[str, Callable[[Any], Any]] = dict.fromkeys(_BOOKKEEPING, NumpyKernel)
+    replacers: dict[str, Callable[[Any], Any]] = dict.fromkeys(_ON_NUMPY, NumpyKernel)
     replacers["sample.gumbel.gumbel_sample"] = partial(_with_shortcut, _sample)
     replacers["spec_decode.rejection_sampler_utils.rejection_sample"] = partial(_with_shortcut, _verify)
     stock = {name: resolve_name(f"{_RUNNER}.{name}") for name in replacers}
