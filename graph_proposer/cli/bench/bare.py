@@ -16,6 +16,7 @@ from graph_proposer.cli.bench.shapes import SHAPES, Shape, random_eagle3
 from graph_proposer.cli.bench.timing import Stopwatch, Timing
 from graph_proposer.families.eagle3.maths import Eagle3, Eagle3Weights
 from graph_proposer.kernels.lookup import torch_lookup
+from graph_proposer.kernels.lookup.arguments import Rows, Search
 from graph_proposer.round.attention.state import Progress
 from graph_proposer.round.batch import Batch
 from graph_proposer.round.devices import device_of, operators_for, reader_for, resolve_backend
@@ -97,21 +98,14 @@ def _dispatch(dispatcher: Dispatcher, batch: Batch) -> None:
 def _lookup_alone(shape: Shape, device: torch.device, num_reqs: int, context: int, k: int) -> Callable[[], None]:
     tokens = torch.randint(shape.vocab, (num_reqs, context), dtype=torch.int32, device=device)
     lengths = tokens.new_full([num_reqs], context)
-    search = torch_lookup.Search(
-        tokens,
-        lengths,
-        barred=None,
-        shortest=2,
-        vocab_size=shape.vocab,
-        greedy_only=False,
-        logits=None,
-        logit_rows=None,
-    )
-    rows = torch_lookup.Rows(
+    search = Search(tokens, lengths, shortest=2, vocab_size=shape.vocab)
+    rows = Rows(
         slots=torch.arange(num_reqs, device=device),
         num_sampled=torch.ones_like(lengths),
+        num_rejected=torch.zeros_like(lengths),
         temperature=torch.ones(num_reqs, device=device),
         longest=context,
+        head_drafts=tokens.new_zeros(num_reqs, k, dtype=torch.int64),
         drafts=tokens.new_zeros(num_reqs, k, dtype=torch.int64),
         replaced_at=torch.ones_like(lengths),
     )
