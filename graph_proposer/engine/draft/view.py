@@ -12,6 +12,7 @@ from graph_proposer.engine.draft.block_sampling import block_sampler
 from graph_proposer.engine.draft.context import forward_context, tensor_of
 from graph_proposer.engine.draft.layers import has_experts, is_transformers_wrapper, logits_processor_of
 from graph_proposer.engine.draft.shortlist import Shortlist
+from graph_proposer.engine.draft.stock_sampler import needs_stocks_sampler
 from graph_proposer.engine.loading.embedding_scale import missing_scale
 from graph_proposer.engine.platforms.default import VllmPlatform
 from graph_proposer.families.family import Architecture
@@ -105,7 +106,7 @@ class VllmView(ModuleView):
 
     def block_set_up(self) -> BlockSetUp:
         speculator, sample = self._speculator, None
-        if speculator.draft_logits is not None:
+        if needs_stocks_sampler(speculator):
             sample = self._platform.whole(block_sampler(speculator, self.derived), (), speculator.draft_tokens)
         return BlockSetUp(
             mask_token_id=speculator.parallel_drafting_token_id,
