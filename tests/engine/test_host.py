@@ -15,6 +15,8 @@ from safetensors.torch import save_file
 
 from graph_proposer.capture.replay import ReplayBackend
 from tests.engine import harness, models
+from tests.engine.adaptive import ADAPTIVE
+from tests.engine.long_lookups import request
 
 pytestmark = pytest.mark.slow
 
@@ -224,4 +226,16 @@ def test_every_launch_of_a_replacement_matches_the_interpreted_kernel(folders, t
             prompts = [{"prompt_token_ids": prompt} for prompt, _ in wave]
             settings = [SamplingParams(temperature=temperature, max_tokens=count, seed=0) for _, count in wave]
             llm.generate(prompts, settings, use_tqdm=False)
+
+    tables.clear()
+    lookups = {
+        "ngram": {"prompt_lookup_min": 2, "prompt_lookup_max": 3},
+        "suffix": {"suffix_decoding_max_tree_depth": 5, "suffix_decoding_corpus_tokens": 256} | ADAPTIVE,
+    }
+    for method, speculative in lookups.items():
+        with harness.engine(folders["target"], None, method, speculative=speculative) as llm:
+            (paging,) = llm.collective_rpc(lambda worker: worker.model_runner.block_tables)
+            tables[:] = [*paging.input_block_tables, *(table.gpu for table in paging.block_tables)]
+            for prompt, settings in (request(seed, prompt_length=2) for seed in range(3 if method == "suffix" else 1)):
+                llm.generate({"prompt_token_ids": prompt}, settings, use_tqdm=False)
     assert set(calls) == set(step.install())
