@@ -5,12 +5,14 @@ A request's step costs 1, each draft that it verifies c, and each step of the he
 """
 
 import argparse
+import gc
 import json
 import os
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
+from unittest.mock import patch
 
 from acceptance import HERE, REVISIONS, TARGET, as_text
 from recorded_target import RecordedTarget
@@ -77,6 +79,7 @@ def engine(contender: Contender, args: argparse.Namespace) -> Iterator[Any]:
         enable_prefix_caching=False,
         enforce_eager=not is_adaptive,
         disable_log_stats=False,
+        use_tqdm_on_load=False,
         per_request_spec_decode_metrics="summary",
         speculative_config=speculative,
     )
@@ -109,7 +112,8 @@ class Race:
         from vllm import SamplingParams
 
         args, is_first = self._args, not self.texts
-        with engine(contender, args) as llm:
+        gc.collect()  # the last engine. vLLM would also collect a dozen times, which takes longer than the prompts do
+        with patch.object(gc, "collect"), engine(contender, args) as llm:
             if not args.live:
                 llm.collective_rpc(self._target.record if is_first else self._target.play_back)
             prompts = [as_text(llm.get_tokenizer(), each["prompt"], opened=False) for each in self._records]

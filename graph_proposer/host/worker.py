@@ -69,6 +69,7 @@ class HostWorker(gpu_worker.Worker):
         step.install()
         experts.install()
         stores.install()
+        adaptive.install()
         CudaGraphManager.capture = _rerun_in_place_of_graphs
         self.device = torch.device("cpu")
         gpu_worker.init_worker_distributed_environment(
@@ -76,7 +77,6 @@ class HostWorker(gpu_worker.Worker):
         )
         set_random_seed(self.model_config.seed)
         self._init_workspace_and_model_runner()
-        type(self.model_runner).profile_adaptive_verification = adaptive.time_steps
 
     def determine_available_memory(self) -> int:
         return self.cache_config.kv_cache_memory_bytes or KV_CACHE_BYTES

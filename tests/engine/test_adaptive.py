@@ -9,8 +9,9 @@ from tests.engine import models
 from tests.engine.adaptive import ADAPTIVE, set_costs
 from tests.engine.block_drafts import TARGET
 from tests.engine.heads import HEADS
-from tests.engine.long_lookups import HEAD_STEPS, SHORTEST, K, answer_to, long_engine, request, serve
+from tests.engine.long_lookups import HEAD_STEPS, SHORTEST, K, answer_to, long_engine, request, serve, speculator_of
 from tests.support.blocks import BlockReference, random_block
+from tests.support.inside import dispatcher_of
 from tests.support.reference import Reference
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:invalid value encountered")]
@@ -92,3 +93,25 @@ def test_confidences_are_true_and_each_request_gets_its_own_length(folders, tmp_
     sure, unsure = ([each for each in judged if (each[0] > 0.8) == is_sure] for is_sure in (True, False))
     for group in (sure, unsure):
         assert len(group) > 20 and abs(mean(each for each, _ in group) - mean(each for _, each in group)) < 0.15
+
+
+def test_the_steps_that_vllm_times_hold_our_round(folders, monkeypatch):
+    with long_engine(folders["target"], folders["some"], speculative=ADAPTIVE) as llm:
+        dispatcher, replays = dispatcher_of(speculator_of(llm)), []
+        monkeypatch.setattr(dispatcher, "replay", lambda lengths, bucket: replays.append(bucket))
+        llm.collective_rpc(lambda worker: worker.model_runner._dummy_run(4, skip_eplb=True))
+    assert replays == [4]
+
+
+@pytest.mark.parametrize("budget", [1, 6, 13])
+def test_the_host_admits_the_drafts_that_vllms_kernel_would(budget):
+    from vllm.v1.worker.gpu.spec_decode.adaptive_verification import _assign_draft_token_budget_kernel as kernel
+
+    from graph_proposer.host.adaptive import admit_likeliest
+
+    confidences = torch.randint(3, (6, 4), generator=torch.Generator().manual_seed(1)) / 2  # with many ties
+    slots, scratch = torch.tensor([5, 0, 3, 1, 2]), torch.empty(24, dtype=torch.int32)
+    ours, theirs = (torch.tensor([4, 4, 0, 2, 4], dtype=torch.int32) for _ in range(2))
+    admit_likeliest(confidences, slots, ours, budget, scratch)
+    kernel[(1,)](confidences, 4, slots, theirs, scratch, 5, budget, NUM_STEPS=4, BLOCK_REQS=8, BLOCK_SIZE=32)
+    assert ours.tolist() == theirs.tolist()

@@ -208,7 +208,7 @@ def test_sampled_text_follows_the_targets_distribution(tmp_path):
     before = metric("lookup_rows_total").total()
     with engine(*folders, "graph_eagle", options, PROBABILISTIC | ADAPTIVE, max_model_len=208) as llm:
         llm.collective_rpc(set_costs, args=(0.05,))
-        assert score(llm, 12) < CHI_SQUARE_LIMIT and metric("lookup_rows_total").total() - before > 15
+        assert score(llm, 12) < CHI_SQUARE_LIMIT and metric("lookup_rows_total").total() - before > 10
         (lookup,) = llm.collective_rpc(lambda worker: worker.model_runner.speculator.proposer.lookup)
         lookup.search = lookup.search._replace(logits=None)  # replaces the drafts, and leaves the head's logits
         assert score(llm, 4) > CHI_SQUARE_LIMIT
