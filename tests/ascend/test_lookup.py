@@ -56,8 +56,8 @@ def test_the_scheduler_did_all_that_it_can_to_a_request(run):
 @needs_stand_in
 def test_lookups_kernels_do_not_compile_during_a_request(run):
     (report,) = run["ranks"]
-    assert {"scan", "replace"} <= report["compiled_at_start_up"]
-    assert not {"scan", "replace"} & {name for name, *_ in report["compiled_in_requests"]}
+    assert {"scan", "choose"} <= report["compiled_at_start_up"]
+    assert not {"scan", "choose"} & {name for name, *_ in report["compiled_in_requests"]}
 
 
 def test_drafts_follow_the_rule(run):
