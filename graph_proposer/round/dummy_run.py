@@ -37,14 +37,14 @@ def dummy_run(
 ) -> list[Captured]:
     """Returns a row for each bucket. Nothing compiles or captures after this, and the cache is left as it was.
 
-    `schedule` gives the number of drafts that each batch size wants, if that is not always k. If the device runs out
+    `schedule` gives the number of drafts that each batch size wants, if that varies. If the device runs out
     of room, the graphs captured so far stay, and the other buckets are dropped. `capture` replaces the dispatcher's
     own method, so that the self-check can compare each graph with eager before the next is captured.
     """
     sizes = fit_buckets(buckets, dispatcher.round.max_num_reqs)
     # A bucket's graph makes as many drafts as any batch size that pads to it wants.
     steps = {
-        size: max(schedule[below + 1 : size + 1]) if schedule else dispatcher.round.k
+        size: max(schedule[below + 1 : size + 1]) if schedule else dispatcher.round.head_steps
         for below, size in zip([0, *sizes], sizes, strict=False)
     }
     # The largest is first, so that the smaller graphs fit in its memory pool, and so that every batch has a graph.

@@ -42,7 +42,13 @@ class Probes:
         round = self.round
         other = copy(self)
         other.round = type(round)(
-            head, readers or round.readers, k=round.k, max_num_reqs=1, max_blocks=round.max_blocks, window=window
+            head,
+            readers or round.readers,
+            k=round.k,
+            head_steps=round.head_steps,
+            max_num_reqs=1,
+            max_blocks=round.max_blocks,
+            window=window,
         )
         return other
 

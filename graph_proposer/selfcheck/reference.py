@@ -133,7 +133,7 @@ def _compare(
     if fault := judge.ranks.agreed(first_fault(errors)):
         return [Verdict(run.outputs, fault) for run in runs]
     last_layer = len(probes.round.readers) - 1
-    states_by_run = expected[comparison.picked_from, last_layer].split(probes.round.k)
+    states_by_run = expected[comparison.picked_from, last_layer].split(probes.round.head_steps)
     has_overflowed = [judge.ranks.any(not states.isfinite().all()) for states in states_by_run]
     return [Verdict(run.outputs, is_judged=not overflow) for run, overflow in zip(runs, has_overflowed, strict=True)]
 

@@ -13,7 +13,7 @@ import torch
 from graph_proposer.capture import cuda
 from graph_proposer.capture.trace import trace
 from graph_proposer.kernels.lookup import triton_lookup
-from graph_proposer.kernels.lookup.torch_lookup import Rows, Search
+from graph_proposer.kernels.lookup.arguments import CLASSES, Answer, Rates, Ring, Rows, Search
 from graph_proposer.round.attention.cuda import TritonReader
 from graph_proposer.round.attention.reader import Context
 from graph_proposer.selfcheck.lookup import check_lookup
@@ -64,13 +64,18 @@ def test_the_attention_kernel_is_compiled_once_for_tables_of_any_width(compiled)
 def test_the_self_check_compiles_lookups_kernels_for_any_k(compiled, k):
     ints = partial(torch.ones, dtype=torch.int32)
     vocab_size = 1000  # 16 divides the size of two steps, and not of three
-    search = Search(ints(5, 64), ints(5), None, 2, vocab_size, False, torch.zeros(5, k, vocab_size), None)
+    ring = Ring(ints(99), ints(99), ints(5), filled=1, cursor=16)
+    rates = Rates(ints(2 * CLASSES, 2), ints(5, k), torch.zeros(5, k), corrects_head=True)
+    search = Search(ints(5, 64), ints(5), 2, vocab_size, logits=torch.zeros(5, k, vocab_size), ring=ring, rates=rates)
     with pytest.raises(ValueError, match="differ"):  # since the kernels do not run
-        check_lookup(triton_lookup.look_up, search)
+        check_lookup(triton_lookup, search)
     at_start_up = set(compiled)
     drafts = torch.zeros(2, k, dtype=torch.int64)
-    triton_lookup.look_up(search, Rows(torch.tensor([4, 0]), ints(2), torch.ones(5), 9, drafts, ints(2)))
-    assert len(at_start_up) == 2 and compiled == at_start_up
+    for head in (drafts, drafts[:, :1].clone()):
+        rows = Rows(torch.tensor([4, 0]), ints(2), ints(2), torch.ones(5), 9, head, drafts, ints(2))
+        triton_lookup.look_up(search, rows)
+    triton_lookup.remember(search, [Answer(0, 1, 0, 1, 9, 0, 16)])
+    assert len(at_start_up) == 3 and compiled == at_start_up
 
 
 @cache

@@ -56,7 +56,7 @@ class Server:
 
     def __init__(self, traffic, *, loss=0.0, options=None, **settings):
         self.traffic, self.loss, self.graphs, self.counts = traffic, loss, Graphs(), Counts()
-        defaults = {"k": K, "max_num_reqs": traffic.batch, "steps_in_flight": 2, "no_controls": None}
+        defaults = {"head_steps": K, "max_num_reqs": traffic.batch, "steps_in_flight": 2, "no_controls": None}
         settings = SimpleNamespace(
             options=Options.parse(options), **defaults | {"drafts_in_lockstep": False} | settings
         )
@@ -72,9 +72,9 @@ class Server:
         slots = traffic.rng.permutation(traffic.batch) if slots is None else np.array(slots)
         pending = self._pending[slots]
         num_sampled = torch.from_numpy(pending.clip(0) + 1).int()
-        requests = StepRequests(None, slots, num_sampled, verified_drafts=pending >= 0, temperature=None, longest=0)
+        requests = StepRequests(None, slots, num_sampled, None, pending >= 0, temperature=None, max_lengths=None)
         flags = {"has_prefill": False, "has_media": False, "has_cache": True, "is_profile": False}
-        step = TargetStep(len(slots), K, agreement=None, is_dummy=is_dummy, arguments=requests, **flags)
+        step = TargetStep(len(slots), K, K, agreement=None, is_dummy=is_dummy, arguments=requests, **flags)
         with self.control.start_round(step, self.changes):
             self.was_eager.append(self.graphs.is_bypassed)
         (accepted,) = traffic.draw(1)
