@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import partial
+from itertools import product
 
 import torch
 from torch import Tensor
@@ -54,6 +55,8 @@ class InputBuffers:
             StaticBuffers(Paging(zeros(max_num_reqs, k + 1), zeros(max_num_reqs, table_width)))
             for _ in range(num_groups - 1)
         ]
+        for buffers, size in product(self._other_groups, range(1, max_num_reqs + 1)):
+            buffers.rows(size)  # now, since a slice that is first made in a trace would be kept as the trace's own
         # For each layer. A window that no context can outgrow hides nothing.
         sizes = [layer.sliding_window for layer in weights.layers]
         longest = max_blocks * self._block_size + 2 * k + 2

@@ -1,14 +1,20 @@
 """Sliding windows on each of Ascend's readers, with NaN in every slot outside the window."""
 
+from functools import partial
+
 import pytest
 import torch
 
 from graph_proposer.capture.acl import AclBackend
-from graph_proposer.round.attention.ascend import AscendGatherReader, BsndReader, TndReader
+from graph_proposer.round.attention.ascend import AscendGatherReader, BsndReader, HeadsFirstReader, TndReader
 from graph_proposer.round.attention.fused_sliding import FusedSlidingContext
 from graph_proposer.round.attention.reader import Context
 from graph_proposer.round.attention.sliding import SlidingContext, SlidingWindow
 from graph_proposer.round.operators.fused import FusedOperators
+from graph_proposer.selfcheck.graphs import window_fault
+from graph_proposer.selfcheck.judge import Judge
+from graph_proposer.selfcheck.picks import GreedyPicks
+from graph_proposer.selfcheck.probe import Probes
 from tests.ascend.support import triton_on_cpu
 from tests.ascend.support.lowering import launches as launches, refusals
 from tests.ascend.support.no_device import DEVICE
@@ -18,12 +24,22 @@ from tests.support.deep import DeepSimulation, deep_rig, random_model
 from tests.support.windows import note_lengths_read, poison_outside_windows, slide_over_edges
 
 K, WINDOW = 3, BLOCK_SIZE + 40
-LONG = {"max_position_embeddings": 3 * BLOCK_SIZE}
+LONG = {"max_position_embeddings": 3 * BLOCK_SIZE, "head_dim": 64}
 RIG = {"device": DEVICE, "dtype": torch.float16, "block_size": BLOCK_SIZE}
+
+
+def flash_attn_readers():
+    pytest.importorskip("cann_ops_transformer", reason="only the 950 has CANN's FlashAttn")
+    from graph_proposer.round.attention.flash_attn import FlashAttnReader, Planner
+
+    return partial(FlashAttnReader, planner=Planner())
+
+
 READERS = {
     "TND": lambda: TndReader,
     "BSND": lambda: BsndReader,
     "FA3": fa3_readers,
+    "FlashAttn": flash_attn_readers,
     "gathering": lambda: AscendGatherReader,
 }
 
@@ -34,7 +50,7 @@ def layer_after_layer(blocks, block_size, layers, dim, **where):
 
 
 def host_slack(reader):
-    return K if reader in ("FA3", "gathering") else 0
+    return K if reader in ("FA3", "FlashAttn", "gathering") else 0
 
 
 @pytest.mark.parametrize(("reader", "window"), [*((reader, WINDOW) for reader in READERS), ("TND", 2 * K + 2)])
@@ -45,7 +61,7 @@ def test_a_stepwise_draft(reader, window):
     assert set(rig.dispatcher.counts.of("replays")) == {"3", "5"}
 
 
-@pytest.mark.parametrize("reader", READERS)
+@pytest.mark.parametrize("reader", [x if x == "TND" else pytest.param(x, marks=pytest.mark.soak) for x in READERS])
 def test_a_block_draft_of_sliding_and_full_layers(reader):
     config = LONG | {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": WINDOW}
     config |= {"num_key_value_heads": 1, "causal": False}
@@ -58,17 +74,31 @@ def test_a_block_draft_of_sliding_and_full_layers(reader):
     assert set(sim.rig.dispatcher.counts.of("replays")) == {"3", "5"}
 
 
-def window_reads(lengths, window, query_len, heads, kv_heads, dim, device=DEVICE, dtype=torch.float16):
+def test_the_self_check_sees_a_window_that_starts_one_position_late(monkeypatch):
+    parts = {"reader": TndReader, "operators": FusedOperators(CORES), "allocate": interleaved}
+    picks, read = GreedyPicks(logits=None), FusedSlidingContext._read
+    probes = Probes(deep_rig(random_model([WINDOW], **LONG), K, **parts, **RIG).dispatcher.round, picks, 4, 10**6)
+    with torch.inference_mode():
+        assert window_fault(probes, Judge(torch.float16, picks)) is None
+        monkeypatch.setattr(FusedSlidingContext, "_read", lambda *args: read(*args[:-1], args[-1] + 1))
+        assert "a sliding window's attention" in window_fault(probes, Judge(torch.float16, picks))
+
+
+def window_reads(
+    lengths, window, query_len, heads, kv_heads, dim, device=DEVICE, dtype=torch.float16, reader=TndReader
+):
     """Returns functions for our read of a window and for the portable one. The queries start 1 past each context."""
     width = max(lengths) // BLOCK_SIZE + 1
-    keys, values = (x.normal_() for x in interleaved(8, BLOCK_SIZE, kv_heads, dim, dtype=dtype, device=device))
+    order = (0, 1, 3, 2, 4) if reader is HeadsFirstReader else (0, 1, 2, 3, 4)
+    cache = torch.empty_permuted((8, 2, BLOCK_SIZE, kv_heads, dim), order, dtype=dtype, device=device)
+    keys, values = cache.normal_().unbind(1)
     table = torch.randint(8, (len(lengths), width), dtype=torch.int32, device=device)
     context = Context(table, torch.tensor(lengths, dtype=torch.int32, device=device), lengths)
     query = torch.randn(len(lengths), query_len, heads, dim, dtype=dtype, device=device)
     positions = context.lengths[:, None] + torch.arange(1, query_len + 1, dtype=torch.int32, device=device)
     arguments = context, SlidingWindow(window, query_len, BLOCK_SIZE), torch.zeros_like(context.lengths)
     return (
-        lambda: FusedSlidingContext(*arguments, CORES).open(TndReader(keys, values))(query, positions),
+        lambda: FusedSlidingContext(*arguments, CORES).open(reader(keys, values))(query, positions),
         lambda: SlidingContext(*arguments).open(AscendGatherReader(keys, values))(query, positions),
     )
 
@@ -83,6 +113,12 @@ def test_the_edge_kernel_at_other_shapes(shape, interpret, monkeypatch):
     monkeypatch.setattr(triton_on_cpu.settings, "interpret", interpret)
     torch.manual_seed(0)
     ours, portable = window_reads([5, 201, 200 + BLOCK_SIZE - 5], 200, *shape)
+    torch.testing.assert_close(ours(), portable(), atol=2e-3, rtol=2e-3, check_dtype=False)
+
+
+def test_a_cache_with_heads_before_positions():
+    torch.manual_seed(0)
+    ours, portable = window_reads([5, 201, 200 + BLOCK_SIZE - 5], 200, *SHAPES[1], reader=HeadsFirstReader)
     torch.testing.assert_close(ours(), portable(), atol=2e-3, rtol=2e-3, check_dtype=False)
 
 

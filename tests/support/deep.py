@@ -13,13 +13,14 @@ from tests.support.reference import Reference
 from tests.support.rig import Rig
 from tests.support.simulation import Simulation
 
-HIDDEN, HEADS, KV_HEADS, DIM = 64, 4, 2, 32
+HIDDEN, HEADS, KV_HEADS = 64, 4, 2
 
 
 def random_model(windows, **overrides):
     """A layer for each entry, which is its sliding window or None."""
     generator = torch.Generator().manual_seed(0)
-    matrices = {"qkv": ((HEADS + 2 * KV_HEADS) * DIM, HIDDEN), "o": (HIDDEN, HEADS * DIM)}
+    dim = (TINY | overrides)["head_dim"]
+    matrices = {"qkv": ((HEADS + 2 * KV_HEADS) * dim, HIDDEN), "o": (HIDDEN, HEADS * dim)}
     matrices |= {"gate_up": (192, HIDDEN), "down": (HIDDEN, 96)}
     tensors = dict(random_head(draft_vocab_size=TINY["vocab_size"]).tensors)
     for layer in range(len(windows)):
@@ -43,7 +44,9 @@ class DeepReference(Reference):
         x, keys, values = self.tensors["embed_tokens.weight"][tokens], [], []
         distance = torch.arange(len(x))[:, None] - torch.arange(len(x))
         for layer, window in enumerate(self.config["windows"]):
-            heads = self._linear(f"{layer}.qkv", self._norm(f"{layer}.before", x)).view(len(x), -1, DIM)
+            heads = self._linear(f"{layer}.qkv", self._norm(f"{layer}.before", x)).view(
+                len(x), -1, self.config["head_dim"]
+            )
             query, key, value = heads.split([HEADS, KV_HEADS, KV_HEADS], 1)
             keys, values = [*keys, self._rotate(key)], [*values, value]
             by_head = (part.transpose(0, 1) for part in (self._rotate(query), keys[-1], value))
