@@ -5,14 +5,10 @@ a rank's path comes from what the ranks have already agreed for the target's ste
 """
 
 from dataclasses import dataclass
-from functools import cached_property
 
-import numpy as np
-import torch
 from torch import Tensor
 
 from graph_proposer.reasons import Fallback
-from graph_proposer.round.attention.state import Progress
 from graph_proposer.round.batch import Batch
 from graph_proposer.round.dispatcher import Plan
 from graph_proposer.serving.drafters.alone import RoundDrafter
@@ -53,23 +49,3 @@ class LockstepDrafter(RoundDrafter):
         # An idle rank's own rows name stale block tables. Its experts serve the others' tokens beside a made-up one.
         self.stock.idle(step)  # so that a sampler stores nothing
         return self._made_up, self.dispatcher.plan(self._made_up.progress, step.num_drafts, self.demand(step).num_reqs)
-
-    @cached_property
-    def _made_up(self) -> Batch:
-        """One token with no context, whose slot is in the null block."""
-        weights = self.dispatcher.round.head.weights
-        zero = weights.cos_sin.new_zeros(1, dtype=torch.int32)
-        zero_on_host = np.zeros(1, np.int32)
-        return Batch(
-            states=[weights.cos_sin.new_ones(1, weights.states_width)] if weights.states_width else [],
-            token_ids=zero,
-            positions=zero.long(),
-            slots=zero.long(),
-            query_starts=zero,
-            query_ends=zero + 1,
-            seq_lens=zero + 1,
-            num_rejected=zero,
-            next_tokens=zero.long(),
-            block_table=zero.new_zeros(1, self.cache.max_blocks),
-            progress=Progress(zero_on_host + 1, context_lens=zero_on_host, prompt_lens=zero_on_host, all_decode=True),
-        )
