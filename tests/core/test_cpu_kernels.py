@@ -39,7 +39,7 @@ def test_linear_and_its_maximum(stored, shape, rows):
     assert linear.is_narrow == (stored == torch.bfloat16)
     assert (linear.panels.dtype == torch.int8) == (stored == torch.int8)
     torch.testing.assert_close(linear(x), expected + bias, atol=1e-4, rtol=1e-4)
-    torch.testing.assert_close(operators.linear_max(Dense(weight))(x), tuple(expected.max(-1)), atol=1e-4, rtol=1e-4)
+    torch.testing.assert_close(operators.linear(Dense(weight)).max(x), tuple(expected.max(-1)), atol=1e-4, rtol=1e-4)
 
 
 @pytest.mark.parametrize("threads", [1, 2, 3, 7])
@@ -56,9 +56,9 @@ def test_threads_share_any_number_of_panels(threads, int8):
             torch.testing.assert_close(linear.max(rows), tuple(expected.max(-1)))
 
 
-def test_a_compiled_graph_calls_the_kernels_directly_and_outlives_their_errors(with_vnni):
+def test_a_compiled_graph_calls_the_kernels_directly_and_outlives_their_errors():
     linear, x = CpuOperators().linear(Dense(torch.randn(40, 6))), torch.randn(3, 6)
-    best = CpuOperators().block_max(Dense(torch.randn(40, 6)))
+    best = CpuOperators().linear_max(Dense(torch.randn(40, 6)))
     replay = create_backend("inductor").capture(lambda inputs, _: (linear(inputs[0]), *best(inputs[0])), (x,), [])
     with torch.profiler.profile() as profile:
         expected, picks, (found, *picked) = linear(x), best(x), replay([])
@@ -74,12 +74,13 @@ def test_a_compiled_graph_calls_the_kernels_directly_and_outlives_their_errors(w
     assert replay([])[0].equal(expected)
 
 
-@pytest.mark.parametrize("num_reqs", [1, FEW_PRODUCTS // 256])
-def test_the_tail_on_both_sides_of_its_limit(num_reqs):
-    query, out = torch.randn(2, num_reqs, 1, 4, 32)
+@pytest.mark.parametrize("heads", [4, FEW_PRODUCTS // 32])
+def test_the_tail_on_both_sides_of_its_limit(heads):
+    num_reqs = 3
+    query, out = torch.randn(2, num_reqs, 1, heads, 32)
     keys, values = torch.randn(2, num_reqs, 4, 2, 32)
     keys[:, 3] = values[:, 3] = torch.nan
-    shape, context = TailShape(*torch.full((2, num_reqs), 3), room=1), Attended(out, torch.randn(num_reqs, 1, 4))
+    shape, context = TailShape(*torch.full((2, num_reqs), 3), room=1), Attended(out, torch.randn(num_reqs, 1, heads))
     found, expected = (each.tail(keys, values, shape).attend(query, context) for each in (CpuOperators(), Operators()))
     torch.testing.assert_close(found, expected)
 
@@ -90,7 +91,7 @@ def test_a_model_in_bfloat16_rounds_only_the_result(shape, rows):
     weight, x = torch.randn(shape).bfloat16(), torch.randn(rows, shape[1]).bfloat16()
     operators, exact = CpuOperators(), F.linear(x.float(), weight.float())
     torch.testing.assert_close(operators.linear(Dense(weight))(x).float(), exact, atol=1e-4, rtol=2**-8)
-    torch.testing.assert_close(operators.linear_max(Dense(weight))(x), tuple(exact.max(-1)), atol=1e-4, rtol=1e-4)
+    torch.testing.assert_close(operators.linear(Dense(weight)).max(x), tuple(exact.max(-1)), atol=1e-4, rtol=1e-4)
 
 
 def test_int8_stays_within_a_percent_or_two():
@@ -113,14 +114,14 @@ def test_int8_is_exact_at_the_widest_input():
 @pytest.mark.parametrize("int8", [False, True])
 def test_the_maximum_takes_the_first_of_equals_and_survives_nan(int8):
     x = torch.tensor([[1.0, 1.0], [-1.0, -1.0], [torch.nan, 1.0]])
-    _, index = CpuOperators(int8=int8).linear_max(Dense(torch.ones(300, 2)))(x)
+    _, index = CpuOperators(int8=int8).linear(Dense(torch.ones(300, 2))).max(x)
     assert index.tolist() == [0, 0, 0]  # padding columns score 0, which would win the second row
 
 
 def test_the_first_of_equals_wins_whichever_thread_meets_it():
     weight = torch.zeros(100_000, 64)
     weight[60_000:] = 1  # past the first run of columns, so in the runs of both threads
-    best = CpuOperators().linear_max(Dense(weight))
+    best = CpuOperators().linear(Dense(weight)).max
     assert {int(best(torch.ones(1, 64))[1]) for _ in range(50)} == {60_000}
 
 

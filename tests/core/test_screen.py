@@ -6,15 +6,14 @@ import pytest
 import torch
 
 from graph_proposer.capture.replay import ReplayBackend
-from graph_proposer.kernels.cpu.build import cpu_kernels
 from graph_proposer.round.attention.cpu import CpuReader
-from graph_proposer.round.operators.cpu import MAX_INT8_INPUTS, SCREENED_ROWS, CpuOperators, ScreenedMax
+from graph_proposer.round.operators.cpu import MAX_INT8_INPUTS, CpuOperators, ScreenedMax
 from graph_proposer.round.operators.portable import Dense
 from tests.support.block_rig import block_simulation
 from tests.support.matrix import play_every_scenario
 from tests.support.threads import two_threads as two_threads
 
-pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("with_vnni")]  # the first use compiles the kernels
+pytestmark = pytest.mark.slow  # the first use compiles the kernels
 
 
 def screened(weight):
@@ -65,7 +64,7 @@ def test_a_winner_whose_every_weight_rounds_against_it():
     narrow_win(torch.cat([torch.tensor([127.0]), 0.499 * x[1:].sign()]), x)
 
 
-@pytest.mark.parametrize("small", [0.4, 0.4 / 254], ids=["lost by one int8 row", "lost by both"])
+@pytest.mark.parametrize("small", [0.4, 0.4 / 256], ids=["lost in int8", "lost in int16"])
 def test_a_winner_that_lives_on_inputs_which_an_outlier_rounds_away(small):
     x, winner = torch.full((1024,), small), torch.ones(1024)
     x[0], winner[0] = 127, 0
@@ -94,23 +93,30 @@ def test_the_first_of_equals_wins_and_junk_rows_pick_a_real_column():
     assert {tuple(layer(x)[1].tolist()) for _ in range(20)} == {(60_000, 0, 0, 0)}
 
 
-@pytest.mark.parametrize("rows", [SCREENED_ROWS, SCREENED_ROWS + 1])
+def test_sums_stay_within_int32_at_the_widest_input():
+    x = torch.tensor([[1.0], [-1.0]]).repeat(1, MAX_INT8_INPUTS)
+    weight = torch.cat([x * 0.5, x])
+    assert screened(weight)(x)[1].tolist() == [2, 3]
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
-def test_new_weights_on_both_sides_of_the_limit_on_rows(dtype, rows):
-    weight, x, operators = torch.randn(500, 64).to(dtype), torch.randn(rows, 64).to(dtype), CpuOperators()
-    layer = operators.block_max(Dense(weight))
+def test_new_weights(dtype):
+    weight, x, operators = torch.randn(500, 64).to(dtype), torch.randn(17, 64).to(dtype), CpuOperators()
+    layer = operators.linear_max(Dense(weight))
     weight.normal_()
     operators.derived.refresh()
-    is_native = dtype == torch.bfloat16 and cpu_kernels().layout()[1] == 2
-    assert screenings(lambda: assert_exact(layer, weight, x)) == (rows <= SCREENED_ROWS or not is_native)
+    assert screenings(lambda: assert_exact(layer, weight, x)) == 1
 
 
 def test_layers_that_are_not_screened(monkeypatch):
     weight = torch.ones(2, 8)
-    layers = [CpuOperators(int8=True).block_max(Dense(weight)), CpuOperators().block_max(Dense(weight, torch.ones(2)))]
-    layers.append(CpuOperators().block_max(Dense(torch.ones(2, MAX_INT8_INPUTS + 1))))
+    layers = [
+        CpuOperators(int8=True).linear_max(Dense(weight)),
+        CpuOperators().linear_max(Dense(weight, torch.ones(2))),
+    ]
+    layers.append(CpuOperators().linear_max(Dense(torch.ones(2, MAX_INT8_INPUTS + 1))))
     monkeypatch.setattr(torch.cpu, "get_capabilities", dict)
-    layers.append(CpuOperators().block_max(Dense(weight)))
+    layers.append(CpuOperators().linear_max(Dense(weight)))
     assert not any(isinstance(layer, ScreenedMax) for layer in layers)
 
 

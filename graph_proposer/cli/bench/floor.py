@@ -1,6 +1,7 @@
 """The bytes that a round must read from memory. Over the bandwidth, they give the least time that it can take."""
 
 from graph_proposer.families.dflash.maths import DFlashWeights
+from graph_proposer.families.dspark.maths import DSparkWeights
 from graph_proposer.families.eagle3.maths import Eagle3Weights
 from graph_proposer.round.base import Round
 from graph_proposer.round.operators.cpu import ScreenedMax
@@ -21,7 +22,7 @@ class Floor:
             x for each in weights.layers for x in (each.qkv_proj, each.o_proj, each.gate_up_proj, each.down_proj)
         ]
         output = weights.lm_head.layer
-        may_screen = self._has_cpu_kernels and type(weights) is DFlashWeights  # DSpark, a subclass, needs all logits
+        may_screen = self._has_cpu_kernels and not isinstance(weights, DSparkWeights)  # which needs all logits
         if may_screen and isinstance(output, Dense) and ScreenedMax.suits(output):
             output_bytes = output.weight.numel()
         else:

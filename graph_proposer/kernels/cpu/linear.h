@@ -111,10 +111,48 @@ struct Int8Row {  // a word holds four steps of the depth, in the input too. Not
 #endif
 };
 
+// The panels of Int8Row, for inputs in int16. The caller keeps the sums within int32.
+struct Int8ByInt16Row {
+  static constexpr int STEPS = 4;
+  struct Input {  // steps 0 and 2 of a word of the weights, and steps 1 and 3
+    int32_t even, odd;
+  };
+  using Vector = Ints;
+  typedef int16_t Shorts __attribute__((vector_size(4 * LANES)));
+  Ints low, high;
+
+  void load(Ints& a, Ints& b) const { a = low, b = high; }
+  static int32_t start(const Input*, int64_t) { return 0; }
+  static Ints add_product(Ints sum, const Input& x, Ints weights) {  // all the rows of a tile share the shifts
+    return add_pairs(add_pairs(sum, x.even, (Ints)((Shorts)weights << 8 >> 8)), x.odd, (Ints)((Shorts)weights >> 8));
+  }
+  static Ints add_pairs(Ints sum, int32_t x, Ints pairs) {
+#if defined(__AVX512BW__) && defined(__AVX512VNNI__)
+    return (Ints)_mm512_dpwssd_epi32((__m512i)sum, (__m512i)pairs, _mm512_set1_epi32(x));
+#elif defined(__AVX512BW__)
+    return sum + (Ints)_mm512_madd_epi16((__m512i)pairs, _mm512_set1_epi32(x));
+#elif defined(__AVXVNNI__)
+    return (Ints)_mm256_dpwssd_avx_epi32((__m256i)sum, (__m256i)pairs, _mm256_set1_epi32(x));
+#elif defined(__AVX2__)
+    return sum + (Ints)_mm256_madd_epi16((__m256i)pairs, _mm256_set1_epi32(x));
+#else
+    return sum + (pairs << 16 >> 16) * (x << 16 >> 16) + (pairs >> 16) * (x >> 16);
+#endif
+  }
+};
+
+// That row's weights take twice the registers, so with 16 of them its tiles are shorter.
+template <typename Row>
+constexpr int MOST_ROWS = std::is_same_v<Row, Int8ByInt16Row> && LANES < 16 ? 4 : ONE_PASS_ROWS;
+
+template <typename Row>
+using Start = decltype(Row::start(nullptr, 0));
+
 // Rows of the input, [rows, depth], and where each starts its sums.
 template <typename Row>
 struct Inputs {
-  const typename Row::Input *x, *starts;
+  const typename Row::Input* x;
+  const Start<Row>* starts;
   int64_t depth;
   Inputs from(int row) const { return {x + row * depth, starts + row, depth}; }
 };
@@ -174,9 +212,9 @@ void multiply_group(Inputs<Row> inputs, int rows, const Row* weights, int count,
   if (rows == 1)  // one row has too few sums to keep the multipliers busy, so it takes all the panels
     return ONE_ROW[count - 1](inputs, weights, out, (const char*)weights + NEAR, sizeof(Row));
   // The panels that go in wide tiles: none if one pass will do, or with half the arithmetic, where fewer passes win.
-  const int wide = rows <= ONE_PASS_ROWS || Row::STEPS == 2 ? 0 : count / TILE_PANELS * TILE_PANELS;
-  in_tiles<TILE_PANELS>(std::make_integer_sequence<int, TILE_ROWS>(), inputs, rows, weights, wide, out);
-  in_tiles<1>(std::make_integer_sequence<int, ONE_PASS_ROWS>(), inputs, rows, weights + wide * inputs.depth, count - wide,
+  const int wide = rows <= MOST_ROWS<Row> || Row::STEPS == 2 ? 0 : count / TILE_PANELS * TILE_PANELS;
+  in_tiles<TILE_PANELS>(std::make_integer_sequence<int, std::min(TILE_ROWS, MOST_ROWS<Row>)>(), inputs, rows, weights, wide, out);
+  in_tiles<1>(std::make_integer_sequence<int, MOST_ROWS<Row>>(), inputs, rows, weights + wide * inputs.depth, count - wide,
               out + wide * PANEL);
 }
 
@@ -191,7 +229,7 @@ void multiply(const void* input, int64_t rows, const Row* weights, int64_t depth
   alignas(64) float out[BLOCK_ROWS * GROUP];
   for (int64_t first = 0; first < rows; first += BLOCK_ROWS) {
     const int count = std::min<int64_t>(BLOCK_ROWS, rows - first);
-    typename Row::Input starts[BLOCK_ROWS];
+    Start<Row> starts[BLOCK_ROWS];
     for (int r = 0; r < count; ++r) starts[r] = Row::start(x + (first + r) * depth, depth);
 #pragma omp for schedule(monotonic : guided) nowait
     for (int64_t group = 0; group < groups; ++group) {

@@ -100,7 +100,7 @@ template <typename Scalar>
 std::tuple<Tensor, Tensor> screen_as(const Tensor& x, const Tensor& weight, const Tensor& panels, const Tensor& scales) {
   const Screen screen(data<float>(x), x.size(0), x.size(1));
   const Matrix<Scalar> matrix{data<Scalar>(weight), weight.size(0), weight.size(1)};
-  return best_of_threads(x.size(0), [&](Best* mine) { screen.search(matrix, data<Int8Row>(panels), data<float>(scales), mine); });
+  return best_of_threads(x.size(0), [&](Best* mine) { screen.search(matrix, data<Int8ByInt16Row>(panels), data<float>(scales), mine); });
 }
 
 // The same for `weight` itself, of which `panels` and `scales` are the int8 copy.

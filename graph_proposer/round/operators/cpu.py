@@ -10,9 +10,8 @@ from graph_proposer.kernels.cpu.build import cpu_kernels
 from graph_proposer.round.attention.tail import PlainTail, Tail, TailShape
 from graph_proposer.round.operators.portable import Dense, MaxLayer, Operators
 
-MANY_ROWS = 128  # from here on arithmetic costs more than reading the weights
-SCREENED_ROWS = 16  # past this, two int8 products take longer than reading bfloat16 and multiplying it natively
-FEW_PRODUCTS = 1 << 16  # up to here a call to BLAS costs more than its arithmetic
+MANY_ROWS = 128  # of a prompt. From here on arithmetic costs more than reading the weights
+FEW_PRODUCTS = 1 << 14  # of one pair of matrices. Up to here a call to BLAS costs more than its arithmetic
 MAX_INT8_INPUTS = (2**31 - 1) // 127**2  # so that no sum overflows int32
 
 
@@ -57,7 +56,7 @@ class PackedLinear:
         self.is_narrow.fill_(cpu_kernels().pack(self._dense.weight, self.panels, self.scales))
 
     def __call__(self, x: Tensor) -> Tensor:
-        if self._prompts_to_torch and x.shape[:-1].numel() >= MANY_ROWS:
+        if self._prompts_to_torch and x.shape[-2] >= MANY_ROWS:
             return F.linear(x, *self._dense)
         rows, scale = self._rows(x)
         product: Tensor = cpu_kernels().packed_linear(rows, self.panels, self.is_narrow, self.scales, self._columns)
@@ -93,9 +92,9 @@ class ScreenedMax:
 
     @staticmethod
     def suits(dense: Dense) -> bool:
-        """Whether screening works and pays. Without VNNI, its two int8 products take longer than one in float32."""
-        has_vnni = any(torch.cpu.get_capabilities().get(name) for name in ("avx512_vnni", "avx_vnni"))
-        return has_vnni and dense.bias is None and dense.weight.shape[1] <= MAX_INT8_INPUTS
+        """With AVX2 or AVX-512 it does no more arithmetic than a plain product, so it pays for any number of rows."""
+        has_avx2 = bool(torch.cpu.get_capabilities().get("avx2"))
+        return has_avx2 and dense.bias is None and dense.weight.shape[1] <= MAX_INT8_INPUTS
 
     def __call__(self, x: Tensor) -> tuple[Tensor, Tensor]:
         rows = x.flatten(0, -2).float()
@@ -114,18 +113,11 @@ class CpuOperators(Operators):
         return layer
 
     def linear_max(self, dense: Dense) -> MaxLayer:
-        return self.linear(dense).max
-
-    def block_max(self, dense: Dense) -> MaxLayer:
         if self.is_quantized or not ScreenedMax.suits(dense):
-            return self.linear_max(dense)
+            return self.linear(dense).max
         screened = ScreenedMax(dense.weight)
         self.derived.follow(screened.copy.repack)
-        _, bfloat16_per_word = cpu_kernels().layout()  # 1 unless the CPU multiplies bfloat16 natively
-        if dense.weight.dtype != torch.bfloat16 or bfloat16_per_word == 1:
-            return screened
-        native = self.linear_max(dense)
-        return lambda x: screened(x) if x.shape[:-1].numel() <= SCREENED_ROWS else native(x)
+        return screened
 
     def tail(self, keys: Tensor, values: Tensor, shape: TailShape) -> Tail:
         return PlainTail.of_fresh(keys, values, shape, _matmul)
@@ -133,6 +125,6 @@ class CpuOperators(Operators):
 
 def _matmul(left: Tensor, right: Tensor) -> Tensor:
     """Returns `left @ right`. A small one is a sum of products, which Inductor fuses, and not a call to BLAS."""
-    if left.numel() * right.shape[-1] > FEW_PRODUCTS:
+    if left.shape[-2:].numel() * right.shape[-1] > FEW_PRODUCTS:
         return left @ right
     return (left.unsqueeze(-1) * right.unsqueeze(-3)).sum(-2)
