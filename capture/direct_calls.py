@@ -9,8 +9,12 @@ _C_TYPES = {"Tensor": "AtenTensorHandle", "Optional[Tensor]": "AtenTensorHandle*
 
 def direct_calls(module: fx.GraphModule) -> dict[OpOverload, list[str]]:
     """Returns a C++ declaration for each of our operators in the graph. kernels/cpu/operators.cpp defines them."""
-    operators = (node.target for node in module.graph.nodes if isinstance(node.target, OpOverload))
-    return {each: [_declaration(each)] for each in operators if each.namespace == "graph_proposer"}
+    operators: list[OpOverload] = [node.target for node in module.graph.nodes if is_direct_call(node)]
+    return {each: [_declaration(each)] for each in operators}
+
+
+def is_direct_call(node: fx.Node) -> bool:
+    return isinstance(node.target, OpOverload) and node.target.namespace == "graph_proposer"
 
 
 def _declaration(operator: OpOverload) -> str:
