@@ -2,7 +2,7 @@
 
 import random
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
@@ -69,7 +69,7 @@ class BenchEngine:
         with naming_failure("The engine did not start"), ExitStack() as stack:
             on_cpu = {}
             if current_platform.is_cpu():
-                stack.enter_context(Patch.CPU_COMPILE.wrapping(_compile_only_the_draft))
+                stack.enter_context(compiling_only_the_draft())
                 on_cpu = {"kv_cache_memory_bytes": CPU_CACHE_BYTES, "kernel_config": {"enable_jit_warmup": False}}
             self._llm = LLM(
                 models.target,
@@ -150,7 +150,12 @@ class BenchEngine:
         return partial(self._speculator.model.load_weights, weights)
 
 
-def _compile_only_the_draft(warm_up: Callable[[Any], None], runner: Any) -> None:
+def compiling_only_the_draft() -> AbstractContextManager[None]:
+    """For an engine that starts on vLLM's CPU backend, where compiling the target takes minutes."""
+    return Patch.CPU_COMPILE.wrapping(_warm_up_with_an_eager_target)
+
+
+def _warm_up_with_an_eager_target(warm_up: Callable[[Any], None], runner: Any) -> None:
     for module in runner.model.modules():
         if hasattr(module, "do_not_compile"):
             module.do_not_compile = True
