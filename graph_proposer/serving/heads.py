@@ -22,6 +22,7 @@ class Heads:
         if kernels not in self._built:
             self._built.clear()
             operators = list(self.kernels.values())[kernels]()
+            operators.picks_greedily = self.sampler is None
             architecture = self.module.architecture
             head = architecture.head(architecture.borrow(self.module.view(operators.derived)), operators, self._ranks)
             head.sampler = self.sampler.sample if self.sampler else None

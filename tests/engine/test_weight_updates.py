@@ -102,7 +102,7 @@ def test_a_compiled_block_draft_needs_no_compile_and_no_capture(tmp_path, monkey
         assert server.state() == ("inductor", "", "passed", [6])
 
 
-def test_a_block_draft_follows_the_output_layer_that_it_borrows(tmp_path, packed, with_vnni):
+def test_a_block_draft_follows_the_output_layer_that_it_borrows(tmp_path, packed):
     trainer = Trainer(tmp_path, draft := DRAFTS["dflash"])
     with serving(tmp_path, "graph_dflash", STRICT | {"buckets": [3]}, draft=draft) as server:
         captures = metric("captures_total")

@@ -15,7 +15,7 @@ from torch import Tensor
 from graph_proposer.families.view import BlockSampler
 from graph_proposer.round.head import Head
 from graph_proposer.round.observer import Observer
-from graph_proposer.round.operators.portable import Dense, Layer, MaxLayer, Operators
+from graph_proposer.round.operators.portable import Dense, Layer, Operators
 from graph_proposer.round.ranks import ALONE, RankGroup
 from graph_proposer.round.sharding import column_parallel
 from graph_proposer.round.weights import HeadWeights
@@ -75,6 +75,3 @@ class DFlash(Head[WeightsT]):
             return self.weights.sample(x, anchors, positions), x
         drafts = self.pick(x.flatten(0, 1)[:, None]).view(x.shape[:2])
         return observer.picked(drafts, first_step=0), x
-
-    def _output_layer(self, dense: Dense) -> MaxLayer:
-        return self.operators.block_max(dense)

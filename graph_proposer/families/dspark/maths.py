@@ -31,6 +31,8 @@ class DSpark(DFlash[DSparkWeights]):
         # A rank may have only padding.
         count = max(shard.size, 1)
         start = shard.start if shard.size else 0
+        if weights.sample:  # stock's sampler computes the logits, so no copy of these layers would be read
+            operators = Operators()
         self._logits = _outputs(shard.layer, 0, count, operators)
         self._bias = _outputs(weights.markov_w2, start, start + count, operators)
 
