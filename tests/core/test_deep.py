@@ -77,10 +77,10 @@ def test_a_block_draft_of_the_usual_depth_stays_whole(layers, is_split):
 
 @pytest.mark.slow
 def test_on_inductor_a_layer_compiles_once_a_step(monkeypatch):
-    loaded, load = [], inductor._load
-    monkeypatch.setattr(inductor, "_load", lambda *args: loaded.append(args) or load(*args))
+    loaded, load = [], inductor.cached_build
+    monkeypatch.setattr(inductor, "cached_build", lambda *args: loaded.append(args) or load(*args))
     kernels = {"operators": operators_for("inductor"), "reader": partial(reader_for, "inductor")}
-    compiled = deep_rig(random_model([None] * 8), 2, create_backend("inductor"), [4], **kernels)
+    compiled = deep_rig(random_model([None] * 8), 2, create_backend("inductor"), [1, 4], **kernels)
     for scenario in (matrix.every_accepted_count, matrix.block_boundaries, matrix.every_batch_size):
         scenario(DeepSimulation(compiled))
     assert len(loaded) == 2 and compiled.dispatcher.counts.of("replays")["4"]
