@@ -64,5 +64,5 @@ class BlockRecorder:
         report = {"steps": self.steps, "handed_over": hand_over_of(speculator)}
         dispatcher = dispatcher_of(speculator)
         report |= {"backend": state_of(speculator).backend, "buckets": dispatcher.buckets}
-        report |= {"fallbacks": set(dispatcher.counts.of("fallbacks"))}
+        report |= {"fallbacks": set(dispatcher.counts.of("fallbacks")), "reader": dispatcher.round.readers[0].name}
         return pickle.dumps(report | {"operators": type(head_of(speculator).operators).__name__})

@@ -52,3 +52,9 @@ def lengths_on_the_device():
     from vllm_ascend.worker.v2.model_runner import NPUModelRunner
 
     NPUModelRunner._can_skip_spec_cpu_length_sync = lambda self: True
+
+
+def minimax_without_cann():
+    from tests.ascend.support import minimax
+
+    minimax.without_cann_kernels()
