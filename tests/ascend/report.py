@@ -17,7 +17,7 @@ from tests.ascend.support.engine import K, run_engines
 from tests.ascend.support.no_device import HAS_NPU, import_torch_npu
 
 METHODS = {"stock": "eagle3", "ours": "graph_eagle3"}
-BATCH_SIZES, PROMPT_LEN, NEW_TOKENS = ((1, 8, 32), 2048, 256) if HAS_NPU else ((1, 2), 8, 8)
+BATCH_SIZES, PROMPT_LEN, NEW_TOKENS = ((1, 8, 32, 256), 2048, 256) if HAS_NPU else ((1, 2), 8, 8)
 
 
 def jobs(folder):

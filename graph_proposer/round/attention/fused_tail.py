@@ -3,14 +3,15 @@
 from typing import NamedTuple
 
 from torch import Tensor
-from triton import next_power_of_2
+from triton import cdiv, next_power_of_2
 
 from graph_proposer.kernels.npu import tail
 from graph_proposer.round.attention.reader import Attended, softmax_scale
 from graph_proposer.round.attention.tail import TailShape
 
-TILE_ROWS = 8
-TILE_PRODUCTS = 8192  # float32 products of heads, rows and dimensions at a time: a sixth of a core's buffer
+# How many float32 numbers a tile has: of heads by dimensions, and of those by rows. Twice as many overflow a core.
+TILE_QUERY_ELEMENTS = 4096
+TILE_PRODUCTS = 8192
 
 
 class FusedTail(NamedTuple):
@@ -43,16 +44,24 @@ class FusedTail(NamedTuple):
         _, fresh_len, kv_heads, _ = self.fresh[0].shape
         out = query.new_empty(query.shape)
         lse = context.lse.flatten(0, 1)
-        num_items = num_reqs * query_len * kv_heads
         group = heads // kv_heads
         tile_dim = next_power_of_2(dim)
+        tile_group = min(next_power_of_2(group), TILE_QUERY_ELEMENTS // tile_dim)
+        tile_kv = min(next_power_of_2(kv_heads), TILE_QUERY_ELEMENTS // (tile_group * tile_dim))
+        num_items = num_reqs * query_len * cdiv(kv_heads, tile_kv)
+
+        def tile_rows(most: int) -> int:
+            return int(min(next_power_of_2(max(1, most)), TILE_PRODUCTS // (tile_kv * tile_group * tile_dim)))
+
         tail.attend[(min(self.cores, num_items),)](
             query.contiguous(), out, context.out.contiguous(), lse, self.shape.context_lens,
             *self.fresh, self.shape.num_visible, *self.earlier, *self.newest,
             num_items, query_len, fresh_len, self.num_earlier, self.num_newest, self.shape.room,
             *lse.stride(), softmax_scale(dim),
-            KV_HEADS=kv_heads, GROUP=group, DIM=dim, CAUSAL=query_len > 1 and not self.num_newest,
-            TILE_HEADS=min(next_power_of_2(group), TILE_PRODUCTS // (TILE_ROWS * tile_dim)),
-            TILE_ROWS=TILE_ROWS, TILE_DIM=tile_dim, CAUSAL_NEWEST=causal_drafts,
+            KV_HEADS=kv_heads, GROUP=group, DIM=dim,
+            CAUSAL=query_len > 1 and not self.num_newest, CAUSAL_NEWEST=causal_drafts,
+            TILE_FRESH=tile_rows(fresh_len), TILE_NEWEST=tile_rows(self.num_newest),
+            TILE_EARLIER=tile_rows(self.shape.room - max(1, self.num_newest)),
+            TILE_KV=tile_kv, TILE_GROUP=tile_group, TILE_DIM=tile_dim,
         )  # fmt: skip
         return out

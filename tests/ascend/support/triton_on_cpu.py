@@ -70,8 +70,19 @@ def store(pointer, value, mask=None):
     pointer.memory[pointer.indices(mask)] = value
 
 
+def reduce(x, axis, combine):
+    """A tile's sides are powers of two."""
+    while x.shape[axis] > 1:
+        x = combine(*np.split(x, 2, axis))
+    return x.squeeze(axis)
+
+
 _language = SimpleNamespace(
-    **{name: getattr(np, name) for name in ("float32", "int32", "int64", "sum", "max", "exp", "sqrt", "minimum")},
+    **{name: getattr(np, name) for name in ("float32", "int32", "int64", "sum", "exp", "sqrt", "broadcast_to")},
+    max=np.max,
+    argmax=lambda x, axis: values(x.argmax(axis)),
+    reduce=reduce,
+    minimum=lambda a, b: values(np.minimum(a, b)),
     load=load,
     log=np.log,
     reshape=np.reshape,
