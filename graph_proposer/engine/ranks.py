@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -17,13 +18,15 @@ from graph_proposer.round.ranks import ALONE, FailedElsewhere, RankGroup
 
 # Below the operators that a graph records, so no vote is ever replayed.
 _COLLECTIVES = Patch.ALL_REDUCE, Patch.ALL_GATHER, Patch.REDUCE_SCATTER
+_before_a_collective: ContextVar[Callable[[], None]] = ContextVar("before_a_collective", default=lambda: None)
 
 
 def tensor_parallel_ranks() -> RankGroup:
     group = get_tp_group()
     if group.world_size == 1:
         return ALONE
-    return RankGroup(group.rank_in_group, group.world_size, group.all_reduce, partial(_on_any_rank, group))
+    vote = partial(_on_any_rank, group)
+    return RankGroup(group.rank_in_group, group.world_size, group.all_reduce, vote, sum_in_place=_sum_in_place)
 
 
 def peers_of(ranks: RankGroup, speculator: Any, *, across_data_parallel: bool) -> RankGroup:
@@ -52,6 +55,13 @@ def sum_on_hosts(values: NDArray[np.int64], *, across_data_parallel: bool) -> ND
     return total.numpy()
 
 
+def _sum_in_place(x: torch.Tensor) -> torch.Tensor:
+    """This is the call that vllm-ascend's all-reduce makes on its copy. A deep sleep replaces the device's group."""
+    _before_a_collective.get()()
+    torch.distributed.all_reduce(x, group=get_tp_group().device_group)
+    return x
+
+
 def _collectives() -> list[tuple[object, Patch]]:
     group = get_tp_group()
     return [(group, method) for method in _COLLECTIVES] if group.world_size > 1 else []
@@ -74,17 +84,21 @@ def _in_lockstep(
     """
     heard = False
 
-    def after_a_vote(collective: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def listen() -> None:
         nonlocal heard
         if not torch.compiler.is_compiling():
             with _disable_current_modes(), torch._C.DisableTorchFunction():  # noqa: SLF001
                 heard = heard or vote(False)
             if heard:
                 raise FailedElsewhere
+
+    def after_a_vote(collective: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        listen()
         return collective(*args, **kwargs)
 
     try:
         with ExitStack() as stack:
+            stack.callback(_before_a_collective.reset, _before_a_collective.set(listen))
             for owner, method in collectives():
                 stack.enter_context(method.wrapping(after_a_vote, owner))
             yield

@@ -52,7 +52,7 @@ class DecoderLayer:
         observer.note(("attention", self.index), attended)
         x = observer.rounded(attended)
         if gate is not None:
-            x = x * gate.sigmoid()
+            x = self._operators.gated(x, gate)
         x = self._o_proj(x.flatten(2))
         norm = self.weights.post_attention_layernorm
         x, residual = observer.rounded(self._operators.add_rms_norm(x, residual, norm, self._eps))

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from graph_proposer.round.decoder_layer import DecoderLayer
 from graph_proposer.round.observer import UNOBSERVED, Observer
-from graph_proposer.round.operators.portable import Dense, MaxLayer, Operators
+from graph_proposer.round.operators.portable import Dense, MaxLayer, Normed, Operators
 from graph_proposer.round.ranks import ALONE, RankGroup
 from graph_proposer.round.sharding import embedding, greedy_pick
 from graph_proposer.round.weights import HeadWeights
@@ -34,6 +34,8 @@ class Head(ABC, Generic[WeightsT]):
         self.layers = [DecoderLayer(index, weights, operators, ranks) for index in range(len(weights.layers))]
         self.sampler: Sampler | None = None  # replaces the greedy pick. Set it before any capture
         self._embed = embedding(weights.embed_tokens, operators, ranks)
+        table = weights.embed_tokens.layer
+        self._whole_table = table.weight if isinstance(table, Dense) and ranks.size == 1 else None
         self._best = greedy_pick(weights.lm_head, self._output_layer, operators, ranks)
         self._target_ids: Tensor | None = None  # [draft_vocab]
         if (d2t := weights.d2t) is not None:
@@ -60,10 +62,14 @@ class Head(ABC, Generic[WeightsT]):
 
     def pick(self, x: Tensor) -> Tensor:
         """Returns the best token, in the target's vocabulary. Mapping one id is cheaper than scattering all logits."""
-        draft_ids = self._best(x)
-        if self._target_ids is None:
-            return draft_ids
-        return self._target_ids.index_select(0, draft_ids.flatten()).view_as(draft_ids)
+        return self._best(x, self._target_ids)
+
+    def _beside_embedding(self, tokens: Tensor, embedding_norm: Tensor, other: Normed) -> Tensor:
+        """Returns the tokens' normed embeddings, and beside them `other` under its norm."""
+        eps = self.weights.eps
+        if self._whole_table is None:
+            return self.operators.joined_norms((self._embed(tokens), embedding_norm), other, eps)
+        return self.operators.joined_norms((self._whole_table, embedding_norm), other, eps, left_rows=tokens)
 
     def _output_layer(self, dense: Dense) -> MaxLayer:
         return (self.operators if self.operators.picks_greedily else Operators()).linear_max(dense)

@@ -9,6 +9,9 @@ from graph_proposer.round.operators.portable import Dense, Layer, Operators
 from graph_proposer.round.rotary import Angles, HeadNorm, Qkv
 from graph_proposer.round.weights import HeadWeights, LayerWeights
 
+# Up to about this many rows, an accelerator spends a product reading the weights, so further rows cost nothing.
+MEMORY_BOUND_ROWS = 128
+
 
 def every_row(x: Tensor) -> Tensor:
     return x
@@ -49,7 +52,8 @@ class Projection:
 
     def project(self, x: Tensor, at: Angles, query_rows: Layer, query_at: Angles) -> Projected:
         """Returns the keys and values of every row, and the queries of the rows that `query_rows` selects."""
-        if self._joined is None or (self._can_split and query_rows is not every_row):
+        wastes_work = query_rows is not every_row and x.shape[:2].numel() > MEMORY_BOUND_ROWS
+        if self._joined is None or (self._can_split and wastes_work):
             query = self._query(query_rows(x))
             keys_values = self._keys_values(x)
         else:

@@ -27,6 +27,8 @@ class RankGroup:
     any: Callable[[bool], bool] = lambda vote: vote  # a vote among the hosts
     # Within this scope, a collective raises FailedElsewhere if another rank has failed and gone on to a vote.
     in_lockstep: Scope = nullcontext
+    # `sum` without its copy of the input. Only a graph that records the device's stream can hold this one.
+    sum_in_place: Callable[[Tensor], Tensor] | None = None
 
     def best(self, score: Tensor, token: Tensor) -> Tensor:
         """Returns the best of the tokens [num_reqs, 1] that the ranks offer, by their scores. No logits are sent."""

@@ -1,13 +1,12 @@
 """The layers that tensor parallelism splits across ranks. Their only collective is a sum."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from graph_proposer.round.operators.portable import Dense, Layer, MaxLayer, Operators
+from graph_proposer.round.operators.portable import Dense, IdRange, Layer, MaxLayer, Operators
 from graph_proposer.round.ranks import RankGroup
 
 
@@ -20,6 +19,11 @@ class VocabShard(NamedTuple):
     total: int | None = None  # the number of tokens on all ranks, if that is not `size`
 
 
+class Pick(Protocol):
+    def __call__(self, x: Tensor, target_ids: Tensor | None = None) -> Tensor:
+        """Returns the best draft id [num_reqs, 1] of all ranks for states [num_reqs, 1, hidden], or its target id."""
+
+
 def column_parallel(layer: Dense | Layer, operators: Operators) -> Layer:
     return operators.linear(layer) if isinstance(layer, Dense) else layer
 
@@ -29,7 +33,7 @@ def row_parallel(layer: Dense | Layer, operators: Operators, ranks: RankGroup) -
     if not isinstance(layer, Dense):
         return layer
     local = operators.linear(layer if ranks.rank == 0 else Dense(layer.weight))  # the bias counts once
-    return lambda x: ranks.sum(local(x))
+    return lambda x: operators.sum(ranks, local(x))
 
 
 def embedding(shard: VocabShard, operators: Operators, ranks: RankGroup) -> Layer:
@@ -38,26 +42,18 @@ def embedding(shard: VocabShard, operators: Operators, ranks: RankGroup) -> Laye
         return table
     if ranks.size == 1:
         return lambda tokens: F.embedding(tokens, table.weight)
-    return lambda tokens: ranks.sum(operators.embed_shard(tokens, table.weight, shard.start, shard.size))
+    return lambda tokens: operators.sum(ranks, operators.embed_shard(tokens, table.weight, shard.start, shard.size))
 
 
 def greedy_pick(
     shard: VocabShard, linear_max: Callable[[Dense], MaxLayer], operators: Operators, ranks: RankGroup
-) -> Layer:
-    """Returns a function from states [num_reqs, 1, hidden] to the best draft id [num_reqs, 1] of all ranks."""
+) -> Pick:
+    ids = IdRange(shard.start, shard.size, shard.total or shard.size)
     layer = shard.layer
-    count = max(shard.size, 1)  # a tiny vocabulary can leave a rank only padding
-    best = linear_max(layer.rows(0, count)) if isinstance(layer, Dense) else _max_of(layer, count)
-    if ranks.size == 1:
-        return lambda x: best(x)[1]
-
-    def pick(x: Tensor) -> Tensor:
-        score, index = best(x)
-        score = score if shard.size else torch.full_like(score, torch.finfo(score.dtype).min)
-        return operators.best_of_ranks(ranks, score, index, shard.start, (shard.total or shard.size) - 1)
-
-    return pick
-
-
-def _max_of(layer: Layer, count: int) -> MaxLayer:
-    return lambda x: layer(x)[..., :count].max(-1)
+    if isinstance(layer, Dense):
+        layer = layer.rows(0, max(shard.size, 1))  # a tiny vocabulary can leave a rank only padding
+        if not (operators.scans_logits and operators.picks_greedily):
+            best = linear_max(layer)
+            return lambda x, target_ids=None: operators.best_of_ranks(ranks, *best(x), ids, target_ids)
+    logits = column_parallel(layer, operators)
+    return lambda x, target_ids=None: operators.best_of_logits(ranks, logits(x), ids, target_ids)

@@ -6,8 +6,9 @@ import torch
 from graph_proposer.round.attention.reader import Attended
 from graph_proposer.round.attention.tail import TailShape
 from graph_proposer.round.fresh import RoundInputs
+from graph_proposer.round.operators import fused
 from graph_proposer.round.operators.fused import FusedOperators
-from graph_proposer.round.operators.portable import Operators
+from graph_proposer.round.operators.portable import IdRange, Operators
 from graph_proposer.round.ranks import RankGroup
 from graph_proposer.round.rotary import HeadNorm, Qkv
 from tests.ascend.support.no_device import DEVICE, HAS_NPU
@@ -49,8 +50,15 @@ def test_norm_and_rotate(heads, dim, rotary_dim, normed, gated):
 
 @pytest.mark.parametrize(
     ("heads", "kv_heads", "dim", "fresh", "queries", "drafted"),
-    [(4, 2, 64, 4, 1, [1, 1]), (9, 1, 80, 3, 3, [1]), (1, 1, 32, 10, 1, [1] * 10), (2, 1, 256, 2, 1, [3, 2])],
-    ids=["a head", "an earlier layer", "longer than a tile", "blocks"],
+    [
+        (4, 2, 64, 4, 1, [1, 1]),
+        (9, 1, 80, 3, 3, [1]),
+        (1, 1, 32, 10, 1, [1] * 10),
+        (2, 1, 256, 2, 1, [3, 2]),
+        (18, 3, 200, 3, 1, [1, 1]),
+        (17, 1, 256, 3, 1, [1]),
+    ],
+    ids=["a head", "an earlier layer", "a long tail", "blocks", "two tiles of KV heads", "two tiles of a group"],
 )
 def test_the_tail(heads, kv_heads, dim, fresh, queries, drafted):
     shape = TailShape(num_visible=ints([fresh, 1, 2]), context_lens=ints([7, 3, 0]), room=sum(drafted))
@@ -76,12 +84,22 @@ def test_joined_norms():
     torch.testing.assert_close(*(each.joined_norms(left, right, 1e-3) for each in BOTH), **CLOSE)
 
 
+def test_joined_norms_look_up_the_left_input():
+    left, right, rows = (randn(7, 48), randn(48)), (randn(2, 2, 48), randn(48)), ints([[6, 0], [2, 2]], torch.int64)
+    torch.testing.assert_close(*(each.joined_norms(left, right, 1e-3, rows) for each in BOTH), **CLOSE)
+
+
+def test_the_gate():
+    x, joined = randn(2, 2, 20, 200), 8 * randn(2, 2, 21, 400)
+    torch.testing.assert_close(*(each.gated(x, joined[:, :, :20, 200:]) for each in BOTH), **CLOSE)
+
+
 @pytest.mark.parametrize("shift", [0, 1])
 def test_unpack(shift):
     spans = [[0, 4, 9, 0], [4, 5, 1, 0], [5, 9, 300, 3], [9, 11, 40, 1], [0, 0, 0, 0]]  # the last is padding
     packed = torch.arange(20, dtype=torch.int32, device=DEVICE).view(5, 4)
     rows = ints(spans), ints([7, 8, 9, 10, 11], torch.int64), ints([0, 0, 128, 0, 128]), ints([[0]] * 5)
-    inputs = RoundInputs(randn(5, 4, 8), 100 + packed, 200 + packed, *rows)
+    inputs = RoundInputs(randn(5, 4, 8200), 100 + packed, 200 + packed, *rows)
     found, expected = (each.unpack(inputs, shift) for each in BOTH)
     torch.testing.assert_close(found, expected, atol=0, rtol=0)
 
@@ -95,7 +113,35 @@ def test_the_best_of_all_ranks():
     # [rows, ranks, score | id]: this rank wins, loses, ties with an earlier one, and meets an id from nowhere.
     others = torch.tensor([[[1, 3], [0, 0], [-4, 25]], [[1, 3], [0, 0], [5, 25]], [[2, 3], [0, 0], [1, 25]]]).float()
     others = torch.cat([others, torch.tensor([[[9, 1e6], [0, 0], [0, 0]]])]).to(DEVICE)
-    ranks = RankGroup(rank=1, size=3, sum=lambda offers: offers + others)
+    ranks = RankGroup(rank=1, size=3, sum=lambda offers: offers + others.view(offers.shape))
     score, index = torch.full((4, 1), 2).to(DEVICE, torch.float16), ints([[4]] * 4, torch.int64)
     for operators in BOTH:
-        assert operators.best_of_ranks(ranks, score, index, 10, 29).tolist() == [[14], [25], [3], [29]]
+        assert operators.best_of_ranks(ranks, score, index, IdRange(10, 10, 30), None).tolist() == [
+            [14],
+            [25],
+            [3],
+            [29],
+        ]
+
+
+@pytest.mark.parametrize(
+    ("rows", "sizes"),
+    [(2, [40]), (1, [130]), (2 * CORES + 1, [40]), (2, [64, 50, 0]), (2 * CORES + 1, [64, 50, 0])],
+    ids=["one part", "several parts", "a large batch", "ranks", "ranks and a large batch"],
+)
+def test_the_best_of_all_logits(monkeypatch, rows, sizes):
+    """Few distinct logits make many ties, and the padding after each rank's logits would win."""
+    monkeypatch.setattr(fused, "TILE", 4)
+    monkeypatch.setattr(fused, "LOGITS_IN_A_PART", 32 if len(sizes) > 1 else 48)
+    logits = -(2 * randn(rows, 1, sum(sizes))).abs().round().sub(4).abs()
+    target_ids = torch.randperm(1000)[: sum(sizes)].to(DEVICE)
+    offers = []
+
+    def sum_so_far(offer):
+        offers.append(offer.clone())
+        return sum(offers)
+
+    for rank, own in enumerate(logits.split(sizes, -1)):
+        ranks, ids = RankGroup(rank, len(sizes), sum_so_far), IdRange(sum(sizes[:rank]), sizes[rank], sum(sizes))
+        found = BOTH[0].best_of_logits(ranks, torch.nn.functional.pad(own, (0, 5), value=9), ids, target_ids)
+    assert torch.equal(found, target_ids[logits.argmax(-1)])

@@ -10,7 +10,12 @@ from vllm.model_executor.layers.linear import ColumnParallelLinear, RowParallelL
 
 from graph_proposer.engine.draft.block_sampling import block_sampler
 from graph_proposer.engine.draft.context import forward_context, tensor_of
-from graph_proposer.engine.draft.layers import has_experts, is_transformers_wrapper, logits_processor_of
+from graph_proposer.engine.draft.layers import (
+    has_experts,
+    is_sequence_parallel,
+    is_transformers_wrapper,
+    logits_processor_of,
+)
 from graph_proposer.engine.draft.shortlist import Shortlist
 from graph_proposer.engine.draft.stock_sampler import needs_stocks_sampler
 from graph_proposer.engine.loading.embedding_scale import missing_scale
@@ -172,7 +177,8 @@ class VllmView(ModuleView):
     def _experts(self, layer: Any) -> Layer:
         def experts(x: Tensor) -> Any:
             with forward_context(self._speculator.vllm_config, len(x)):
-                return layer.mlp(x.clone())  # a fused kernel may work in place
+                # A fused kernel may work in place. Sequence-parallel experts copy their share anyway.
+                return layer.mlp(x if is_sequence_parallel(layer) else x.clone())
 
         call = self._called(experts, len(self._like))
         return self._summed(call) if getattr(layer, "mlp_output_is_partial", False) else call

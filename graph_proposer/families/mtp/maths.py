@@ -31,11 +31,17 @@ class Mtp(Head[MtpWeights]):
         self._fc = column_parallel(weights.fc, operators)
 
     def enter(self, tokens: Tensor, hidden: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
+        return self.layers[0].before_attention(self._fc(self._joined(tokens, hidden, positions)))
+
+    def _joined(self, tokens: Tensor, hidden: Tensor, positions: Tensor) -> Tensor:
         weights = self.weights
+        right = hidden, weights.hidden_norm
+        if not (weights.blank_first_token or weights.hidden_first):
+            return self._beside_embedding(tokens, weights.embedding_norm, right)
         embedded = self._embed(tokens)
         if weights.blank_first_token:
             embedded = torch.where(positions[..., None] > 0, embedded, 0)
-        left, right = (embedded, weights.embedding_norm), (hidden, weights.hidden_norm)
+        left = embedded, weights.embedding_norm
         if weights.hidden_first:
             left, right = right, left
-        return self.layers[0].before_attention(self._fc(self.operators.joined_norms(left, right, weights.eps)))
+        return self.operators.joined_norms(left, right, weights.eps)

@@ -21,15 +21,19 @@ def _norm_row(source, weight, target, eps, WIDTH: tl.constexpr, TILE: tl.constex
         tl.store(target + columns, (x * scale * gain).to(target.dtype.element_ty), columns < WIDTH)
 
 
-@triton.jit(do_not_specialize=["num_rows"])
+@triton.jit(do_not_specialize=["num_rows", "last_left_row"])
 def joined_norms(
-    left, left_weight, right, right_weight, out, num_rows, eps,
-    LEFT: tl.constexpr, RIGHT: tl.constexpr, TILE: tl.constexpr,
+    left, left_weight, right, right_weight, left_rows, out, num_rows, last_left_row, eps,
+    LEFT: tl.constexpr, RIGHT: tl.constexpr, LOOKS_UP: tl.constexpr, TILE: tl.constexpr,
 ):  # fmt: skip
-    """An item is one side of one row."""
+    """An item is one side of one row. With LOOKS_UP, `left` is a table, and `left_rows` says which rows to take."""
     for item in range(tl.program_id(0), 2 * num_rows, tl.num_programs(0)):
         row = item // 2
         if item % 2 == 0:
-            _norm_row(left + row * LEFT, left_weight, out + row * (LEFT + RIGHT), eps, LEFT, TILE)
+            if LOOKS_UP:  # a padded row may hold any token
+                source = left + tl.minimum(tl.maximum(tl.load(left_rows + row), 0), last_left_row).to(tl.int64) * LEFT
+            else:
+                source = left + row * LEFT
+            _norm_row(source, left_weight, out + row * (LEFT + RIGHT), eps, LEFT, TILE)
         else:
             _norm_row(right + row * RIGHT, right_weight, out + row * (LEFT + RIGHT) + LEFT, eps, RIGHT, TILE)

@@ -1,4 +1,4 @@
-"""A rank's work on either side of the sums that join a vocabulary split by tensor parallelism."""
+"""From tokens to embeddings and from logits to tokens, for a vocabulary that tensor parallelism may have split."""
 
 # mypy: allow-untyped-defs, allow-incomplete-defs, allow-untyped-decorators
 
@@ -18,24 +18,65 @@ def embed_shard(tokens, table, out, num_tokens, start, size, HIDDEN: tl.constexp
             tl.store(out + item * HIDDEN + columns, embedded, columns < HIDDEN)
 
 
-@triton.jit(do_not_specialize=["num_rows", "start", "rank"])
-def offer(scores, indices, offers, num_rows, start, rank, RANKS: tl.constexpr):
-    for row in range(tl.program_id(0), num_rows, tl.num_programs(0)):
-        score = tl.load(scores + row + tl.arange(0, 1)).to(tl.float32)  # as a vector: scalars have no bfloat16
-        token = (tl.load(indices + row).to(tl.int32) + start).to(tl.float32)
-        for each in range(RANKS):
-            place = offers + (row * RANKS + each) * 2
-            tl.store(place + tl.arange(0, 1), tl.where(each == rank, score, 0.0))
-            tl.store(place + 1, tl.where(each == rank, token, 0.0))
+@triton.jit
+def _larger(a, b):
+    """By default a maximum passes over NaN, which takes more operations."""
+    return tl.maximum(a, b, tl.PropagateNan.ALL)
 
 
-@triton.jit(do_not_specialize=["num_rows", "last_token"])
-def best_offer(offers, tokens, num_rows, last_token, RANKS: tl.constexpr):
-    for row in range(tl.program_id(0), num_rows, tl.num_programs(0)):
-        best, token = tl.load(offers + row * RANKS * 2), tl.load(offers + row * RANKS * 2 + 1)
-        for each in range(1, RANKS):
-            place = offers + (row * RANKS + each) * 2
-            score = tl.load(place)
-            token = tl.where(score > best, tl.load(place + 1), token)
+@triton.jit
+def _store_token(place, draft_id, last_id, target_ids, MAPS: tl.constexpr):
+    token = tl.minimum(tl.maximum(draft_id, 0), last_id).to(tl.int64)
+    if MAPS:
+        token = tl.load(target_ids + token)
+    tl.store(place, token)
+
+
+@triton.jit(do_not_specialize=["num_items", "parts", "width", "stride", "has_indices", "start", "last_id", "rank"])
+def offer(
+    scores, indices, target_ids, offers, tokens, num_items, parts, width, stride, has_indices, start, last_id, rank,
+    RANKS: tl.constexpr, MAPS: tl.constexpr, TILE: tl.constexpr, TILE_OFFERS: tl.constexpr,
+):  # fmt: skip
+    """An item finds the best score in one part of one row. A score's id is `start`, its column, and the row's index.
+
+    It fills its share of `offers` [rows, parts, RANKS, score | id], with zeros for the other ranks, so that a sum joins
+    them. A row's only offer is its draft already, and goes to `tokens` instead.
+    """
+    columns, lanes = tl.arange(0, TILE), tl.arange(0, TILE_OFFERS)
+    part_width = (width + parts - 1) // parts
+    for item in range(tl.program_id(0), num_items, tl.num_programs(0)):
+        row, first = item // parts, item % parts * part_width
+        stop = tl.minimum(first + part_width, width)
+        # A maximum with its index takes six times the operations, so only the best tile gets one.
+        best, best_offset = tl.full([], -float("inf"), tl.float32), first
+        for offset in range(first, stop, TILE):
+            tile = tl.load(scores + row * stride + offset + columns, columns < stop - offset, -float("inf"))
+            score = tl.reduce(tile.to(tl.float32), 0, _larger)
+            best_offset = tl.where(score > best, offset, best_offset)
             best = tl.where(score > best, score, best)
-        tl.store(tokens + row, tl.minimum(tl.maximum(token.to(tl.int32), 0), last_token).to(tl.int64))
+        tile = tl.load(scores + row * stride + best_offset + columns, columns < stop - best_offset, -float("inf"))
+        draft_id = start + best_offset + tl.argmax(tile.to(tl.float32), 0)
+        if has_indices != 0:
+            draft_id += tl.load(indices + row).to(tl.int32)
+
+        if parts * RANKS == 1:
+            _store_token(tokens + row, draft_id, last_id, target_ids, MAPS)
+        else:
+            lane = lanes.to(tl.float32)  # the cores compare integers one at a time
+            pairs = tl.where(lane == 2 * rank + 1, draft_id.to(tl.float32), 0.0)
+            pairs = tl.where(lane == 2 * rank, best, pairs)
+            tl.store(offers + item * 2 * RANKS + lanes, pairs, lanes < 2 * RANKS)
+
+
+@triton.jit(do_not_specialize=["num_rows", "num_offers", "last_id"])
+def best_offer(offers, target_ids, tokens, num_rows, num_offers, last_id, MAPS: tl.constexpr):
+    """Of equal scores the lowest id wins, as in an argmax."""
+    for row in range(tl.program_id(0), num_rows, tl.num_programs(0)):
+        first = offers + row * num_offers * 2
+        best, best_id = tl.load(first), tl.load(first + 1)
+        for each in range(1, num_offers):
+            score, draft_id = tl.load(first + 2 * each), tl.load(first + 2 * each + 1)
+            is_better = (score > best) | ((score == best) & (draft_id < best_id))
+            best_id = tl.where(is_better, draft_id, best_id)
+            best = tl.where(is_better, score, best)
+        _store_token(tokens + row, best_id.to(tl.int32), last_id, target_ids, MAPS)

@@ -2,9 +2,9 @@
 
 import torch
 from torch import Tensor
-from triton import next_power_of_2
+from triton import cdiv, next_power_of_2
 
-from graph_proposer.kernels.npu import norms, rotary, unpack, vocabulary
+from graph_proposer.kernels.npu import gates, norms, rotary, unpack, vocabulary
 from graph_proposer.round.attention.fused_sliding import FusedSlidingContext
 from graph_proposer.round.attention.fused_tail import FusedTail
 from graph_proposer.round.attention.reader import Context
@@ -12,11 +12,15 @@ from graph_proposer.round.attention.sliding import SlidingContext, SlidingWindow
 from graph_proposer.round.attention.tail import Tail, TailShape
 from graph_proposer.round.fresh import Fresh, RoundInputs
 from graph_proposer.round.operators.ascend import AscendInt8Operators, AscendOperators, AscendRotary
-from graph_proposer.round.operators.portable import Normed
+from graph_proposer.round.operators.portable import IdRange, Normed
 from graph_proposer.round.ranks import RankGroup
 from graph_proposer.round.rotary import Angles, HeadNorm, Qkv, Rotary
 
 TILE = 2048  # elements that a kernel works on at a time
+# One core scans up to this many logits of a row. With more such parts a core than that, CANN's own maximum is used:
+# it takes two launches more, which by then count for less than its speed.
+LOGITS_IN_A_PART = 32_768
+MAX_PARTS_A_CORE = 2
 
 
 class FusedRotary(AscendRotary):
@@ -69,19 +73,33 @@ class FusedOperators(AscendOperators):
     """`cores` is the number of the device's vector cores."""
 
     joins_qkv = True
+    scans_logits = True
 
     def __init__(self, cores: int) -> None:
         super().__init__()
         self._cores = cores
 
-    def joined_norms(self, left: Normed, right: Normed, eps: float) -> Tensor:
-        leading = left[0].shape[:-1]
+    def joined_norms(self, left: Normed, right: Normed, eps: float, left_rows: Tensor | None = None) -> Tensor:
+        leading = right[0].shape[:-1]
         left_width, right_width = left[0].shape[-1], right[0].shape[-1]
         out = left[0].new_empty(*leading, left_width + right_width)
         rows = leading.numel()
         norms.joined_norms[self._grid(2 * rows)](
-            *(x.contiguous() for x in (*left, *right)), out, rows, eps, LEFT=left_width, RIGHT=right_width, TILE=TILE
-        )
+            *(x.contiguous() for x in (*left, *right)), out if left_rows is None else left_rows.contiguous(),
+            out, rows, len(left[0]) - 1, eps,
+            LEFT=left_width, RIGHT=right_width, LOOKS_UP=left_rows is not None, TILE=TILE,
+        )  # fmt: skip
+        return out
+
+    def gated(self, x: Tensor, gate: Tensor) -> Tensor:
+        out = x.new_empty(x.shape)
+        by_row = gate.flatten(0, 1)  # still a strided view of the projection's output
+        rows, heads, dim = by_row.shape
+        tile_dim = next_power_of_2(dim)
+        gates.gated[self._grid(rows)](
+            x.contiguous(), by_row, out, rows, by_row.stride(0), HEADS=heads, HEAD_STRIDE=by_row.stride(1), DIM=dim,
+            TILE_HEADS=min(next_power_of_2(heads), 2 * TILE // tile_dim), TILE_DIM=tile_dim,
+        )  # fmt: skip
         return out
 
     def rotary(self, table: Tensor, interleaved: bool) -> Rotary:
@@ -99,16 +117,19 @@ class FusedOperators(AscendOperators):
         new = inputs.spans.new_empty  # int32
         tokens = inputs.next_tokens.new_empty(num_reqs, length)
         positions = new(num_reqs, length)
-        rows = new(num_reqs * width)  # where each column's state is among the packed states
+        states = torch.empty_like(inputs.states) if shift else inputs.states
         slots = new(num_reqs, width)
         ahead = new(width - 1, num_reqs, 1)
         num_visible, last, context_lens = new(num_reqs), new(num_reqs), new(num_reqs)
-        unpack.unpack[self._grid(num_reqs)](
-            inputs.spans, inputs.dropped, inputs.next_tokens, inputs.token_ids, inputs.slots,
-            tokens, rows, positions, slots, num_visible, last, ahead, context_lens, num_reqs, K=width - 1, SHIFT=shift,
+        unpack.unpack[self._grid(num_reqs * width)](
+            inputs.spans, inputs.dropped, inputs.next_tokens, inputs.token_ids, inputs.slots, inputs.states,
+            tokens, states, positions, slots, num_visible, last, ahead, context_lens, num_reqs,
+            K=width - 1, SHIFT=shift, STATES_WIDTH=states.shape[-1], TILE=4 * TILE,
         )  # fmt: skip
-        states = inputs.states.flatten(0, 1).index_select(0, rows).view_as(inputs.states) if shift else inputs.states
         return Fresh(tokens, states, positions, slots, num_visible, last, ahead, context_lens)
+
+    def sum(self, ranks: RankGroup, x: Tensor) -> Tensor:
+        return (ranks.sum_in_place or ranks.sum)(x)
 
     def embed_shard(self, tokens: Tensor, table: Tensor, start: int, size: int) -> Tensor:
         out = table.new_empty(*tokens.shape, table.shape[1])
@@ -117,13 +138,41 @@ class FusedOperators(AscendOperators):
         )
         return out
 
-    def best_of_ranks(self, ranks: RankGroup, score: Tensor, index: Tensor, start: int, last: int) -> Tensor:
-        rows = len(score)
-        best = torch.empty_like(index)
-        offers = score.new_empty(rows, ranks.size, 2, dtype=torch.float32)
-        vocabulary.offer[self._grid(rows)](score, index, offers, rows, start, ranks.rank, RANKS=ranks.size)
-        vocabulary.best_offer[self._grid(rows)](ranks.sum(offers), best, rows, last, RANKS=ranks.size)
-        return best
+    def best_of_ranks(
+        self, ranks: RankGroup, score: Tensor, index: Tensor, ids: IdRange, target_ids: Tensor | None
+    ) -> Tensor:
+        return self._best(ranks, score, index, ids._replace(size=min(ids.size, 1)), target_ids, parts=1)
+
+    def best_of_logits(self, ranks: RankGroup, logits: Tensor, ids: IdRange, target_ids: Tensor | None) -> Tensor:
+        parts = cdiv(ids.total, ranks.size * LOGITS_IN_A_PART)  # the same on every rank, though their shares differ
+        if len(logits) * parts > MAX_PARTS_A_CORE * self._cores:
+            return super().best_of_logits(ranks, logits, ids, target_ids)
+        return self._best(ranks, logits[:, 0], None, ids, target_ids, parts)
+
+    def _best(
+        self,
+        ranks: RankGroup,
+        scores: Tensor,  # [num_reqs, at least ids.size]
+        index: Tensor | None,  # [num_reqs, 1], which is added to the best score's column
+        ids: IdRange,
+        target_ids: Tensor | None,
+        parts: int,
+    ) -> Tensor:
+        rows = len(scores)
+        tokens = scores.new_empty(rows, 1, dtype=torch.int64)
+        offers = scores.new_empty(rows, parts, ranks.size, 2, dtype=torch.float32)  # float32 holds ids up to 2 ** 24
+        indices, table = (tokens if x is None else x for x in (index, target_ids))  # unread if absent
+        maps = target_ids is not None
+        vocabulary.offer[self._grid(rows * parts)](
+            scores, indices, table, offers, tokens,
+            rows * parts, parts, ids.size, scores.stride(0), int(index is not None), ids.start, ids.total - 1,
+            ranks.rank, RANKS=ranks.size, MAPS=maps, TILE=4 * TILE, TILE_OFFERS=next_power_of_2(2 * ranks.size),
+        )  # fmt: skip
+        if parts * ranks.size > 1:
+            vocabulary.best_offer[self._grid(rows)](
+                self.sum(ranks, offers), table, tokens, rows, parts * ranks.size, ids.total - 1, MAPS=maps
+            )
+        return tokens
 
     def _grid(self, items: int) -> tuple[int]:
         return (min(self._cores, items),)

@@ -32,12 +32,21 @@ class Dense(NamedTuple):
         return Dense(self.weight[start:stop], None if self.bias is None else self.bias[start:stop])
 
 
+class IdRange(NamedTuple):
+    """The `size` draft ids from `start` on, which one rank scores, of `total` on all ranks. It may have none."""
+
+    start: int
+    size: int
+    total: int
+
+
 class Operators:
     """One instance serves one draft."""
 
     is_quantized = False  # whether `linear` rounds the weights
+    scans_logits = False  # whether `best_of_logits` is quicker than `linear_max` and then `best_of_ranks`
     picks_greedily = True  # otherwise the draft samples, and no copy of its output layer would be read
-    joins_qkv = False  # whether to save a launch by one matmul for queries, keys and values, where all are wanted
+    joins_qkv = False  # whether to save a launch by one matmul for queries, keys and values, where that is free
 
     def __init__(self) -> None:
         self.derived = Derived()  # any copy of a weight is made through this, so that it follows a reload
@@ -64,9 +73,15 @@ class Operators:
         total = x + residual
         return self.rms_norm(total, weight, eps), total
 
-    def joined_norms(self, left: Normed, right: Normed, eps: float) -> Tensor:
-        """Returns the two inputs side by side, each under its own norm."""
-        return torch.cat([self.rms_norm(*left, eps), self.rms_norm(*right, eps)], -1)
+    def joined_norms(self, left: Normed, right: Normed, eps: float, left_rows: Tensor | None = None) -> Tensor:
+        """Returns the two inputs side by side, each under its own norm. With `left_rows`, the left one is a table."""
+        x, weight = left
+        x = x if left_rows is None else F.embedding(left_rows, x)
+        return torch.cat([self.rms_norm(x, weight, eps), self.rms_norm(*right, eps)], -1)
+
+    def gated(self, x: Tensor, gate: Tensor) -> Tensor:
+        """Both are [num_reqs, length, heads, dim]."""
+        return x * gate.sigmoid()
 
     def swiglu(self, gate_up: Tensor) -> Tensor:
         gate, up = gate_up.chunk(2, -1)
@@ -85,13 +100,27 @@ class Operators:
     def unpack(self, inputs: RoundInputs, shift: int) -> Fresh:
         return unpack(inputs, shift)
 
+    def sum(self, ranks: RankGroup, x: Tensor) -> Tensor:
+        """Returns the sum over the ranks of a new, contiguous tensor, which it may overwrite."""
+        return ranks.sum(x)
+
     def embed_shard(self, tokens: Tensor, table: Tensor, start: int, size: int) -> Tensor:
         """Returns the embeddings of the `size` tokens from `start` on, which `table` holds, and zeros for any other."""
         local = tokens - start
         mine = (local >= 0) & (local < size)
         return torch.where(mine[..., None], F.embedding(torch.where(mine, local, 0), table), 0)
 
-    def best_of_ranks(self, ranks: RankGroup, score: Tensor, index: Tensor, start: int, last: int) -> Tensor:
-        """Returns the best of the ids `start + index` [num_reqs, 1] that the ranks offer. It is at most `last`."""
-        # While a graph warms up, vLLM's CUDA all-reduce returns uninitialized memory, so an id could be anything.
-        return ranks.best(score, index + start).clamp(0, last)
+    def best_of_ranks(
+        self, ranks: RankGroup, score: Tensor, index: Tensor, ids: IdRange, target_ids: Tensor | None
+    ) -> Tensor:
+        """Returns the best [num_reqs, 1] of the ids `ids.start + index` that the ranks offer, or its target id."""
+        if ranks.size > 1:
+            score = score if ids.size else torch.full_like(score, torch.finfo(score.dtype).min)
+            # While a graph warms up, vLLM's CUDA all-reduce returns uninitialized memory, so an id could be anything.
+            index = ranks.best(score, index + ids.start).clamp(0, ids.total - 1)
+        return index if target_ids is None else target_ids.index_select(0, index.flatten()).view_as(index)
+
+    def best_of_logits(self, ranks: RankGroup, logits: Tensor, ids: IdRange, target_ids: Tensor | None) -> Tensor:
+        """Returns what `best_of_ranks` does, given this rank's logits [num_reqs, 1, width], which may be padded."""
+        score, index = logits[..., : max(ids.size, 1)].max(-1)
+        return self.best_of_ranks(ranks, score, index, ids, target_ids)

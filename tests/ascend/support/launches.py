@@ -59,6 +59,9 @@ def cost(operator, args, kwargs):
         return Counter()
     if family is aten.copy_ and inputs[0].is_set_to(inputs[1]):  # torch returns at once
         return Counter()
+    if family is aten._foreach_copy_:  # torch_npu copies in one launch only what has one dtype and one layout
+        are_alike = len({x.dtype for x in inputs}) == 1 and all(x.is_contiguous() for x in inputs)
+        return Counter({"_foreach_copy_": 1 if are_alike else len(args[0])})
     found = Counter({family.__name__: 1, "hidden copies": len(copied_inputs(operator, inputs))})
     if torch.Tag.pointwise in operator.tags or family is aten.cat:
         operands = inputs[1:] if family is aten.where else inputs
