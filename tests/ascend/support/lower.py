@@ -1,30 +1,39 @@
-"""Lowers Triton kernels for Atlas A2 with Huawei's compiler. It runs in that compiler's environment, without torch.
+"""Lowers Triton kernels with triton-ascend's own pipeline. It runs in that compiler's environment, without torch.
 
-Standard input is a JSON list of launches: {"file", "name", "arguments", "constants"}, where an argument is a number
-or a pointer's type. Standard output lists, for each, null or why it was refused.
+Standard input is a JSON list of launches: {"chip", "file", "name", "arguments", "constants"}, where an argument is a
+number or a pointer's type. Standard output lists {"refusal", "calls", "barriers"} for each.
 
 Lowering ends at HIVM, the last IR, in which the unified buffer has been laid out. The step from there to a binary
 ships only with CANN.
 """
 
 import json
+import math
+import os
 import re
-import subprocess
 import sys
 import tempfile
+from contextlib import redirect_stdout
 from functools import cache
-from importlib.resources import files
 from importlib.util import module_from_spec, spec_from_file_location
 from pathlib import Path
+from unittest import mock
 
-import triton  # noqa: F401  # sets up its backends
-from triton._C.libtriton import ir
+import triton
+from triton.backends.ascend import compiler
 from triton.backends.compiler import GPUTarget
-from triton.compiler.compiler import ASTSource, make_backend
+from triton.compiler.compiler import ASTSource
 
-CHIP = "Ascend910B3"
-# What triton-ascend switches on for A2 and A3.
-FEATURES = "auto-multi-buffer", "auto-bind-sub-block", "hfusion-compile", "hivm-compile", "triton-kernel-compile"
+CHIPS = {"A2": "Ascend910B3", "A3": "Ascend910_9391", "950": "Ascend950PR_9599"}
+HOT_TRIPS = 32  # our kernels' own scalar loops run over the positions of one request, or over the ranks
+
+
+class Device950:
+    """The compiler asks a 950 how many cube cores and vector cores it has."""
+
+    def __getattr__(self, question):
+        answer = (False, 32, 64) if question == "get_device_limit" else False if question.startswith("has") else 32
+        return lambda *_: answer
 
 
 @cache
@@ -36,46 +45,72 @@ def load(file):
 
 def specialize(kernel, arguments, constants):
     """As a launch does, which makes a constant of an integer 1."""
-    signature = {}
+    signature = dict.fromkeys(kernel.arg_names, "constexpr")
     for parameter, value in zip(kernel.params, arguments, strict=False):
         if isinstance(value, int) and value == 1 and not parameter.do_not_specialize:
             constants = constants | {parameter.name: 1}
-        signature[parameter.name] = {int: "i32", float: "fp32"}.get(type(value), value)
+        else:
+            signature[parameter.name] = {int: "i32", float: "fp32"}.get(type(value), value)
     return ASTSource(kernel, signature, constants)
 
 
-def to_linalg(source):
-    """triton-ascend's stages but the last, which asks a device for its name."""
-    backend = make_backend(GPUTarget("npu", CHIP, 0))
-    options, stages, context = backend.parse_options({}), {}, ir.context()
-    backend.add_stages(stages, options)
-    ir.load_dialects(context)
-    module = source.make_ir(options, backend.get_codegen_implementation(), backend.get_module_map(), context)
-    metadata = dict(vars(options))
-    return stages["ttadapter"](stages["ttir"](module, metadata), metadata)
+def lines_with_trips(ir):
+    """Yields each line with how often it runs. A loop whose bounds are not constants counts as one trip."""
+    loops = []  # the indent and the trips of each open loop
+    for line in ir.splitlines():
+        indent = len(line) - len(line.lstrip())
+        loops = [(depth, trips) for depth, trips in loops if depth < indent]
+        yield line, math.prod(trips for _, trips in loops)
+        if bounds := re.search(r"scf\.for %\w+ = %c(\d+)\w* to %c(\d+)\w* step %c(\d+)", line):
+            loops.append((indent, len(range(*map(int, bounds.groups())))))
 
 
-def slow_code(lowered):
-    """triton-ascend 3.6, which vllm-ascend uses, makes this select one element at a time."""
-    if re.search(r"@vcmp\w*_int", lowered) and re.search(r"@vsel\w*_float", lowered):
-        return "it selects floats by a comparison of integers"
-    return None
+def judge(ir):
+    lines = list(lines_with_trips(ir))
+    copies = "by_scalar" in ir or any(
+        trips >= HOT_TRIPS and re.search(r"memref\.(load|store) .*address_space", line) for line, trips in lines
+    )
+    return {
+        "refusal": "it copies one element at a time" if copies else None,
+        "calls": sum(trips for line, trips in lines if "call @" in line),
+        "barriers": sum(trips for line, trips in lines if "pipe_barrier" in line),
+    }
 
 
-def refusal(source):
-    command = [files("ascendnpuir") / "bin/bishengir-compile", "kernel.mlir", f"--target={CHIP}", "--save-temps=temps"]
-    command += [*(f"--enable-{feature}=true" for feature in FEATURES), "-o", "kernel"]
-    with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "kernel.mlir").write_text(to_linalg(source))
-        log = subprocess.run(command, cwd=folder, capture_output=True, text=True).stderr  # it fails for want of CANN
-        if lowered := next(Path(folder).rglob("module.hivm.opt.mlir"), None):
-            return slow_code(lowered.read_text())
-    return overflow[0] if (overflow := re.search("ub overflow, .* available", log)) else log
+def lower(source, chip, folder):
+    run = compiler._run_vendor_npubin
+
+    def keeping_the_ir(command, *args, **kwargs):
+        return run([*command, f"--save-temps={folder}"], *args, **kwargs)
+
+    log = ""
+    try:
+        with mock.patch.multiple(compiler, _run_vendor_npubin=keeping_the_ir, NPUUtils=Device950):
+            triton.compile(source, target=GPUTarget("npu", CHIPS[chip], 0))
+    except Exception as error:  # at best it fails for want of CANN
+        log = str(error)
+    if overflow := re.search("ub overflow, .* available", log):
+        return {"refusal": overflow[0]}
+    lowered = next(folder.rglob("module.hivm.opt.mlir"), None)
+    return judge(lowered.read_text()) if lowered and "cannot find" in log.lower() else {"refusal": log}
+
+
+def main(launches, scratch):
+    version = scratch / "x86_64-linux" / "ascend_toolkit_install.info"  # some passes depend on CANN's version
+    version.parent.mkdir()
+    version.write_text("version=9.2.1\n")
+    os.environ.update(ASCEND_HOME_PATH=str(scratch), TRITON_CACHE_DIR=str(scratch / "cache"))
+    results = {}
+    for launch in launches:
+        source = specialize(getattr(load(launch["file"]), launch["name"]), launch["arguments"], launch["constants"])
+        key = f"{launch['chip']}-{source.hash()}"
+        if key not in results:
+            results[key] = lower(source, launch["chip"], scratch / key)
+        yield results[key]
 
 
 if __name__ == "__main__":
-    launches = json.load(sys.stdin)
-    sources = [specialize(getattr(load(x["file"]), x["name"]), x["arguments"], x["constants"]) for x in launches]
-    distinct = {source.hash(): source for source in sources}
-    refusals = {key: refusal(source) for key, source in distinct.items()}
-    print(json.dumps([refusals[source.hash()] for source in sources]))
+    sys.path.append(str(Path(__file__).parents[3]))  # a kernel's file may import constants from the package
+    with tempfile.TemporaryDirectory() as folder, redirect_stdout(sys.stderr):
+        results = list(main(json.load(sys.stdin), Path(folder)))
+    print(json.dumps(results))

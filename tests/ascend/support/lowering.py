@@ -22,14 +22,15 @@ POINTERS = {
 }
 
 
-@pytest.fixture
-def launches(monkeypatch):
-    """Each is noted and not run."""
+# The 950's compiler takes seconds a kernel, so the default run gives the later chips only one shape of each kernel.
+@pytest.fixture(params=["A2", *(pytest.param(chip, marks=pytest.mark.soak) for chip in ("A3", "950"))])
+def launches(request, monkeypatch):
+    """Each is noted for one chip, and not run."""
     noted = []
 
     def note(kernel, *args, grid, warmup, **constants):
         arguments = [POINTERS[x.dtype] if isinstance(x, torch.Tensor) else x for x in args]
-        source = {"file": kernel.fn.__code__.co_filename, "name": kernel.fn.__name__}
+        source = {"chip": request.param, "file": kernel.fn.__code__.co_filename, "name": kernel.fn.__name__}
         noted.append(source | {"arguments": arguments, "constants": constants})
 
     monkeypatch.setattr("triton.runtime.interpreter.InterpretedFunction.run", note)
@@ -40,8 +41,13 @@ def parts():
     return {"operators": FusedOperators(40), "reader": TndReader, "device": "meta"}
 
 
-def refusals(launches):
+def lowered(launches):
+    """Returns for each launch its "refusal", or else the "calls" and "barriers" of one pass through its loops."""
     environment = os.environ | {"TRITON_INTERPRET": "0"}
     done = subprocess.run(LOWER, env=environment, input=json.dumps(launches), capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
-    return {(launch["name"], refusal) for launch, refusal in zip(launches, json.loads(done.stdout), strict=True)}
+    return json.loads(done.stdout)
+
+
+def refusals(launches):
+    return {(launch["name"], each["refusal"]) for launch, each in zip(launches, lowered(launches), strict=True)}
