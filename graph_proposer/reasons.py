@@ -73,7 +73,6 @@ class HandOver(Reason):
         "a vocabulary that is not split by tensor parallelism",
         "On Ascend, the round needs the embedding and the output layer split over all ranks.",
     )
-    FLASHCOMM = "quantized or NZ-format layers under FlashComm", "On Ascend, turn FlashComm off or use a plain head."
     LAYERWISE_CONNECTOR = (
         "a draft of several layers with a KV connector that loads by layer",
         "On Ascend, turn off the connector's layer-wise mode, such as `use_layerwise`, to get our graph.",

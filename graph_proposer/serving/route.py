@@ -9,11 +9,10 @@ from typing import NamedTuple
 
 from graph_proposer.capture.buckets import fit_buckets, select_bucket
 from graph_proposer.reasons import Fallback
+from graph_proposer.round.projection import MEMORY_BOUND_ROWS
 from graph_proposer.serving.settings import Settings
 
-# Up to about this many rows, an accelerator spends a pass reading the weights, so padded rows cost nothing.
-MEMORY_BOUND_ROWS = 128
-# Above that, arithmetic sets the time, and a batch is padded by at most this factor if stock would pad it less.
+# Above MEMORY_BOUND_ROWS padding costs time, so a batch is padded by at most this factor if stock would pad it less.
 MAX_PADDING = 1.3
 
 

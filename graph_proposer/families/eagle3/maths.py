@@ -52,8 +52,6 @@ class Eagle3(Head[Eagle3Weights]):
 
     def enter(self, tokens: Tensor, hidden: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
         weights = self.weights
-        x = self.operators.joined_norms(
-            (self._embed(tokens), self._embedding_norm), (hidden, weights.hidden_norm), weights.eps
-        )
+        x = self._beside_embedding(tokens, self._embedding_norm, (hidden, weights.hidden_norm))
         residual = x[..., -hidden.shape[-1] :] if weights.norm_before_residual else hidden
         return x, residual
