@@ -190,4 +190,4 @@ def test_the_compiled_round_matches_the_reference(method, mode, tmp_path):
 @needs_stand_in
 def test_huaweis_compiler_lowers_the_rounds_kernels(launches):
     full_size_round("dflash", 15, **parts()).run_eagerly([100] * 8)
-    assert refusals(launches) == {(name, None) for name in ("unpack", "rotate", "attend")}
+    assert refusals(launches) == {(name, None) for name in ("unpack", "rotate", "attend", "offer")}

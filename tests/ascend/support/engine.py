@@ -59,7 +59,8 @@ def _time_rounds(llm, batch_sizes, prompt_len, new_tokens):
     rng, params = random.Random(0), SamplingParams(temperature=0, max_tokens=new_tokens, ignore_eos=True)
     llm.collective_rpc("start_timing")
     for size in batch_sizes:
-        prompts = [{"prompt_token_ids": rng.choices(range(VOCAB), k=prompt_len)} for _ in range(size)]
+        length = min(prompt_len, 2**16 // size)  # so that the largest batch fits in the cache too
+        prompts = [{"prompt_token_ids": rng.choices(range(VOCAB), k=length)} for _ in range(size)]
         llm.generate(prompts, params, use_tqdm=False)
     seconds = pickle.loads(llm.collective_rpc("timings")[0])
     return {size: seconds.get(size, []) for size in batch_sizes}

@@ -132,6 +132,7 @@ class CpuNpuWorker(worker.NPUWorker):
         self._init_worker_distributed_environment()
         set_random_seed(self.model_config.seed)
         triton_utils._NUM_AICORE = triton_utils._NUM_VECTORCORE = 1
+        ascend.get_vectorcore_num = lambda: 40  # the fewest that a chip has. Our round picks its kernels by it
         triton_utils._UB_SIZE_BYTES = triton_utils.DEFAULT_UB_SIZE_BYTES
         self.init_snapshot = SimpleNamespace(free_memory=stand_in.state.free_bytes)
         return torch.device("cpu")
