@@ -34,6 +34,7 @@ from graph_proposer.capture.acl_workspace import Workspace
 from graph_proposer.capture.backend import Backend
 from graph_proposer.capture.torchair_backend import TorchairBackend
 from graph_proposer.engine.config.stock_class import stock_config_class
+from graph_proposer.engine.draft.stock_sampler import needs_stocks_sampler
 from graph_proposer.engine.patches import Patch
 from graph_proposer.engine.platforms.ascend_readers import BLOCK_SIZE, Readers
 from graph_proposer.engine.platforms.default import GraphRules, VllmPlatform
@@ -236,7 +237,12 @@ class AscendPlatform(VllmPlatform):
         return nullcontext() if config is None else mrv2_draft_routing_context(config)
 
     def host_context_lens(self, input_batch: Any) -> NDArray[np.int32]:
-        lengths: NDArray[np.int32] = input_batch.seq_lens_np[: input_batch.num_reqs] - input_batch.num_scheduled_tokens
+        if self._readers.host_misses_trimmed_drafts:
+            return super().host_context_lens(input_batch)  # upper bounds
+        query_lens = input_batch.num_scheduled_tokens
+        if self.speculator.enable_adaptive_verification:  # which may verify fewer drafts than were scheduled
+            query_lens = np.diff(input_batch.query_start_loc_np[: input_batch.num_reqs + 1])
+        lengths: NDArray[np.int32] = input_batch.seq_lens_np[: input_batch.num_reqs] - query_lens
         return lengths
 
     @contextmanager
@@ -250,7 +256,7 @@ class AscendPlatform(VllmPlatform):
         speculator, modules = self.speculator, list(self.speculator.model.modules())
         if not all(self.is_matrix(each) for each in modules if isinstance(each, LinearBase | VocabParallelEmbedding)):
             return "the draft has quantized or NZ-format layers, which only stream capture can call whole"
-        if calls_layers_whole or is_drafter_moe_model(speculator.vllm_config) or speculator.draft_logits is not None:
+        if calls_layers_whole or is_drafter_moe_model(speculator.vllm_config) or needs_stocks_sampler(speculator):
             return (
                 "the round has experts, a sampler or another of vLLM's layers, which only stream capture can call whole"
             )

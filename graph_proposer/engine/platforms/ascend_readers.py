@@ -1,7 +1,7 @@
 """Which of Ascend's readers can take a layer's cache. Each calls the operator that stock calls for that layer."""
 
 from enum import Enum
-from functools import partial
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -150,8 +150,20 @@ class Readers:
         model_can_skip = getattr(speculator.model_state, "can_skip_spec_cpu_length_sync", bool)
         return not (
             operator_of(attention) in (Operator.FA3, Operator.FLASH_ATTN)
+            or self.host_misses_trimmed_drafts
             or model_can_skip()
             or is_deepseek_v41(speculator.vllm_config.model_config.hf_config)
+        )
+
+    @cached_property
+    def host_misses_trimmed_drafts(self) -> bool:
+        """Adaptive verification trims on the device. The runner reads that back only for a target's fused attention."""
+        speculator = self._speculator
+        return bool(speculator.enable_adaptive_verification) and not any(
+            group.backend.__name__ in ("AscendAttentionBackend", "AscendMLABackend")
+            and not set(group.layer_names) <= set(speculator.draft_attn_layer_names)
+            for groups in speculator.target_attn_groups
+            for group in groups
         )
 
     def _mxfp8(self, attention: Any) -> Reader:
