@@ -134,9 +134,7 @@ def quant_flash_attn(q, k, v, q_descale, k_descale, v_descale, quant_mode, *, p_
     require(heads <= min(256, 64 * kv_heads) and block_size in (64, 128, 256, 512, 1024), "head counts and block size")
     require(k.shape == v.shape == (blocks, kv_heads, dim // 32, block_size, 32), "the shape of the cache")
     require(k_descale.shape == (blocks, kv_heads, block_size // 16, dim // 64, 16, 2), "the keys' scales")
-    require(
-        v_descale.shape == (blocks, kv_heads, dim // 16, block_size // 64, 16, 2), "the values' scales"
-    )
+    require(v_descale.shape == (blocks, kv_heads, dim // 16, block_size // 64, 16, 2), "the values' scales")
     shapes = {"TND": (tokens, heads), "N2TGD": (kv_heads, tokens, heads // kv_heads)}
     require(q_descale.shape == (*shapes[options["layout_q_descale"]], dim // 64, 2), "the queries' scales")
     require(q_descale.is_contiguous(), "contiguous scales of the queries")

@@ -73,7 +73,7 @@ def prepare(chip):
     for name in ("nms", "qnms"):
         torch.library.define(f"torchvision::{name}", "(Tensor dets, Tensor scores, float iou_threshold) -> Tensor")
     _device_constructors()  # torch lists these functions once, and `with torch.device(...)` needs the originals there
-    for name in ("empty", "zeros", "ones", "full", "tensor", "arange", "empty_like", "zeros_like"):
+    for name in ("empty", "zeros", "ones", "full", "tensor", "arange", "rand", "empty_like", "zeros_like"):
         setattr(torch, name, _on_cpu(getattr(torch, name)))
 
     # A router's matmul into float32, which torch has for accelerators only.
@@ -103,6 +103,10 @@ def prepare(chip):
     from vllm.model_executor.models import registry
 
     registry._run_in_subprocess = lambda inspect: inspect()  # a child would have none of this
+
+    from vllm.distributed.device_communicators.shm_broadcast import SpinCondition
+
+    SpinCondition.__init__.__defaults__ = (0,)  # a rank that spins as it waits takes the core from one that works
 
     from vllm.platforms import current_platform
 

@@ -7,8 +7,9 @@ They are reduced to what can bear on the draft, and commands that are then alike
 - Any number of ranks above one becomes two. A command for "A2 or A3", or for no chip, counts as A2's.
 - Left out: sizes, parsers, the network, how the target is compiled, and a connector's transport.
 
-Three things cannot run without a device. The tiny Qwen3.5 has no prefix cache, its linear layers are in W8A8 whatever
-the command's format, and its experts are in 16 bits. MiniMax-M3's draft is real, but its target is a tiny Qwen3-MoE.
+The tiny models differ from the real ones in more than size. Qwen3.5 has no prefix cache and no vision tower. Its linear
+layers are in W8A8 whatever the command's format, and its experts are in 16 bits, so vllm-ascend does not use MegaMoe
+for `enable_fused_mc2: 2`. MiniMax-M3's draft has a Qwen3-MoE for its target here, and its own in test_sliding_engine.py.
 """
 
 import json

@@ -1,5 +1,6 @@
 """Changes to make in an engine's process before it starts."""
 
+import os
 from dataclasses import replace
 from unittest import mock
 
@@ -54,16 +55,23 @@ def lengths_on_the_device():
     NPUModelRunner._can_skip_spec_cpu_length_sync = lambda self: True
 
 
-<<<<<<< Updated upstream
 def minimax_without_cann():
     from tests.ascend.support import minimax
 
     minimax.without_cann_kernels()
-=======
+
+
 def vocabulary_of_qwen3_5():
     """The tiny vocabulary is scanned in as many parts as Qwen3.5's 248,320 tokens are."""
     from graph_proposer.round.operators import fused
     from tests.ascend.support.engine import VOCAB
 
     fused.LOGITS_IN_A_PART = fused.LOGITS_IN_A_PART * VOCAB // 248_320
->>>>>>> Stashed changes
+
+
+def eager_pieces():
+    """Lets an engine keep a piecewise mode, which otherwise needs CANN's compiler. Stock's pieces then run eagerly."""
+    from vllm.v1.worker.gpu.cudagraph_utils import CudaGraphManager
+
+    os.environ["VLLM_USE_BREAKABLE_CUDAGRAPH"] = "1"
+    CudaGraphManager.run_pw_graph = lambda self, model, model_inputs: model(**model_inputs)

@@ -5,7 +5,7 @@ import torch
 from tests.ascend.support.kernels import HALF, add_rms_norm, require
 
 FP8 = torch.float8_e4m3fn
-_NUMBER_OF_FP8, _NUMBER_OF_INT8 = 24, 1  # a schema's `int` takes a dtype as torch's number for it
+NUMBER_OF_FP8, _NUMBER_OF_INT8 = 24, 1  # a schema's `int` takes a dtype as torch's number for it
 _library = torch.library.Library("npu", "IMPL")
 
 
@@ -20,14 +20,14 @@ def _to_fp8(x):
 
 def dynamic_mx_quant(x, *, dst_type):
     """By the OCP's rule, which puts a group's largest element in the format's highest octave."""
-    require(x.dtype in HALF and dst_type == _NUMBER_OF_FP8 and x.shape[-1] % 64 == 0, "half to E4M3, in groups of 32")
+    require(x.dtype in HALF and dst_type == NUMBER_OF_FP8 and x.shape[-1] % 64 == 0, "half to E4M3, in groups of 32")
     groups = x.float().unflatten(-1, (-1, 32))
     exponents = (groups.abs().amax(-1).log2().floor() - 8 + 127).clamp(0, 254).nan_to_num(255).to(torch.uint8)
     return _to_fp8(groups / powers(exponents)[..., None]).flatten(-2).contiguous(), exponents.unflatten(-1, (-1, 2))
 
 
 def quantize(x, scales, zero_points, dtype, axis=1, div_mode=True):
-    require(zero_points is None and (dtype, axis, div_mode) == (_NUMBER_OF_FP8, -1, False), "a product, to E4M3")
+    require(zero_points is None and (dtype, axis, div_mode) == (NUMBER_OF_FP8, -1, False), "a product, to E4M3")
     require(x.dtype in HALF and scales.dtype == x.dtype and scales.shape == x.shape[-1:], "one scale a channel")
     return _to_fp8(x.float() * scales.float()).contiguous()
 

@@ -21,6 +21,7 @@ from graph_proposer.engine.draft.module import architecture_of
 from graph_proposer.engine.platforms import ascend
 from graph_proposer.engine.stock_graphs import graph_managers
 from tests.ascend.support import connector, launches, triton_on_cpu
+from tests.ascend.support.rounded_context import RoundedContext
 from tests.support.inside import (
     attentions_of,
     dispatcher_of,
@@ -201,13 +202,16 @@ class Recorder:
     def shortfalls(self, texts):
         """How far each draft's score is below the best, by vllm-ascend's draft module run on the whole text."""
         speculator, histories, found = self.model_runner.speculator, {}, []
-        module = WholeText(speculator.model, attentions_of(speculator), speculator.vllm_config)
+        reference = RoundedContext if attentions_of(speculator)[0].kv_cache_dtype == "mxfp8" else WholeText
+        module = reference(speculator.model, attentions_of(speculator), speculator.vllm_config)
         shift, device = head_of(speculator).shift, speculator.device
         for row in (row for step in self.steps for row in step["rows"]):
             history, text = histories.setdefault(row["request"], []), texts[row["request"]]
             history[row["context"] :] = row["states"]
             if not row["drafts"] or len(history) >= len(text):
                 continue
+            # Of a prompt's chunk, the round takes the last k + 1 positions as fresh ones.
+            module.context = max(row["context"], len(history) + row["rejected"] - speculator.num_speculative_steps - 1)
             tokens = text[shift : len(history) + 1]
             hidden = module.combine(torch.stack(history).to(device)) if shift else None
             for draft in row["drafts"]:

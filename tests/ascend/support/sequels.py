@@ -23,6 +23,7 @@ from tests.support.inside import dispatcher_of, head_of, set_up_again, settings_
 from tests.support.patches import OF_ASCEND, has
 
 ROLLOUTS = [(prompt[:20], 5) for prompt, _ in workload()[:2]]
+SHORT = [([1, 2, 3], 6), ([4, 5, 6], 6)]
 
 
 class Trainer(training.Trainer):
@@ -192,11 +193,13 @@ def _let_stock_draft(worker):
     speculator, worker.stock_launches = worker.model_runner.speculator, []
 
     def counted(*args, **kwargs):
+        if kwargs.get("dummy_run"):
+            return speculator.stock.own_propose(*args, **kwargs)
         costs = Counter()
         launches.put_on_device(args[2:])
         with _counting(costs, has_host_tensors=True):
             drafts = speculator.stock.own_propose(*args, **kwargs)
-        if kwargs["num_speculative_tokens"] and not (args[0].has_prefill or kwargs.get("dummy_run")):
+        if kwargs["num_speculative_tokens"] and not args[0].has_prefill:
             worker.stock_launches.append(costs["launches"])
         return drafts
 
@@ -207,15 +210,18 @@ def _stock_launches(worker):
     return worker.stock_launches
 
 
-def beside_stock(llm):
-    """Holds a few steps to stock, and then counts what stock launches in its own. With `audit` it has its graphs."""
-    requests = [([1, 2, 3], 7), ([4, 5, 6], 7)]
-    llm.collective_rpc(_audit_every_step)
-    serve(llm, requests)
-    metrics = _state(llm)
+def stocks_launches(llm):
+    """Counts what stock launches in a few decode steps of the same engine. With `audit` it has its graphs."""
     llm.collective_rpc(_let_stock_draft)
-    serve(llm, requests)
-    return {"metrics": metrics, "launches": llm.collective_rpc(_stock_launches)[0]}
+    serve(llm, SHORT)
+    return {"launches": llm.collective_rpc(_stock_launches)[0]}
+
+
+def beside_stock(llm):
+    """Holds a few steps to stock first."""
+    llm.collective_rpc(_audit_every_step)
+    serve(llm, SHORT)
+    return {"metrics": _state(llm)} | stocks_launches(llm)
 
 
 @torch.inference_mode()
