@@ -21,7 +21,10 @@ import httpx
 from acceptance import HERE, PROMPTS, REVISIONS, TARGET
 from demo import read_metrics, serving
 
-SIZES, MAX_TOKENS, TURNS = (1, 4, 8), 64, 6
+SIZES = 1, 4, 8
+MAX_TOKENS = 64
+TURNS = 6
+K = 3
 FLAGS = ["--revision", REVISIONS[TARGET], "--dtype", "float32", "--max-model-len", "2048", "--max-num-seqs", "8"]
 FLAGS += ["--no-enable-prefix-caching", "-cc.decode_cudagraph_capture_request_sizes", json.dumps(SIZES)]
 
@@ -48,25 +51,36 @@ def load(server: httpx.Client, size: int, prompts: Iterator[str]) -> Counter[str
 
 
 def tune(server_turn: Any) -> Any:
+    """Tunes the head alone. Its last engine runs in this process, and times every k up to K."""
     from graph_proposer.cli import main
+    from graph_proposer.cli.tune import search, trial
     from graph_proposer.engine.commands.tune_engine import TuneEngine
 
-    time_round = TuneEngine.time_round
+    time_round, in_own_process = TuneEngine.time_round, trial.in_own_process
 
     def after_the_server(engine: TuneEngine, k: int | None) -> Any:
         if k == 1:
             server_turn(engine.batch_size)
         return time_round(engine, k)
 
+    def last_one_here(work: Any, plan: trial.Plan) -> Any:
+        return in_own_process(work, plan) if plan.variants else work(plan)
+
     own = ["--prompts", str(HERE / "unseen_prompts.txt"), "--temperature", "0", "--max-tokens", str(MAX_TOKENS)]
-    with patch.object(TuneEngine, "time_round", after_the_server), redirect_stdout(io.StringIO()) as report:
-        main(["tune", TARGET, str(HERE), *own, "-k", "3", "--turns", str(TURNS), "--json", *FLAGS])
+    own += ["-k", str(K), "--turns", str(TURNS), "--no-rivals", "-sc.speculator_options.lookup", "false", "--json"]
+    with (
+        patch.object(TuneEngine, "time_round", after_the_server),
+        patch.object(trial, "in_own_process", last_one_here),
+        patch.object(search, "finalist", lambda estimate: estimate.with_k(K)),
+        redirect_stdout(io.StringIO()) as report,
+    ):
+        main(["tune", TARGET, str(HERE), *own, *FLAGS])
     return json.loads(report.getvalue())
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--speculative-config", type=json.loads, help="as tune printed it; default: no speculation")
+    parser.add_argument("--speculative-config", type=json.loads, help="with no lookup and k up to 3; default: none")
     config = parser.parse_args().speculative_config
     os.environ.update(GRAPH_PROPOSER_HOST="1", VLLM_NO_USAGE_STATS="1", VLLM_WORKER_MULTIPROC_METHOD="fork")
     speculation = ["--speculative-config", json.dumps(config)] if config else []
@@ -77,7 +91,9 @@ def main() -> None:
     for batch in report["batches"]:
         size, row = batch["size"], batch["no_speculation"]
         if config:
-            schedule = config["num_speculative_tokens_per_batch_size"]
+            schedule = config.get(
+                "num_speculative_tokens_per_batch_size", [[1, size, config["num_speculative_tokens"]]]
+            )
             row = batch["by_k"][next(k for _, last, k in schedule if size <= last)]
         real, predicted = served[size]["tokens"] / served[size]["seconds"], row["tokens_per_second"]
         print(f"batch {size}: {real:.1f} tokens/s, predicted {predicted:.1f} ({predicted / real - 1:+.0%})")

@@ -1,6 +1,5 @@
 """`graph-proposer tune` on tiny models, and then its line in a real server under a real Prometheus."""
 
-import io
 import json
 import math
 import re
@@ -9,16 +8,16 @@ import shutil
 import socket
 import subprocess
 import time
-from contextlib import contextmanager, redirect_stdout, suppress
+from contextlib import contextmanager, suppress
 from unittest.mock import patch
 
 import httpx
 import pytest
 import yaml
 
-from graph_proposer.cli import main
 from graph_proposer.engine.commands.cost import Cost
 from tests.engine import models
+from tests.engine.tuning import run_tune
 from tests.support.blocks import random_block
 from tests.support.examples import DEMO, MONITORING, users_environment
 from tests.support.versions import needs_vllm
@@ -27,6 +26,7 @@ pytestmark = pytest.mark.slow
 
 FLAGS = shlex.split("--dtype float32 --max-num-seqs 4 --kv-cache-memory-bytes 8M --block-size 16")
 OPTIONS = shlex.split("-sc.speculator_options.backend replay -sc.speculator_options.audit 4")
+BRIEFLY = shlex.split("--batch 2 --turns 1 --json")
 
 
 @pytest.fixture(scope="module")
@@ -38,11 +38,8 @@ def target(tmp_path_factory):
 
 
 def tune(target, head, *more):
-    with redirect_stdout(io.StringIO()) as output, pytest.MonkeyPatch.context() as environment:
-        environment.setenv("VLLM_LOGGING_LEVEL", "INFO")  # tune would quieten vLLM for the rest of the process
-        own = ["--prompts", f"{target}/prompts.json", "-k", "2", "--max-tokens", "24", "--temperature", "0"]
-        main(["tune", target, head, *FLAGS, *OPTIONS, *own, "--turns", "2", *more])
-    return output.getvalue()
+    own = ["--prompts", f"{target}/prompts.json", "-k", "2", "--max-tokens", "24", "--temperature", "0"]
+    return run_tune(target, head, *FLAGS, *OPTIONS, *own, "--turns", "2", "--no-rivals", *more)
 
 
 @pytest.fixture(scope="module")
@@ -86,26 +83,27 @@ def test_what_it_says(tuned, target):
     assert "drafted by replay" in output and re.search(r"in \d+ rounds: 100%, 100%", output)
     assert re.search(r"Left out 2 of the records. At record 6 .* no message .* At record 5 .* has more than", output)
     assert "no chat template" in output
-    assert "It stops paying in batches of 3 to 4" in output
+    assert "It does not pay in batches of 4," in output
     with open(f"{target}/chart.svg") as chart:
         assert "no speculation" in chart.read()
 
 
 def test_a_useless_head_does_not_pay(target, folders):
-    report = json.loads(tune(target, folders["none"], "--batch", "2", "--json"))
+    report = json.loads(tune(target, folders["none"], "-sc.speculator_options.lookup", "false", *BRIEFLY))
     assert (report["pays"], report["speculative_config"]) == (False, None) and report["acceptance"][0] < 0.05
     assert "does not pay" in report["verdict"] and "Likely causes" in report["verdict"]
 
 
+@pytest.mark.soak
 def test_stocks_drafts_on_two_ranks(target, folders):
-    report = json.loads(tune(target, folders["all"], "-tp", "2", "--enable-lora", "--batch", "1", "--json"))
+    report = json.loads(tune(target, folders["all"], "-tp", "2", "--enable-lora", *BRIEFLY))
     assert report["setup"]["drafter"] == "stock (LoRA)" and report["acceptance"][0] == 1
     assert all(row["draft_ms"] > 0 for row in report["batches"][0]["by_k"])
 
 
 def test_a_batch_that_the_cache_cannot_hold(target, folders):
     report = json.loads(tune(target, folders["all"], "--num-gpu-blocks-override", "8", "--turns", "1", "--json"))
-    assert [batch["size"] for batch in report["batches"]] == [1] and "cannot hold 4" in report["notes"][-1]
+    assert [batch["size"] for batch in report["batches"]] == [1] and "cannot hold 4" in " ".join(report["notes"])
 
 
 @pytest.mark.parametrize(
@@ -113,6 +111,7 @@ def test_a_batch_that_the_cache_cannot_hold(target, folders):
     [
         (["--batch", "5"], "--batch has 5, and --max-num-seqs is 4"),
         (["--method", "graph_eagle"], 'Set "method" to "graph_eagle3"'),
+        (["-sc.speculator_options.history", "all"], "history must be 'scoped' or 'shared'"),
         (["--max-model-len", "30"], "takes none of the prompts"),
     ],
 )
@@ -168,7 +167,7 @@ def documented_queries():
 @pytest.mark.skipif(not shutil.which("prometheus"), reason="needs Prometheus")
 def test_its_line_starts_a_server_that_answers_every_query(tuned, target, tmp_path):
     line = tuned[0].splitlines()[-1]
-    assert json.loads(shlex.split(line)[1])["num_speculative_tokens_per_batch_size"] == [[1, 2, 2], [3, 4, 0]]
+    assert json.loads(shlex.split(line)[1])["num_speculative_tokens_per_batch_size"] == [[1, 1, 2], [2, 4, 0]]
     flags = shlex.join([target, *FLAGS, "--host", "127.0.0.1", "--per-request-spec-decode-metrics", "summary"])
     command = ["bash", "-c", f'exec vllm serve {flags} {line} "$@"', "bash"]
     with DEMO["serving"](command, env=users_environment()) as server, prometheus(server, tmp_path) as ask:

@@ -5,7 +5,6 @@ import io
 import json
 import shlex
 import sys
-from contextlib import redirect_stdout
 from copy import deepcopy
 from types import ModuleType, SimpleNamespace
 
@@ -13,13 +12,15 @@ import pytest
 
 from graph_proposer.cli import main
 from tests.engine import models
+from tests.engine.tuning import run_tune
 from tests.support.heads import Checkpoint
 
 pytestmark = pytest.mark.slow
 
 FLAGS = shlex.split(
     "--dtype float32 --max-num-seqs 2 --kv-cache-memory-bytes 16M --block-size 16 "
-    "-sc.speculator_options.backend replay -k 2 --max-tokens 12 --turns 1 --json"
+    "-sc.speculator_options.backend replay -sc.speculator_options.lookup false "
+    "-k 2 --max-tokens 12 --turns 1 --no-rivals --json"
 )
 TEMPLATE = (
     "{% for tool in tools or [] %}[{{ tool.function.name }}: {{ tool.function.description }}]{% endfor %}"
@@ -35,6 +36,7 @@ TOOL_CHAT = [
     {"role": "assistant", "tool_calls": [CALL]},
     {"role": "tool", "tool_call_id": "1", "content": "Rain"},
 ]
+HOT = {"prompt": "Hot", "temperature": 0.5, "top_k": 3, "max_tokens": 5, "n": 8}
 # Each record, and the prompt that the server builds for it.
 REQUESTS = [
     ({"messages": TOOL_CHAT, "tools": [TOOL]}, "[sky: The weather]<user>Hi<assistant>sky(Oslo)<tool>Rain<assistant>"),
@@ -42,8 +44,8 @@ REQUESTS = [
     ({"question_id": 1, "turns": ["A river?", "Its end?"]}, "<user>A river?<assistant>"),
     ({"question": "1 + 1?", "answer": 2}, "<user>1 + 1?<assistant>"),
     ({"messages": [USER], "chat_template_kwargs": {"opening": "So"}}, "<user>Hi<assistant>So"),
-    ({"url": "/v1/completions", "body": {"prompt": "Hot", "temperature": 0.5, "top_k": 3, "max_tokens": 5}}, "Hot"),
-    ({"url": "/v1/completions", "body": {"prompt": "Stop", "stop": ["\ufffd"], "n": 2, "stream": True}}, "Stop"),
+    ({"category": "hot", "url": "/v1/completions", "body": HOT}, "Hot"),
+    ({"url": "/v1/completions", "body": {"prompt": "Stop", "stop": ["\ufffd"], "stream": True}}, "Stop"),
     ({"url": "/v1/completions", "body": {"prompt": "Pick", "structured_outputs": {"choice": ["yes"]}}}, "Pick"),
     ({"url": "/v1/responses", "body": {"instructions": "Be", "input": "Go"}}, "<system>Be<user>Go<assistant>"),
 ]
@@ -52,10 +54,8 @@ REFUSED = [{"messages": [USER], "top_p": "a secret"}, {"messages": [USER], "logi
 
 def tune(target, head, records, folder, *more):
     (folder / "prompts.jsonl").write_text("\n".join(map(json.dumps, records)))
-    with redirect_stdout(io.StringIO()) as output, pytest.MonkeyPatch.context() as environment:
-        environment.setenv("VLLM_LOGGING_LEVEL", "INFO")  # tune would quieten vLLM for the rest of the process
-        main(["tune", target, head, "--prompts", str(folder / "prompts.jsonl"), "--temperature", "0", *FLAGS, *more])
-    return json.loads(output.getvalue())
+    prompts = "--prompts", folder / "prompts.jsonl"
+    return json.loads(run_tune(target, head, *prompts, "--temperature", "0", *FLAGS, *more))
 
 
 def watch_requests(patch):
@@ -103,6 +103,11 @@ def test_each_request_keeps_its_own_sampling_settings(tuned):
     assert (own.temperature, own.top_k, own.max_tokens) == (0.5, 3, 5)
     assert (usual.temperature, usual.max_tokens) == (0, 12)
     assert tuned[1]["Stop"].stop == ["\ufffd"] and tuned[1]["Pick"].structured_outputs.choice == ["yes"]
+
+
+def test_a_request_for_several_answers_counts_as_that_many(tuned):
+    _, hot = tuned[0]["batches"][0]["kinds"]
+    assert (hot["name"], hot["prompts"], hot["share"]) == ("hot", 1, 8 / 16)
 
 
 def test_it_names_what_it_did_not_run(tuned):
@@ -159,6 +164,7 @@ def test_the_servers_flags_do_not_bend_the_clock(target, folders, tmp_path, monk
     monkeypatch.setattr(GPUModelRunner, "sample_tokens", step)
     monkeypatch.setattr("graph_proposer.engine.commands.tune_engine.time", clock)
     monkeypatch.setattr("graph_proposer.engine.commands.draft_clock.time", clock)
+    monkeypatch.setattr("graph_proposer.cli.tune.search.finalist", lambda estimate: estimate.with_k(2))
     flags = "--stream-interval 8 --prefill-schedule-interval 16 --async-scheduling-depth 6 --max-num-active-seqs 1"
     report = tune(target, folders["all"], [{"messages": [USER], "stream_interval": 8}], tmp_path, *flags.split())
     (batch,) = report["batches"]

@@ -14,8 +14,7 @@ from graph_proposer.cli import bench, main
 from graph_proposer.cli.bench.report import Case
 from graph_proposer.cli.bench.timing import Timing
 from graph_proposer.cli.tune.output import draw
-from graph_proposer.cli.tune.result import BatchCosts, Result
-from graph_proposer.engine.commands.cost import Cost
+from tests.product.contenders import contender, result_of
 from tests.product.tiny_tokenizer import WORDS, save_tokenizer, write
 
 SHORTLIST = ["shortlist", "model", "a.txt", "--size", "90", "--output"]
@@ -57,8 +56,7 @@ def test_a_failed_write_keeps_the_old_file(capsys, command):
 
 
 def test_a_failed_write_leaves_no_stump_of_tunes_chart():
-    batch = BatchCosts(1, Cost(0), 10, [Cost(10), Cost(11)])
-    result = Result({"target": "T", "device": "cpu"}, {}, [0.9], 100, [batch], [])
+    result = result_of(contender([1, 1.9], {1: [10, 11]}))
     with pytest.raises(ValueError, match=r"Cannot write 'new\.png'"), full_disk():
         draw(result, Path("new.png"))
     assert sorted(os.listdir()) == ["a.txt", "model"]
@@ -108,6 +106,7 @@ main(["bench"])
     [
         ("tune T --prompts a.txt --temperature -1", "'-1' is not a number of 0 or more"),
         ("tune T --prompts a.txt --temperature nan", "'nan' is not a number of 0 or more"),
+        ("tune T --prompts a.txt --max-loss nan", "'nan' is not a number from 0 to 100"),
         ("tune T --prompts a.svg --chart a.svg", "also uses that file"),
         ("bench --bare --json a.svg --chart a.svg", "also uses that file"),
     ],

@@ -1,6 +1,7 @@
 """What `tune` takes from a file of prompts, and how the commands tell vLLM's flags from their own."""
 
 import json
+from collections import Counter
 
 import pytest
 
@@ -22,7 +23,7 @@ FILES = {
 @pytest.mark.parametrize("name", FILES)
 def test_the_questions_without_their_answers(tmp_path, name):
     (tmp_path / name).write_bytes(FILES[name].encode())
-    chats = [request.body["messages"] for _, request in read_prompts(tmp_path / name, 64).requests]
+    chats = [entry.request.body["messages"] for entry in read_prompts([tmp_path / name], 64).entries]
     assert chats == [[{"role": "user", "content": x}] for x in QUESTIONS]
 
 
@@ -67,24 +68,41 @@ SYSTEM = {"role": "system", "content": "S"}
 )
 def test_the_request_that_a_record_stands_for(tmp_path, record, endpoint, body):
     (tmp_path / "a.jsonl").write_text(json.dumps(record))
-    ((_, request),) = read_prompts(tmp_path / "a.jsonl", 64).requests
-    assert (request.endpoint.name, request.body) == (endpoint, body)
+    (entry,) = read_prompts([tmp_path / "a.jsonl"], 64).entries
+    assert (entry.request.endpoint.name, entry.request.body) == (endpoint, body)
 
 
 def test_records_with_no_prompt_are_named_and_take_no_place_in_the_sample(tmp_path):
     records = [{"answer": "A"}] * 98 + [{"prompt": "<image>", "image": "a.jpg"}, {"prompt": "Q"}]
     (tmp_path / "a.jsonl").write_text("\n".join(map(json.dumps, records)))
-    sample = read_prompts(tmp_path / "a.jsonl", 1)
-    assert ([place for place, _ in sample.requests], sample.left_out.count) == (["line 100"], 99)
-    assert "line 5 and 93 more: it has only answers" in str(sample.left_out)
-    assert "At line 99: its media are outside its messages" in str(sample.left_out)
+    sample = read_prompts([tmp_path / "a.jsonl"], 1)
+    assert ([entry.place for entry in sample.entries], sample.num_left_out) == (["line 100"], 99)
+    assert "line 5 and 93 more: it has only answers" in sample.what_was_left_out()
+    assert "At line 99: its media are outside its messages" in sample.what_was_left_out()
 
 
 def test_a_sample_comes_from_the_whole_file_and_repeats(tmp_path):
     (file := tmp_path / "many.txt").write_text("\n".join(map(str, range(1000))))
-    numbers = [int(place.split()[1]) for place, _ in read_prompts(file, 20).requests]
+    numbers = [int(entry.place.split()[1]) for entry in read_prompts([file], 20).entries]
     assert len(set(numbers)) == 20 and min(numbers) < 200 and max(numbers) > 800
-    assert read_prompts(file, 20).requests == read_prompts(file, 20).requests
+    assert read_prompts([file], 20).entries == read_prompts([file], 20).entries
+
+
+def test_each_kind_gets_its_part_of_the_sample_however_rare_it_is(tmp_path):
+    (chats := tmp_path / "chat.txt").write_text("Why?\n" * 500)
+    records = [{"prompt": "Q", "category": "edits"}] * 30 + [{"body": {"messages": chat("Q")}, "category": 7}, {"a": 1}]
+    (log := tmp_path / "log.jsonl").write_text("\n".join(map(json.dumps, records)))
+    sample = read_prompts([chats, log], 9)
+    assert sample.records == {str(chats): 500, "edits": 30, "7": 1}
+    assert Counter(entry.kind for entry in sample.entries) == {str(chats): 4, "edits": 4, "7": 1}
+    assert sample.what_was_left_out().startswith(f"'{log}': Left out 1 of the records. At line 32")
+    assert len(read_prompts([chats, log], 1).entries) == 3
+
+
+def test_kinds_past_the_limit_share_a_row(tmp_path):
+    records = [{"prompt": "Q", "category": number} for number in range(100)]
+    (log := tmp_path / "log.jsonl").write_text("\n".join(map(json.dumps, records)))
+    assert list(read_prompts([log], 64).records.values()) == [1] * 16 + [84]
 
 
 @pytest.mark.parametrize(

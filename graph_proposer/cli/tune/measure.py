@@ -1,83 +1,126 @@
-"""What `tune` measures, and in which order."""
+"""Which engines `tune` starts, and in which order."""
 
 import argparse
-import sys
-from collections.abc import Iterator, Sequence
-from contextlib import closing
-from itertools import cycle, islice
-from statistics import fmean, mean, median
+import os
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from statistics import fmean, mean
 
-import numpy as np
-from tqdm import tqdm
-
+from graph_proposer.cli.tune import search, trial
+from graph_proposer.cli.tune.contender import Contender, Fairness, Speculative
 from graph_proposer.cli.tune.prompts import Sample
 from graph_proposer.cli.tune.render import render
-from graph_proposer.cli.tune.result import BatchCosts, Result, Setup
-from graph_proposer.engine.commands.cost import Cost
-from graph_proposer.engine.commands.frontend import Prompt
+from graph_proposer.cli.tune.result import Finalist, Result, Setup
+from graph_proposer.cli.tune.search import Space
+from graph_proposer.cli.tune.traffic import by_kind, replay, replayed, rounds_if_cut
 from graph_proposer.engine.commands.server import Server
-from graph_proposer.engine.commands.tune_engine import DoesNotFit, TuneEngine, room_for_a_timing
-
-PROMPTS_A_STEP = 16  # in the timing of prompts. More would cost each about the same
-FEW_ROUNDS = 500  # the acceptance of that many is good to about 4 points in 100
-
-
-def measure(args: argparse.Namespace, server: Server, sample: Sample) -> Result:
-    sizes = _batch_sizes(args.batch, server)
-    prompts, notes = render(args, server, sample)
-    notes += _notes_on_requests(sample, prompts)
-
-    print("Starting the engine.", file=sys.stderr)
-    with closing(TuneEngine(server, sizes)) as engine:
-        answers = list(tqdm(engine.answers(prompts, sizes[-1]), "Acceptance", len(prompts), unit="prompt"))
-        rounds = np.sum([answer.rounds for answer in answers], 0)  # by accepted drafts
-        if not rounds.sum():
-            raise ValueError("Every answer ended at its first token, so nothing was drafted.")
-        if rounds.sum() < FEW_ROUNDS:
-            notes.append(f"The acceptance rests on only {rounds.sum()} rounds. More prompts would make it surer.")
-        answer_tokens = fmean(answer.num_tokens for answer in answers)
-        batches = list(_time_batches(engine, server, sizes, prompts, answer_tokens, args.turns))
-    if len(batches) < len(sizes):
-        message = f"The KV cache cannot hold {sizes[len(batches)]} of these requests"
-        if not batches:
-            raise ValueError(f"{message}. Try a smaller --batch.")
-        notes.append(f"{message}, so no batch above {batches[-1].size} was timed.")
-    setup: Setup = {
-        "target": args.target,
-        "device": engine.device_name,
-        "drafter": engine.drafter,
-        "max_num_seqs": server.max_num_seqs,
-        "temperature": mean(prompt.temperature for prompt in prompts),
-        "prompts": len(prompts),
-        "left_out": sample.left_out.count,
-        "prompt_tokens": fmean(prompt.num_tokens for prompt in prompts),
-        "rounds": int(rounds.sum()),
-    }
-    acceptance = [float(rounds[position:].sum() / rounds.sum()) for position in range(1, server.k + 1)]
-    return Result(
-        setup,
-        server.speculative,
-        acceptance,
-        answer_tokens,
-        batches,
-        notes,
-        server.num_mtp_modules,
-        server.is_block_draft,
-    )
+from graph_proposer.engine.commands.variant import Variant
+from graph_proposer.errors import cause
+from graph_proposer.families import PREFIX
 
 
-def _notes_on_requests(sample: Sample, prompts: Sequence[Prompt]) -> list[str]:
-    notes = [str(sample.left_out)] if sample.left_out.count else []
-    if count := sum(request.has_later_turns for _, request in sample.requests):
-        notes.append(f'Only the first of the "turns" was asked in {count} of the records. The rest need its answer.')
-    temperatures = sorted(prompt.temperature for prompt in prompts)
-    if temperatures[0] != temperatures[-1]:
-        notes.append(
-            f"The temperature is a mean. Each request has its own: {temperatures[0]:g} to {temperatures[-1]:g}."
+class Contest:
+    def __init__(self, args: argparse.Namespace, server: Server, sample: Sample) -> None:
+        self._args = args
+        self._server = server
+        self._sample = sample
+        self._sizes = _batch_sizes(args.batch, server)
+        self._prompts, self._workload, self._notes = render(args, server, sample)
+        self._fairness = Fairness(args.max_loss / 100)
+        self._device = ""
+
+    def run(self, space: Space | None, suffix: Speculative) -> Result:
+        """`space` is None if there is no head. `suffix` is the --speculative-config of that rival."""
+        if space is None:
+            return self._result([self._try_suffix(suffix)])
+        estimates = self._search(space)
+        finalists = [self._confirm(estimates[search.best_variant(space, estimates)])]
+        if self._args.no_rivals:
+            return self._result(finalists)
+
+        head = estimates[space.head_alone]
+        stock = {name: value for name, value in head.speculative.items() if name != "speculator_options"}
+        stock["method"] = head.method.removeprefix(PREFIX)
+        rivals = {
+            stock["method"]: partial(self._confirm, replace(head, speculative=stock)),
+            suffix["method"]: partial(self._try_suffix, suffix),
+        }
+        for method, try_it in rivals.items():
+            try:
+                finalists.append(try_it())
+            except Exception as error:  # what has been measured is not to be lost, whatever stock raises
+                self._notes.append(f"Stock's {method} is not in the comparison. {cause(error)}")
+        return self._result(finalists)
+
+    def _search(self, space: Space) -> dict[Variant, Contender]:
+        """Records what every variant would draft after each token of the answers, and replays that at each k."""
+        server = self._server
+        found = self._trial(server.speculative, space.variants)
+        traffic = {
+            variant: replayed(self._workload, [answer.runs[index] for answer in found.answers], space.k)
+            for index, variant in enumerate(space.variants)
+        }
+        widest = Contender(
+            server.speculative,
+            traffic[space.widest],
+            found.batches,
+            self._fairness,
+            block=space.head_steps[-1] if server.is_block_draft else 0,
+            modules=server.num_mtp_modules,
         )
-    if count := sum(prompt.has_grammar for prompt in prompts):
-        notes.append(f"The grammar in {count} of the requests counts in the acceptance, but not in a round's time.")
-    return notes
+        estimates = search.estimates(space, widest, traffic)
+        self._fairness = estimates[space.widest].fairness
+        return estimates
+
+    def _confirm(self, estimate: Contender) -> Finalist:
+        """Serves the prompts with the estimate's setting. Only how a smaller k compares still comes from the replay."""
+        found = self._trial(search.finalist(estimate), variants=None)
+        k = max(found.batches[0].rounds)
+        tokens = [answer.num_tokens for answer in found.answers]
+        cut = [[rounds_if_cut(answer.rounds, smaller) for smaller in range(k + 1)] for answer in found.answers]
+        traffic = by_kind(self._workload, tokens, cut)
+        if estimate.modules == 1:  # an MTP head of several drafts otherwise when nothing is verified
+            traffic = [real.scaled_to(each, k) for real, each in zip(traffic, estimate.traffic, strict=True)]
+        rounds = [sum(counts) for counts in zip(*(answer.rounds for answer in found.answers), strict=True)]
+        return Finalist(replace(estimate, traffic=traffic, batches=found.batches), found.drafter, rounds)
+
+    def _try_suffix(self, speculative: Speculative) -> Finalist:
+        """Stock's own speculator drafts after each token, so that one engine gives every k."""
+        found = self._trial(speculative, variants=[])
+        k = max(found.batches[0].rounds)
+        runs = [answer.runs[0] for answer in found.answers]
+        accepted = Counter(count for answer in runs for count in replay(answer, k))
+        contender = Contender(speculative, replayed(self._workload, runs, k), found.batches, self._fairness)
+        return Finalist(contender, found.drafter, [accepted[count] for count in range(k + 1)])
+
+    def _trial(self, speculative: Speculative, variants: Sequence[Variant] | None) -> trial.Trial:
+        line = replace(self._server.line, speculative=speculative)
+        plan = trial.Plan(line, self._prompts, self._sizes, self._args.turns, variants)
+        found = trial.in_own_process(trial.run_trial, plan)
+        self._device = found.device
+        if len(found.batches) < len(self._sizes):
+            self._notes.append(
+                f"With {speculative['method']} at k = {speculative['num_speculative_tokens']}, the KV cache cannot "
+                f"hold {self._sizes[len(found.batches)]} of these requests."
+            )
+        return found
+
+    def _result(self, finalists: list[Finalist]) -> Result:
+        setup: Setup = {
+            "target": self._args.target,
+            "device": self._device,
+            "max_num_seqs": self._server.max_num_seqs,
+            "temperature": mean(prompt.temperature for prompt in self._prompts),
+            "prompts": len(self._prompts),
+            "left_out": self._sample.num_left_out,
+            "prompt_tokens": fmean(prompt.num_tokens for prompt in self._prompts),
+        }
+        notes = list(dict.fromkeys(self._notes))
+        if os.environ.get("TRITON_INTERPRET") == "1":
+            notes.append("With no accelerator, stock's Triton kernels are interpreted, so its methods look too slow.")
+        return Result(setup, finalists, notes, largest_k=self._server.k, largest_batch=self._server.largest_batch)
 
 
 def _batch_sizes(asked: Sequence[int] | None, server: Server) -> list[int]:
@@ -86,40 +129,3 @@ def _batch_sizes(asked: Sequence[int] | None, server: Server) -> list[int]:
     if asked and max(asked) > most:
         raise ValueError(f"--batch has {max(asked)}, and {flag} is {most}.")
     return sorted(set(asked or (min(4**power, most) for power in range(most.bit_length() + 1))))
-
-
-def _time_batches(
-    engine: TuneEngine,
-    server: Server,
-    sizes: Sequence[int],
-    prompts: Sequence[Prompt],
-    answer_tokens: float,
-    turns: int,
-) -> Iterator[BatchCosts]:
-    """Stops at the first size that the KV cache cannot hold."""
-    modes = [None, *range(server.k + 1)]  # no speculation, and each k
-    source = cycle(prompts)
-    tokens = fmean(prompt.num_tokens for prompt in prompts)
-    for size in sizes:
-        few = min(size, PROMPTS_A_STEP, len(prompts))
-        per_token = _median([engine.time_prompts(list(islice(source, few))) for _ in range(turns)])
-        costs: dict[int | None, list[Cost]] = {mode: [] for mode in modes}
-        limit = None  # of an answer's length, past which the batch starts again
-        try:
-            # They take turns, there and back, since a machine's speed drifts and the contexts grow.
-            order = [mode for turn in range(turns) for mode in modes[:: -1 if turn % 2 else 1]]
-            for mode in tqdm(order, f"Batch of {size}", unit="timing"):
-                if limit is None or engine.longest_answer > limit:
-                    batch = list(islice(source, size))
-                    engine.begin_batch(batch)
-                    longest = max(prompt.num_tokens for prompt in batch)
-                    limit = min(answer_tokens, engine.max_model_len - longest - room_for_a_timing(server))
-                costs[mode].append(engine.time_round(mode))
-        except DoesNotFit:
-            return
-        plain, *rounds = map(_median, costs.values())
-        yield BatchCosts(size, Cost(per_token.target_ms * tokens, per_token.draft_ms * tokens), plain.ms, rounds)
-
-
-def _median(costs: Sequence[Cost]) -> Cost:
-    return Cost(median(cost.target_ms for cost in costs), median(cost.draft_ms for cost in costs))

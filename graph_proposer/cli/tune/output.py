@@ -3,113 +3,182 @@
 import json
 import shlex
 import textwrap
+from collections.abc import Iterator
 from dataclasses import asdict
 from pathlib import Path
 
 from graph_proposer.cli.output_files import chart
-from graph_proposer.cli.tune.result import PAYS, BatchCosts, Result
-from graph_proposer.serving.report.advice import LIKELY_CAUSES
+from graph_proposer.cli.tune.contender import PAYS, Contender, Speculative
+from graph_proposer.cli.tune.result import Finalist, Result
+from graph_proposer.cli.tune.timing import BatchCosts
+from graph_proposer.cli.tune.traffic import Traffic
+from graph_proposer.cli.tune.verdict import notes, verdict
 
-BAR = 40  # characters of the longest bar
-POOR = 0.3  # acceptance at the first position. Sound heads have about twice that
-
-
-def verdict(result: Result) -> str:
-    if result.speculative_config is None:
-        gain = max(result.gain(batch, k) for batch in result.batches for k in range(1, len(batch.rounds)))
-        text = f"Speculation does not pay: at best it gives {gain:.2f}x the speed. Serve without --speculative-config."
-        if result.acceptance[0] < POOR:
-            return f"{text} Only {result.acceptance[0]:.0%} of first drafts are accepted. {LIKELY_CAUSES}"
-        return f"{text} Drafts are accepted, but making and verifying them takes too long."
-    gains = {batch.size: result.gain(batch, result.best_k(batch)) for batch in result.batches}
-    best_size = max(gains, key=lambda size: gains[size])
-    if idle := [batch for batch in result.batches if not result.best_k(batch)]:
-        ranges = " and ".join(f"{first} to {last}" for first, last, k in result.schedule if not k)
-        speed = min(gains[batch.size] for batch in idle)
-        text = f"It stops paying in batches of {ranges}, where k = 0 keeps {speed:.2f}x the speed."
-    else:
-        text = f"It pays at every batch size up to {max(gains)}."
-    if len(result.acceptance) in map(result.best_k, result.batches):
-        text += " A larger -k may gain more."
-    return f"Speculation gives up to {gains[best_size]:.2f}x the speed, in a batch of {best_size}. {text}"
+BAR = 30  # characters of the longest bar
+COLUMN = 24  # characters for each finalist
 
 
 def as_text(result: Result) -> str:
-    setup = result.setup
+    setup, finalist = result.setup, result.winner
+    winner = finalist.contender
     lines = [
-        f"{setup['target']!r} on {setup['device']}, drafted by {setup['drafter']}",
-        f"{setup['prompts']} prompts of {setup['prompt_tokens']:.0f} tokens and answers of {result.answer_tokens:.0f} "
-        f"on average, at temperature {setup['temperature']:g}",
-        f"Acceptance by position, in {setup['rounds']} rounds: " + ", ".join(f"{x:.0%}" for x in result.acceptance),
+        f"{setup['target']!r} on {setup['device']}, with {winner.method}, drafted by {finalist.drafter}",
+        f"{setup['prompts']} prompts of {setup['prompt_tokens']:.0f} tokens and answers of "
+        f"{winner.mix.answer_tokens:.0f} on average, at temperature {setup['temperature']:g}",
+        _wrapped(
+            f"Acceptance by position, in {sum(finalist.rounds)} rounds: "
+            + ", ".join(f"{share:.0%}" for share in finalist.acceptance)
+        ),
         "",
-        "batch     k  target ms  draft ms  tokens a round  tokens/s  speed-up",
+        *_table_by_k(winner),
+        *_table_by_kind(result),
+        "",
     ]
-    top_gain = max(1, *(result.gain(batch, k) for batch in result.batches for k in range(len(batch.rounds))))
-    for batch in result.batches:
-        lines += [_row(result, batch, k, top_gain) for k in (None, *range(len(batch.rounds)))]
-        lines.append("")
-    lines += [textwrap.fill(text, 110, break_on_hyphens=False) for text in (*result.notes, verdict(result))]
-    if config := result.speculative_config:
-        lines += [
-            "Give `vllm serve` this, in place of any speculative flags:",
-            "",
-            f"--speculative-config {shlex.quote(json.dumps(config))}",
-        ]
+    for other in result.contenders:
+        if other is not winner and (config := other.speculative_config):
+            lines += [f"The best of {other.method}, which did not win: {json.dumps(config)}", ""]
+    lines += map(_wrapped, (*notes(result), verdict(result)))
+    if config := winner.speculative_config:
+        lines += ["Give `vllm serve` this, in place of any speculative flags:", "", _flag(config)]
     return "\n".join(lines)
 
 
-def _row(result: Result, batch: BatchCosts, k: int | None, top_gain: float) -> str:
+def _wrapped(text: str) -> str:
+    return textwrap.fill(text, 110, break_on_hyphens=False)
+
+
+def _flag(config: Speculative) -> str:
+    return f"--speculative-config {shlex.quote(json.dumps(config))}"
+
+
+def _table_by_k(contender: Contender) -> Iterator[str]:
+    yield "batch     k  target ms  draft ms  spread  tokens a round  tokens/s  speed-up"
+    top_gain = max(1, *(contender.gain(batch, k) for batch in contender.batches for k in batch.rounds))
+    for batch in contender.batches:
+        yield from (_row(contender, batch, k, top_gain) for k in (None, *batch.rounds))
+        yield ""
+
+
+def _row(contender: Contender, batch: BatchCosts, k: int | None, top_gain: float) -> str:
     if k is None:
-        gain = 1.0
-        costs = f"{batch.size:5d}  none  {batch.plain_ms:9.1f}  {'':8}"
+        gain, timing = 1.0, batch.plain
+        costs = f"{batch.size:5d}  none  {timing.cost.ms:9.1f}  {'':8}"
     else:
-        gain = result.gain(batch, k)
-        costs = f"{'':5}  {k:4d}  {batch.rounds[k].target_ms:9.1f}  {batch.rounds[k].draft_ms:8.1f}"
+        gain, timing = contender.gain(batch, k), batch.rounds[k]
+        costs = f"{'':5}  {k:4d}  {timing.cost.target_ms:9.1f}  {timing.cost.draft_ms:8.1f}"
+    spread = "?" if timing.spread is None else f"{timing.spread:.1%}"
     bar = ("-" if k is None else "#") * round(BAR * gain / top_gain)
-    if k and k == result.best_k(batch):
+    if k and k == contender.best_k(batch):
         bar += " best"
-    return f"{costs}  {result.length(k or 0):14.2f}  {result.speed(batch, k):8.1f}  {gain:7.2f}x  {bar}"
+    length = contender.mix.lengths[k or 0]
+    return f"{costs}  {spread:>6}  {length:14.2f}  {contender.speed(batch, k):8.1f}  {gain:7.2f}x  {bar}"
+
+
+def _table_by_kind(result: Result) -> Iterator[str]:
+    """Each finalist's speed-up at its best k, with a row for the mix and for each kind of traffic."""
+    traffic = result.contenders[0].traffic
+    names = [kind.name if kind.name.isprintable() else repr(kind.name) for kind in traffic]
+    width = max(map(len, names))
+    methods = "".join(f"{contender.method:{COLUMN}}" for contender in result.contenders)
+    yield f"batch  {'traffic':{width}}  share  {methods}".rstrip()
+    for place, batch in enumerate(result.winner.contender.batches):
+        for row, (name, kind) in enumerate(zip(names, traffic, strict=True)):
+            cells = "".join(f"{_cell(contender, place, row):{COLUMN}}" for contender in result.contenders)
+            yield f"{'' if row else batch.size:>5}  {name:{width}}  {kind.share:5.0%}  {cells}".rstrip()
+
+
+def _cell(contender: Contender, place: int, row: int) -> str:
+    if place >= len(contender.batches):
+        return "" if row else "not timed"
+    batch = contender.batches[place]
+    k = contender.best_k(batch)
+    gain = contender.gain(batch, k, contender.traffic[row])
+    if row:
+        return f"{gain:.2f}x"
+    margin = "" if batch.plain.spread is None else f" +-{gain * batch.margin(k):.2f}"
+    return f"{gain:.2f}x{margin} at k={k}"
 
 
 def as_json(result: Result) -> str:
-    batches = [
-        {
-            "size": batch.size,
-            "best_k": result.best_k(batch),
-            "prompt": asdict(batch.prompt),
-            "no_speculation": {"target_ms": batch.plain_ms, "tokens_per_second": result.speed(batch, None)},
-            "by_k": [
-                {"k": k, **asdict(cost), "tokens_per_round": result.length(k)}
-                | {"tokens_per_second": result.speed(batch, k), "speedup": result.gain(batch, k)}
-                for k, cost in enumerate(batch.rounds)
-            ],
-        }
-        for batch in result.batches
-    ]
+    finalist = result.winner
+    winner = finalist.contender
+    more_setup = {
+        "drafter": finalist.drafter,
+        "rounds": sum(finalist.rounds),
+        "answer_tokens": winner.mix.answer_tokens,
+    }
     report = {
-        "setup": {**result.setup, "answer_tokens": result.answer_tokens},
-        "acceptance": result.acceptance,
-        "batches": batches,
-        "notes": result.notes,
-        "pays": result.speculative_config is not None,
+        "setup": {**result.setup, **more_setup},
+        "acceptance": finalist.acceptance,
+        "batches": [_batch_as_json(winner, batch) for batch in winner.batches],
+        "contenders": [_finalist_as_json(result, each) for each in result.finalists],
+        "notes": notes(result),
+        "pays": winner.pays,
+        "too_noisy": result.is_too_noisy,
         "verdict": verdict(result),
-        "speculative_config": result.speculative_config,
+        "winner": winner.method if winner.pays else None,
+        "speculative_config": winner.speculative_config,
     }
     return json.dumps(report, indent=2)
 
 
+def _finalist_as_json(result: Result, finalist: Finalist) -> dict[str, object]:
+    contender = finalist.contender
+    return {
+        "method": contender.method,
+        "drafter": finalist.drafter,
+        "speedup": contender.overall_gain(result.num_batches),
+        "acceptance": finalist.acceptance,
+        "batches": [_batch_as_json(contender, batch) for batch in contender.batches],
+        "speculative_config": contender.speculative_config,
+    }
+
+
+def _batch_as_json(contender: Contender, batch: BatchCosts) -> dict[str, object]:
+    def figures(k: int, traffic: Traffic) -> dict[str, float]:
+        return {
+            "tokens_per_round": traffic.lengths[k],
+            "tokens_per_second": contender.speed(batch, k, traffic),
+            "speedup": contender.gain(batch, k, traffic),
+        }
+
+    best_k = contender.best_k(batch)
+    return {
+        "size": batch.size,
+        "best_k": best_k,
+        "prompt": {name: ms * contender.mix.prompt_tokens for name, ms in asdict(batch.prompt_token).items()},
+        "no_speculation": {
+            "target_ms": batch.plain.cost.ms,
+            "spread": batch.plain.spread,
+            "tokens_per_second": contender.speed(batch, None),
+        },
+        "by_k": [
+            {"k": k, **asdict(timing.cost), "spread": timing.spread, **figures(k, contender.mix)}
+            for k, timing in batch.rounds.items()
+        ],
+        "kinds": [
+            {"name": kind.name, "prompts": kind.prompts, "share": kind.share, **figures(best_k, kind)}
+            for kind in contender.kinds
+        ],
+    }
+
+
 def draw(result: Result, path: Path) -> None:
-    sizes = [batch.size for batch in result.batches]
+    winner = result.winner.contender
+    sizes = [batch.size for batch in winner.batches]
     title = "{target} on {device}".format_map(result.setup)
     with chart(path, title, inches=(9, 3.8), columns=2) as (speeds, gains):
-        for k in range(1, len(result.acceptance) + 1):
-            speeds.plot(sizes, [result.speed(batch, k) for batch in result.batches], marker=".", label=f"k = {k}")
-            gains.plot(sizes, [result.gain(batch, k) for batch in result.batches], marker=".")
-        speeds.plot(sizes, [result.speed(batch, None) for batch in result.batches], "k.--", label="no speculation")
+        for k in filter(None, winner.batches[0].rounds):
+            speeds.plot(sizes, [winner.speed(batch, k) for batch in winner.batches], marker=".", label=f"k = {k}")
+        speeds.plot(sizes, [winner.speed(batch, None) for batch in winner.batches], "k.--", label="no speculation")
         speeds.set_ylim(bottom=0)
+        for each in result.contenders:
+            best = {batch.size: each.gain(batch, each.best_k(batch)) for batch in each.batches}
+            gains.plot(list(best), list(best.values()), marker=".", label=each.method)
         gains.axhline(1, color="black", linestyle="--")
         gains.axhspan(gains.get_ylim()[0], PAYS, color="0.92", zorder=0, label="does not pay")
-        for axes, title in ((speeds, "tokens a second"), (gains, "times the speed with no speculation")):
+        titles = f"tokens a second with {winner.method}", "times the speed with no speculation, at the best k"
+        for axes, title in zip((speeds, gains), titles, strict=True):
             axes.set(title=title, xscale="log", xlabel="batch size")
             axes.set_xticks(sizes, [str(size) for size in sizes])
             axes.minorticks_off()

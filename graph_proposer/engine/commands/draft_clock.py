@@ -1,13 +1,16 @@
-"""The part of `tune` that runs in the workers. It times each `propose`, or leaves the draft out altogether."""
+"""The part of `tune` that runs in the workers. It times each `propose`, records it, or leaves the draft out."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from graph_proposer.engine.commands.draft_recorder import DraftRecorder
+from graph_proposer.engine.commands.variant import Variant
 from graph_proposer.engine.patches import Patch
+from graph_proposer.engine.speculator import GraphSpeculator
 from graph_proposer.round.stepwise import StepwiseRound
 from graph_proposer.serving.states import Drafting
 
@@ -48,32 +51,47 @@ class _Timer:
 
 
 class _DraftClock:
-    def __init__(self, speculator: Any) -> None:
-        self._speculator = speculator
+    def __init__(self, runner: Any) -> None:
         self.is_drafting = True
-        self.propose = _Timer(speculator.device)
-        self.replay = _Timer(speculator.device)
-        Patch.PROPOSE.wrap(self._propose_if_drafting, speculator)
-        state = speculator.proposer.lifecycle.state
-        # The graph of such a round runs all k steps, however few are wanted.
-        if isinstance(state, Drafting) and isinstance(state.drafter.dispatcher.round, StepwiseRound):
-            state.drafter.dispatcher.replay_timer = self.replay
+        self.recorder: DraftRecorder | None = None
+        self.propose = _Timer(runner.device)
+        self.replay = _Timer(runner.device)
+        self._no_drafts = torch.zeros_like(runner.req_states.draft_tokens)
+        Patch.PROPOSE.wrap(self._propose_if_drafting, runner.speculator)
+        if isinstance(runner.speculator, GraphSpeculator):
+            state = runner.speculator.proposer.lifecycle.state
+            # The graph of such a round runs all the head's steps, however few are wanted.
+            if isinstance(state, Drafting) and isinstance(state.drafter.dispatcher.round, StepwiseRound):
+                state.drafter.dispatcher.replay_timer = self.replay
 
     def _propose_if_drafting(self, propose: Callable[..., Tensor], input_batch: Any, *args: Any, **kwargs: Any) -> Any:
-        if not self.is_drafting and kwargs.get("num_speculative_tokens") == 0:
-            return self._speculator.draft_tokens[: input_batch.num_reqs]
-        with self.propose:
-            return propose(input_batch, *args, **kwargs)
+        if self.recorder:
+            self.recorder.record(propose, input_batch, *args, **kwargs)
+        elif self.is_drafting or kwargs.get("num_speculative_tokens") != 0:
+            with self.propose:
+                return propose(input_batch, *args, **kwargs)
+        return self._no_drafts[: input_batch.num_reqs]
 
 
 def install(worker: Any) -> str | None:
     """Returns who drafts, and why if that is not what was asked for. Early pipeline stages have no draft."""
     speculator = worker.model_runner.speculator
-    Patch.DRAFT_CLOCK.set(speculator and _DraftClock(speculator), worker)
-    if speculator is None:
-        return None
+    Patch.DRAFT_CLOCK.set(speculator and _DraftClock(worker.model_runner), worker)
+    if not isinstance(speculator, GraphSpeculator):
+        return None if speculator is None else "stock"
     states = (series for series, value in speculator.proposer.counts.values.items() if value and series[0] == "backend")
     return next((f"{backend} ({reason})" if reason else backend for _, backend, reason in states), None)
+
+
+def set_recording(worker: Any, variants: Sequence[Variant] | None) -> None:
+    """None ends it."""
+    if clock := Patch.DRAFT_CLOCK.get(worker):
+        clock.recorder = None if variants is None else DraftRecorder(worker.model_runner, variants)
+
+
+def take_runs(worker: Any, request_id: str, prompt_length: int, answer: Sequence[int]) -> list[list[int]] | None:
+    clock = Patch.DRAFT_CLOCK.get(worker)
+    return clock.recorder.take_runs(request_id, prompt_length, answer) if clock else None
 
 
 def set_drafting(worker: Any, is_drafting: bool) -> None:

@@ -8,6 +8,8 @@ from typing import Any
 from graph_proposer.errors import naming_failure
 from graph_proposer.families import METHODS, PREFIX
 
+SUFFIX = "suffix"  # the method of stock's that needs no head
+
 _SHORTHANDS = {"spec_method": "method", "spec_model": "model", "spec_tokens": "num_speculative_tokens"}
 # The keys of --speculative-config that the commands read before vLLM has checked them.
 _TEXT_KEYS = "method", "model", "revision"
@@ -21,8 +23,11 @@ class ServeLine:
     speculative: dict[str, Any]  # its --speculative-config
 
     @staticmethod
-    def of(args: argparse.Namespace) -> "ServeLine":
-        """Parses `args.vllm_flags`. The line and `args` each get what only the other says of the target and head."""
+    def of(args: argparse.Namespace, *, takes_suffix: bool = False) -> "ServeLine":
+        """Parses `args.vllm_flags`. The line and `args` each get what only the other says of the target and head.
+
+        With `takes_suffix`, a line whose method is `suffix` counts as one that names no method.
+        """
         from vllm.entrypoints.common.cli_args import make_arg_parser
         from vllm.utils.argparse_utils import FlexibleArgumentParser
 
@@ -42,6 +47,8 @@ class ServeLine:
                 speculative[key] = getattr(flags, flag)
                 setattr(flags, flag, None)
         _check_types(speculative)
+        if takes_suffix and speculative.get("method") == SUFFIX:
+            del speculative["method"]
         args.head = args.head or speculative.get("model")
         args.head_revision = args.head_revision or speculative.get("revision")
         args.method = args.method or _family(speculative.get("method"))
