@@ -32,8 +32,6 @@ def start_engine(method: str, max_num_seqs: int, options: dict[str, Any] | None 
 
     target, draft = (LARGER_TARGET, TARGET) if method.endswith("draft_model") else (TARGET, str(HERE))
     speculative = {"method": method, "model": draft, "num_speculative_tokens": k, "speculator_options": options}
-    if method == "ngram":  # with the lengths that lookup takes
-        speculative |= {"model": None, "prompt_lookup_min": 2, "prompt_lookup_max": 8}
     return LLM(
         target,
         revision=REVISIONS[target],

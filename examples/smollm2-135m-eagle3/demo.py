@@ -1,4 +1,4 @@
-"""Start serve.sh, chat with it, show what the drafts did, and stop it. Then race lookup against stock's two methods."""
+"""Start serve.sh, chat with it, show what the drafts did, and stop it. Then score it against stock's methods."""
 
 import socket
 import subprocess
@@ -97,17 +97,13 @@ def main() -> None:
         print(f"{title}:", ", ".join(f"{label}: {count:.0f}" for label, count in counts if count))
 
 
-def race(*arguments: str) -> None:
-    print(
-        "\nWith lookup and k = 5, against stock's methods. This starts three engines, which takes minutes.\n",
-        flush=True,
-    )
-    settings = "--options", '{"lookup": true}', "-k", "5", "--edits", "--every", "6", "--max-tokens", "96"
-    script = Path(__file__).with_name("throughput.py")
+def score(*arguments: str) -> None:
+    print("\nScoring a short head with a long lookup and history. This starts five engines.\n", flush=True)
+    script = Path(__file__).with_name("score.py")
     with log_shown_on_failure() as log:
-        subprocess.run([sys.executable, script, "eagle3", "ngram", *settings, *arguments], stderr=log, check=True)
+        subprocess.run([sys.executable, script, "--short", *arguments], stderr=log, check=True)
 
 
 if __name__ == "__main__":
     main()
-    race()
+    score()

@@ -15,7 +15,7 @@ OURS = "graph_eagle3"
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("against", nargs="+", choices=["none", "eagle3", "ngram"], help="no speculation, or stock's")
+    parser.add_argument("against", nargs="+", choices=["none", "eagle3"], help="no speculation, or stock's")
     parser.add_argument("--options", type=json.loads, help="speculator_options, as JSON")
     parser.add_argument("-k", type=int, default=3, help="draft tokens a round")
     parser.add_argument("--edits", action="store_true", help="also take the prompts that edit or quote")

@@ -60,22 +60,30 @@ def test_the_demo(server, monkeypatch, capsys):
     assert re.search(r"Fallbacks by reason: .*prefill: \d+", output) and "no_graphs" not in output
 
 
+def scores(capfd, *arguments):
+    """By kind of traffic: ours over the best of stock, without adaptive verification and with it."""
+    DEMO["score"](*arguments)
+    output, errors = capfd.readouterr()
+    assert errors == ""
+    rows = re.findall(r"^0\.01 +(\w+) .* ([\d.]+)x +([\d.]+)x$", output, re.M)
+    return {kind: (float(fixed), float(adaptive)) for kind, fixed, adaptive in rows}
+
+
+@pytest.mark.slow
+def test_the_demos_score_on_a_prompt_of_each_kind(capfd):
+    found = scores(capfd, "--count", "3", "--max-tokens", "16", "--rivals", '{"eagle3": [2]}')
+    assert list(found) == ["chat", "edits", "templated", "mix"] and min(found["edits"]) > 1
+
+
 @pytest.mark.slow
 @pytest.mark.soak
-def test_the_demos_race_of_lookup(capfd):
-    """On the first prompt of each kind. No test asserts a time."""
-    DEMO["race"]("--every", "24", "--max-tokens", "32", "--options", '{"lookup": true, "backend": "eager"}')
-    output, errors = capfd.readouterr()
-    assert errors == "" and len(output.strip().splitlines()) == 13  # the announcement, the table and the verdict
-    lengths = {(kind, name): float(x) for kind, name, x in re.findall(r"(chat|edits) +(\w+) +([\d.]+)", output)}
-    assert len(lengths) == 6 and "the same text for 2 of 2 prompts" in output
-    assert lengths["edits", "graph_eagle3"] >= 2 * lengths["edits", "eagle3"]
-    assert lengths["chat", "graph_eagle3"] >= 0.98 * lengths["chat", "eagle3"]
+def test_the_demo_ends_ahead_of_stock_on_the_mix(capfd):
+    assert min(scores(capfd)["mix"]) > 1
 
 
-def test_a_race_that_fails_shows_its_log(capfd):
+def test_a_score_that_fails_shows_its_log(capfd):
     with pytest.raises(subprocess.CalledProcessError):
-        DEMO["race"]("--every", "often")
+        DEMO["score"]("--count", "often")
     assert "invalid int value: 'often'" in capfd.readouterr().err
 
 
