@@ -9,7 +9,7 @@ They are reduced to what can bear on the draft, and commands that are then alike
 
 The tiny models differ from the real ones in more than size. Qwen3.5 has no prefix cache and no vision tower. Its linear
 layers are in W8A8 whatever the command's format, and its experts are in 16 bits, so vllm-ascend does not use MegaMoe
-for `enable_fused_mc2: 2`. MiniMax-M3's draft has a Qwen3-MoE for its target here, and its own in test_sliding_engine.py.
+for `enable_fused_mc2: 2`. MiniMax-M3's draft has a Qwen3-MoE for its target. test_sliding_engine.py gives it its own.
 """
 
 import json
