@@ -13,6 +13,7 @@ from graph_proposer.round.attention.reader import Reader
 from graph_proposer.round.attention.sliding import SlidingWindow
 from graph_proposer.round.attention.window import Window
 from graph_proposer.round.batch import Batch, Paging
+from graph_proposer.round.copies import copy_together
 from graph_proposer.round.fresh import RoundInputs
 from graph_proposer.round.weights import HeadWeights
 
@@ -51,6 +52,7 @@ class InputBuffers:
         )
         whole = self._buffers.rows(max_num_reqs)
         self._packed = [x.flatten(0, 1) for x in (whole.states, whole.token_ids, whole.slots)]
+        self._no_spans = torch.zeros_like(whole.spans)
         self._other_groups = [
             StaticBuffers(Paging(zeros(max_num_reqs, k + 1), zeros(max_num_reqs, table_width)))
             for _ in range(num_groups - 1)
@@ -78,22 +80,25 @@ class InputBuffers:
         states, token_ids, slots = self._packed
         if batch.states:
             torch.cat(list(batch.states), -1, out=states[:num_tokens])
-        token_ids[:num_tokens] = batch.token_ids
-        slots[:num_tokens] = batch.slots
         torch.stack([batch.query_starts, batch.query_ends, batch.seq_lens, batch.num_rejected], 1, out=inputs.spans)
-        inputs.next_tokens.copy_(batch.next_tokens)
+        copies = [
+            (token_ids[:num_tokens], batch.token_ids),
+            (slots[:num_tokens], batch.slots),
+            (inputs.next_tokens, batch.next_tokens),
+        ]
 
         host_lengths = batch.progress.context_lens
         if self._window is not None:
             inputs.dropped.copy_(self._window.dropped(batch.context_lens()))
             host_lengths = host_lengths - self._window.dropped(host_lengths)
-        inputs.block_table.copy_(self._remaining(batch.block_table, inputs.dropped))
+        copies.append((inputs.block_table, self._remaining(batch.block_table, inputs.dropped)))
         for group, buffers in enumerate(self._other_groups, start=1):
             paging, into = batch.paging(group), buffers.rows(num_reqs)
-            into.slots.view(-1)[:num_tokens] = paging.slots
-            into.block_table.copy_(self._remaining(paging.block_table, inputs.dropped))
+            copies.append((into.slots.view(-1)[:num_tokens], paging.slots))
+            copies.append((into.block_table, self._remaining(paging.block_table, inputs.dropped)))
         if size > num_reqs:
-            self._buffers.rows(size).spans[num_reqs:].zero_()
+            copies.append((self._buffers.rows(size).spans[num_reqs:], self._no_spans[: size - num_reqs]))
+        copy_together(copies)
         if self._before_replay and size in self._captured_sizes:
             lengths = batch.context_lens() if self._window is None else inputs.context_lens()
             for prepare, sliding in self._before_replay:
