@@ -3,7 +3,10 @@
 A graph takes any number of rows, so the buckets share what is compiled, and no batch is padded.
 """
 
+import gc
 import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cache, partial
 from pathlib import Path
 
@@ -84,11 +87,24 @@ def _open(folder: Path) -> Compiled:
     return torch._C._aoti.AOTIModelContainerRunnerCpu(str(folder / "graph.so"), 1).run
 
 
+@contextmanager
+def _collecting_no_garbage() -> Iterator[None]:
+    """A finalizer that reads a tensor would be traced too. On vLLM's CPU backend, a dead engine's layers have one."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
 class InductorBackend(Backend):
     def __init__(self) -> None:
         self._loaded: dict[str, Compiled] = {}  # by source
         self._most_rows = 0  # of any capture so far. The largest bucket comes first
 
+    @_collecting_no_garbage()
     def capture(self, function: Function[BuffersT], buffers: BuffersT, host_lengths: HostLengths) -> Replay:
         self._most_rows = max(self._most_rows, len(host_lengths))
         graph = trace_for_any_rows(function, buffers) if self._most_rows >= TRACED_ROWS[-1] else None

@@ -5,6 +5,7 @@ from functools import cache
 import pytest
 import torch
 
+from graph_proposer.round.operators.cpu import PackedLinear
 from tests.cpu.engines import NO_GRAPHS, assert_our_round_drafted, engine, run_engine
 from tests.engine import models
 from tests.engine.block_drafts import DRAFTS, assert_drafts_as, poison_the_cache_and_steer_acceptance
@@ -87,7 +88,18 @@ def test_lookup_and_a_shortlist(pair, tmp_path):
     assert_our_round_drafted(first)
 
 
-def test_with_amx_the_linear_layers_stay_vllms(pair, stock, monkeypatch):
+def test_a_draft_that_samples_has_no_copy_of_its_output_layer(pair, monkeypatch):
+    packed = []
+    repack = PackedLinear.repack
+    monkeypatch.setattr(PackedLinear, "repack", lambda layer: packed.append(layer._dense.weight) or repack(layer))
+    with engine(*pair, "graph_eagle3", speculative={"draft_sample_method": "probabilistic"}, **NO_GRAPHS) as llm:
+        output_layer = in_worker(llm, lambda speculator: speculator.model.lm_head.weight)
+        run = run_workload(llm, CROWD)
+    assert packed and output_layer.data_ptr() not in [weight.data_ptr() for weight in packed]
+    run.assert_matches_reference(HEAD)
+
+
+def test_with_amx_the_linear_layers_stay_vllms(pair, monkeypatch):
     capabilities = {**torch.cpu.get_capabilities(), "amx_bf16": True}
     monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: capabilities)
     with engine(*pair, "graph_eagle3", dtype="bfloat16", **NO_GRAPHS) as llm:

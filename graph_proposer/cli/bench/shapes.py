@@ -31,6 +31,7 @@ SHAPES = {
     "large-full": Shape(2048, 32, 4, 128, 6144, 151936, 151936),  # with the whole vocabulary, as an MTP head has
     "llama-8b": Shape(4096, 32, 8, 128, 14336, 32000, 128256),
     "dflash-tiny": Shape(64, 4, 2, 32, 96, 256, 256, "dflash"),
+    "dflash-small": Shape(576, 9, 3, 64, 1536, 49152, 49152, "dflash"),
     "dflash-4b": Shape(2560, 32, 8, 128, 9728, 151936, 151936, "dflash"),  # z-lab/Qwen3-4B-DFlash-b16
 }
 
