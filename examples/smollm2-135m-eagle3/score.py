@@ -21,7 +21,10 @@ HEAD_STEP = 0.06
 SETTING = {"head_steps": 1, "lookup": 3, "history": "shared"}
 EVERY_K = {"eagle3": [1, 2, 3], "ngram": [1, 3, 7, 15], "suffix": [1, 2, 3, 5, 7, 11, 15, 23]}
 FEW_K = {"eagle3": [2], "suffix": [7, 15]}
+ADAPTIVE_K = {"eagle3": [2], "suffix": [23]}  # vLLM trims a long draft, so only a head's cost limits k
 MIX = "mix"
+
+CountsByKind = dict[str, Counter[str]]
 
 
 class Contender(NamedTuple):
@@ -48,11 +51,11 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("-k", type=int, default=15, help="our k")
     parser.add_argument("--options", type=json.loads, default=SETTING, help="our speculator_options, as JSON")
     parser.add_argument("--rivals", type=json.loads, default=EVERY_K, help="each method's values of k, as JSON")
-    parser.add_argument("--adaptive-rivals", action="store_true", help="also try each rival's largest k adaptively")
+    parser.add_argument("--adaptive-rivals", type=json.loads, default=ADAPTIVE_K, help="the same, run adaptively")
     parser.add_argument("--short", action="store_true", help="few prompts, few rivals and one cost, for the demo")
     parser.add_argument("--live", action="store_true", help="run the target in every engine, which takes far longer")
     if parser.parse_args().short:
-        parser.set_defaults(count=18, max_tokens=64, batch=2, c=[0.01], rivals=FEW_K)
+        parser.set_defaults(count=18, max_tokens=64, batch=2, c=[0.01], rivals=FEW_K, adaptive_rivals={})
     return parser.parse_args()
 
 
@@ -107,7 +110,7 @@ class Race:
         self._target = RecordedTarget()
         self.texts: set[tuple[tuple[int, ...], ...]] = set()
 
-    def run(self, contender: Contender) -> dict[str, Counter[str]]:
+    def run(self, contender: Contender) -> CountsByKind:
         """Returns the counts of each kind of traffic, and of all. The first contender must have the head."""
         from vllm import SamplingParams
 
@@ -120,7 +123,7 @@ class Race:
             outputs = llm.generate(prompts, SamplingParams(temperature=0, max_tokens=args.max_tokens), use_tqdm=False)
         self.texts.add(tuple(tuple(output.outputs[0].token_ids) for output in outputs))
 
-        counts: dict[str, Counter[str]] = defaultdict(Counter)
+        counts: CountsByKind = defaultdict(Counter)
         for record, output in zip(self._records, outputs, strict=True):
             (answer,) = output.outputs
             self._target.keep_answer(output.prompt_token_ids, answer.token_ids)
@@ -136,30 +139,38 @@ def _counts_of(answer: Any) -> Counter[str]:
     return Counter(tokens=tokens, steps=steps, verified=metrics.num_verified_tokens)
 
 
+def compare(
+    title: str, c: float, rivals: dict[Contender, CountsByKind], ours: Contender, runs: dict[str, CountsByKind]
+) -> None:
+    print(f"\n{title}\n{'traffic':11}{'the best rival':28}{'its score':>9}", *(f"{name:>15}" for name in runs))
+    for kind in next(iter(runs.values())):
+        scores = {each: each.score(counts[kind], c) for each, counts in rivals.items()}
+        best = max(scores, key=scores.__getitem__)
+        name = f"{best.method}, k = {best.k}{', adaptive' if best.adaptive_at else ''}"
+        ratios = [ours.score(counts[kind], c) / scores[best] for counts in runs.values()]
+        print(f"{kind:11}{name:28}{scores[best]:9.2f}", *(f"{ratio:14.2f}x" for ratio in ratios), flush=True)
+
+
 def main() -> None:
     args = parse_arguments()
     os.environ.update(GRAPH_PROPOSER_HOST="1", VLLM_NO_USAGE_STATS="1", VLLM_ENABLE_V1_MULTIPROCESSING="0")
     os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
-    rivals = [Contender(method, k) for method, values in args.rivals.items() for k in values]
-    ours = Contender("graph_eagle3", args.k, args.options)
-    race = Race(args)
-    counts = {each: race.run(each) for each in rivals}
-    fixed = race.run(ours)
+    ours, race = Contender("graph_eagle3", args.k, args.options), Race(args)
 
-    print(f"graph_eagle3 with k = {ours.k} and {json.dumps(ours.options)}, against the best of stock's methods:\n")
-    print(f"{'c':6}{'traffic':11}{'best of stock':26}{'its score':>9}{'ours':>8}{'ours, adaptive':>16}")
+    def run_all(values_of_k: dict[str, list[int]], adaptive_at: float | None) -> dict[Contender, CountsByKind]:
+        contenders = [Contender(method, k, None, adaptive_at) for method in values_of_k for k in values_of_k[method]]
+        return {each: race.run(each) for each in contenders}
+
+    rivals = run_all(args.rivals, adaptive_at=None)
+    fixed = race.run(ours)
+    print(f"Ours is graph_eagle3 with k = {ours.k} and {json.dumps(ours.options)}.")
+    print(f"Stock's methods ran with these values of k: {json.dumps(args.rivals)}.")
     for c in args.c:
         adaptive = race.run(ours._replace(adaptive_at=c))
-        largest = [
-            Contender(method, max(args.rivals[method]), adaptive_at=c) for method in args.rivals.keys() - {"ngram"}
-        ]
-        at_this_cost = counts | {each: race.run(each) for each in largest if args.adaptive_rivals}
-        for kind in fixed:
-            scores = {each: each.score(of_kinds[kind], c) for each, of_kinds in at_this_cost.items()}
-            best = max(scores, key=scores.__getitem__)
-            name = f"{best.method}, k = {best.k}{', adaptive' if best.adaptive_at else ''}"
-            ratios = [ours.score(each[kind], c) / scores[best] for each in (fixed, adaptive)]
-            print(f"{c:<6}{kind:11}{name:26}{scores[best]:9.2f}{ratios[0]:7.2f}x{ratios[1]:15.2f}x", flush=True)
+        compare(f"At c = {c}:", c, rivals, ours, {"ours": fixed, "ours, adaptive": adaptive})
+        if adaptive_rivals := run_all(args.adaptive_rivals, adaptive_at=c):
+            title = "If stock may verify adaptively too:"
+            compare(title, c, rivals | adaptive_rivals, ours, {"ours, adaptive": adaptive})
     if args.live:
         print("\nAll engines wrote the same text." if len(race.texts) == 1 else "\nThe engines' texts differ.")
 

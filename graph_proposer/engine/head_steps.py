@@ -63,11 +63,23 @@ class ShortHead:
         narrow = Patch.CONFIDENCES.get(speculator)
         Patch.CONFIDENCES.set(narrow.new_zeros(len(narrow), self._k), speculator)
 
+    def check_draft(self) -> None:
+        """Call it once the draft has loaded. vLLM's code for single models may sample in kernels of its own."""
+        model = self._speculator.model
+        has_own_sampler = type(model).__module__.startswith("vllm.models.") or hasattr(model, "sample_sequential")
+        if self._is_short and self._is_block and has_own_sampler and self._speculator.draft_logits is not None:
+            raise ValueError(
+                f"speculator_options.head_steps could bias sampled text, since {type(model).__name__} stores its "
+                'logits as if its block were k long. Remove head_steps, or set "draft_sample_method" to "greedy".'
+            )
+
     def shorten_graphs(self) -> None:
         """Call it once stock has made its graph managers. That of the first step keeps its k + 1 rows a request."""
         if self._is_short and not self._is_block:
             manager = self._speculator.decode_cudagraph_manager
             Patch.GRAPH_CONFIG.set(self._shortened(Patch.GRAPH_CONFIG.get(manager)), manager)
+            if self._steps == 1:  # there are no later steps
+                Patch.PLANNED_GRAPHS.get(manager).clear()
 
     @contextmanager
     def drafting(self) -> Iterator[None]:

@@ -53,6 +53,7 @@ class GraphSpeculator(BaseSpeculator):
 
     def load_model(self, target_model: nn.Module) -> None:
         super().load_model(target_model)
+        self._short_head.check_draft()
         self.stock.follow(target_model)
         self.proposer.load()
 
@@ -80,8 +81,7 @@ class GraphSpeculator(BaseSpeculator):
 
     def on_requests_finished(self, finished_req_ids: set[str]) -> None:
         super().on_requests_finished(finished_req_ids)
-        slots = self._req_states.req_id_to_index  # a request that ends while it is preempted has none
-        self.proposer.requests_finished([slots[each] for each in finished_req_ids if each in slots])
+        self.proposer.requests_finished({each: self._req_states.req_id_to_index.get(each) for each in finished_req_ids})
 
     def observe_verification(self, *args: Any, **kwargs: Any) -> None:
         """Stock would fit the head's confidences to drafts that are not the head's. Lookup corrects them itself."""

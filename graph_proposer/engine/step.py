@@ -53,7 +53,9 @@ def verified_drafts(input_batch: Any) -> NDArray[np.bool_]:
 def read_new_request(slot: int, request: Any, max_length: int) -> NewRequest:
     extra_args = (request.sampling_params and request.sampling_params.extra_args) or {}
     return NewRequest(
+        id=request.req_id,
         slot=slot,
+        is_resumed=len(request.prefill_token_ids) > request.prompt_len,
         prompt_length=request.prompt_len,
         max_length=max_length,
         history_scope=extra_args.get("history_scope"),

@@ -1,6 +1,6 @@
 """graph-proposer's side of a vLLM worker. `engine/speculator.py` passes vLLM's calls on to this class."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping
 
 import numpy as np
 from numpy.typing import NDArray
@@ -72,7 +72,8 @@ class Proposer:
         if self.lookup:
             self.lookup.add_request(request)
 
-    def requests_finished(self, slots: Sequence[int]) -> None:
+    def requests_finished(self, slots: Mapping[str, int | None]) -> None:
+        """Takes each request's slot by its id. A request that ends while it is preempted has none."""
         if self.lookup:
             self.lookup.requests_finished(slots)
 

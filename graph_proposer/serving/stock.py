@@ -103,7 +103,9 @@ class Texts(NamedTuple):
 
 
 class NewRequest(NamedTuple):
+    id: str
     slot: int
+    is_resumed: bool  # whether it comes back from a preemption, with a part of its answer
     prompt_length: int
     max_length: int  # of its prompt and answer together
     history_scope: object  # as the client gave it. It must never reach a log or a label

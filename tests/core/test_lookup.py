@@ -98,7 +98,9 @@ def test_drafts_follow_the_rule_as_the_ring_fills(kernels, monkeypatch, seed, le
         search.tokens[slot] = integers(rng.choices(range(letters), k=width))
         search.lengths[slot] = length
         scopes[slot] = rng.choice(["a", "a", "b", None])
-        ours.add_request(NewRequest(slot, prompt_length, length, scopes[slot], find_placeholders=None))
+        ours.add_request(
+            NewRequest(str(slot), slot, False, prompt_length, length, scopes[slot], find_placeholders=None)
+        )
         ours.note_step(np.array([slot]), np.array([width]))
 
     while plain.laps < 3:
@@ -109,12 +111,26 @@ def test_drafts_follow_the_rule_as_the_ring_fills(kernels, monkeypatch, seed, le
                 text = search.tokens[slot].tolist()
                 plain.add(scopes[slot], text[:prompt_length], text[prompt_length:length])
             search.lengths[slot] += 3  # as after a step past the request's end
-        if answers := ours.make_room(sorted(finished)):
+        if answers := ours.make_room({str(slot): slot for slot in sorted(finished)}):
             kernels.remember(search._replace(ring=ours.ring), answers)
         for slot in range(SLOTS):
             admit(slot, 1, rng.randint(1, 9))
         answers = [plain.of(scope) for scope in scopes]
         assert_follows_the_rule(kernels, rng, search._replace(ring=ours.ring), letters, answers=answers)
+
+
+def test_a_request_that_was_preempted_is_forgotten_too():
+    search = search_in([[0] * 40] * SLOTS, [1] * SLOTS)
+    ours = history.History(
+        SimpleNamespace(texts=search, device=DEVICE, copy_to_device=lambda x, out: None), K, is_shared=True
+    )
+    old, new = (NewRequest(name, slot, False, 5, 30, None, None) for slot, name in enumerate(("old", "new")))
+    ours.add_request(old)
+    ours.forget()
+    for request in (new, old._replace(is_resumed=True), new._replace(is_resumed=True)):
+        ours.add_request(request)
+    ours.note_step(np.array([0, 1]), np.array([30, 30]))
+    assert [answer.slot for answer in ours.make_room({"old": 0, "new": 1, "aborted": None})] == [1]
 
 
 def test_matches_across_blocks_and_splits(kernels, monkeypatch):

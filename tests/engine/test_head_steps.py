@@ -93,7 +93,9 @@ def test_the_head_drafts_as_stocks_does_at_a_small_k(tmp_path, name, steps, hand
     assert {each: ours[each] for each in shared} == {each: theirs[each] for each in shared}
 
 
-def test_what_head_steps_refuses(folders, tmp_path):
+def test_what_head_steps_refuses(folders, tmp_path, monkeypatch):
+    from vllm.model_executor.models.qwen3_dspark import Qwen3DSparkForCausalLM
+
     pair = folders["target"], folders["some"]
     with pytest.raises(ValueError, match="is 8, and may be at most num_speculative_tokens, 7"):
         long_engine(*pair, options={"head_steps": 8}).__enter__()
@@ -101,3 +103,7 @@ def test_what_head_steps_refuses(folders, tmp_path):
         long_engine(
             *families.mimo(modules=3).save(tmp_path), "graph_mtp", None, {"num_speculative_tokens": 6}
         ).__enter__()
+    monkeypatch.setattr(Qwen3DSparkForCausalLM, "sample_sequential", lambda *_: False, raising=False)
+    block = models.save(DRAFTS["dspark"], tmp_path / "block")
+    with pytest.raises(ValueError, match="could bias sampled text"):
+        long_engine(folders["target"], block, "graph_dspark", None, PROBABILISTIC).__enter__()

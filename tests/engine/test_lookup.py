@@ -13,10 +13,11 @@ from tests.engine import models
 from tests.engine.adaptive import ADAPTIVE, set_costs
 from tests.engine.deepseek import deepseek_v3, plain_attention
 from tests.engine.families import FAMILIES
-from tests.engine.harness import K, engine, run_workload
+from tests.engine.harness import K, run_workload
 from tests.engine.heads import HEADS
 from tests.engine.images import IMAGE, SETTINGS, START, target as target, waves
 from tests.engine.live import greedy, live, metric, text
+from tests.engine.long_lookups import long_engine
 from tests.engine.models import save
 from tests.engine.preemption import SMALL_CACHE, was_preempted
 from tests.engine.sampling import CHI_SQUARE_LIMIT, PROBABILISTIC, TEMPERATURE, chi_square
@@ -174,16 +175,25 @@ def test_where_a_prompt_of_embeddings_bars_a_match(is_token, ends):
     from graph_proposer.serving.lookup.drafter import barred_ends
 
     fields = {"prefill_token_ids": [0] * 6, "prompt_embeds": torch.zeros(5, 4), "mm_features": []}
-    fields |= {"prompt_len": 5, "sampling_params": None}
+    fields |= {"req_id": "a", "prompt_len": 5, "sampling_params": None}
     request = read_new_request(0, SimpleNamespace(prompt_is_token_ids=is_token, **fields), max_length=9)
     assert barred_ends(request.find_placeholders(), k=2).tolist() == ends
 
 
-def test_sampled_text_follows_the_targets_distribution(tmp_path):
-    """A prompt holds each token that the target likes, so the head's one draft is mostly followed by looked-up ones.
+LONG = {"lookup": 2, "head_steps": 1, "history": "shared"}
+BY_BLOCK = {"rejection_sample_method": "block", "num_speculative_tokens_per_batch_size": [[1, 3, K], [4, 6, 2]]}
 
-    Later requests also have their rows replaced from earlier answers. How many drafts are verified varies too.
-    """
+
+@pytest.mark.parametrize(
+    ("options", "speculative", "handed_over", "least_replaced"),
+    [
+        pytest.param(LONG, ADAPTIVE, False, 10, id="appended, with adaptive verification"),
+        pytest.param({"lookup": 1}, {}, False, 60, id="replaced", marks=pytest.mark.soak),
+        pytest.param(LONG, BY_BLOCK, True, 10, id="appended to stock's, verified by block", marks=pytest.mark.soak),
+    ],
+)
+def test_sampled_text_follows_the_targets_distribution(tmp_path, options, speculative, handed_over, least_replaced):
+    """A prompt holds each token that the target likes, so most searches find a match of one token."""
     from transformers import AutoModelForCausalLM
 
     pair = FAMILIES["EAGLE"]()
@@ -204,11 +214,13 @@ def test_sampled_text_follows_the_targets_distribution(tmp_path):
         texts = [[*output.prompt_token_ids, *output.outputs[0].token_ids] for output in outputs]
         return chi_square(lambda _: model(torch.tensor(texts), logits_to_keep=20), [each[-20:] for each in texts])
 
-    options = {"lookup": 2, "head_steps": 1, "history": "shared", "strict": True, "buckets": [6]}
+    options = {"head_steps": None, "buckets": [6]} | options
+    speculative = PROBABILISTIC | {"num_speculative_tokens": K} | speculative
     before = metric("lookup_rows_total").total()
-    with engine(*folders, "graph_eagle", options, PROBABILISTIC | ADAPTIVE, max_model_len=208) as llm:
-        llm.collective_rpc(set_costs, args=(0.05,))
-        assert score(llm, 12) < CHI_SQUARE_LIMIT and metric("lookup_rows_total").total() - before > 10
+    with long_engine(*folders, "graph_eagle", options, speculative, handed_over=handed_over, max_model_len=208) as llm:
+        if ADAPTIVE.items() <= speculative.items():
+            llm.collective_rpc(set_costs, args=(0.01,))
+        assert score(llm, 12) < CHI_SQUARE_LIMIT and metric("lookup_rows_total").total() - before > least_replaced
         (lookup,) = llm.collective_rpc(lambda worker: worker.model_runner.speculator.proposer.lookup)
         lookup.search = lookup.search._replace(logits=None)  # replaces the drafts, and leaves the head's logits
         assert score(llm, 4) > CHI_SQUARE_LIMIT

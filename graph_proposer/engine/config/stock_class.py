@@ -13,6 +13,7 @@ from vllm.v1.worker.gpu.spec_decode.speculator_config import (
     get_speculator_config_class,
 )
 
+from graph_proposer.engine.head_steps import head_steps_of
 from graph_proposer.engine.patches import Patch
 from graph_proposer.serving.options import Options
 
@@ -52,4 +53,8 @@ class FollowsStock(DraftModelSpeculatorConfig):
         for option in sorted(cls.supported_options - stock.supported_options - {"speculator_options"}):
             if getattr(spec, option) is not None:
                 raise ValueError(f"{option} is not supported with speculative method {spec.custom_method!r}.")
+        k = spec.num_speculative_tokens
+        if stock.projects_context_kv:  # stock may hold a block's length to the checkpoint
+            spec.num_speculative_tokens = head_steps_of(spec)
         stock.apply_options(spec)
+        spec.num_speculative_tokens = k

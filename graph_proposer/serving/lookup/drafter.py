@@ -4,7 +4,7 @@ The drafter always runs first, since its cache must stay up to date. It never le
 because the next round feeds it the tokens that the target accepted.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping
 
 import numpy as np
 import torch
@@ -105,7 +105,7 @@ class Lookup:
             self._barred_slots.add(request.slot)
             self._stock.copy_to_device(ends, out=self.search.barred[request.slot, : len(ends)])
 
-    def requests_finished(self, slots: Sequence[int]) -> None:
+    def requests_finished(self, slots: Mapping[str, int | None]) -> None:
         """Call it before other requests take those slots."""
         if self.history and (answers := self.history.make_room(slots)):
             self.kernels.remember(self.with_history(), answers)

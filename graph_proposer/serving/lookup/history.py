@@ -4,7 +4,7 @@ Everything here follows from the order of the requests alone, so all tensor-para
 """
 
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from hashlib import blake2b
 from itertools import count
@@ -59,10 +59,13 @@ class History:
         self._numbers: OrderedDict[bytes, int] = OrderedDict()
         self._last_number = NO_SCOPE
         self._scopes.fill(NO_SCOPE)
+        self._started: set[str] = set()  # the ids of the unfinished requests that began after this call
         self._has_new_scopes = True
 
     def add_request(self, request: NewRequest) -> None:
-        scope = self._number_of(request.history_scope)
+        if not request.is_resumed:
+            self._started.add(request.id)
+        scope = self._number_of(request.history_scope) if request.id in self._started else NO_SCOPE
         self._has_new_scopes |= scope != self._scopes[request.slot]
         self._scopes[request.slot] = scope
         self._max_lengths[request.slot] = request.prompt_length
@@ -75,8 +78,10 @@ class History:
             self._has_new_scopes = False
             self._stock.copy_to_device(self._scopes, out=self.ring.scope_of_slot)
 
-    def make_room(self, finished_slots: Sequence[int]) -> list[Answer]:
+    def make_room(self, finished: Mapping[str, int | None]) -> list[Answer]:
         """Returns where each answer goes. The host has only a bound on its length, and the device pads it to that."""
+        self._started.difference_update(finished)
+        finished_slots = [slot for slot in finished.values() if slot is not None]
         capacity = len(self.ring.tokens)
         answers = []
         room = capacity // 2  # for one step's answers, so that none of them lands on another
