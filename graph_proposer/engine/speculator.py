@@ -76,7 +76,7 @@ class GraphSpeculator(BaseSpeculator):
 
     def add_request(self, req_index: int, new_req_data: Any) -> None:
         super().add_request(req_index, new_req_data)
-        max_length = min(self._req_states.max_seq_len[req_index], self.max_model_len)
+        max_length = min(int(self._req_states.max_seq_len[req_index]), self.max_model_len)
         self.proposer.add_request(read_new_request(req_index, new_req_data, max_length))
 
     def on_requests_finished(self, finished_req_ids: set[str]) -> None:

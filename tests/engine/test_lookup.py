@@ -223,7 +223,7 @@ def test_sampled_text_follows_the_targets_distribution(tmp_path, options, specul
         assert score(llm, 12) < CHI_SQUARE_LIMIT and metric("lookup_rows_total").total() - before > least_replaced
         (lookup,) = llm.collective_rpc(lambda worker: worker.model_runner.speculator.proposer.lookup)
         lookup.search = lookup.search._replace(logits=None)  # replaces the drafts, and leaves the head's logits
-        assert score(llm, 4) > CHI_SQUARE_LIMIT
+        assert score(llm, 12) > CHI_SQUARE_LIMIT
 
 
 @pytest.mark.parametrize(("given", "shortest"), [(True, 4), ("True", 4), (1, 1), ("5", 5), (False, None), (None, None)])
