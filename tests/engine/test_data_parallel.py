@@ -307,6 +307,31 @@ def test_control_rounds_with_an_idle_rank_and_an_update_that_it_hears_late(tmp_p
         assert set(counted(after, "stock_rounds") - counted(before, "stock_rounds")) == {"eager"}
 
 
+def count_passes(worker):
+    """From now on, each idle step is recorded as the number of the head's passes in it."""
+    speculator, passes = worker.model_runner.speculator, []
+    own_propose, forward = speculator.stock.own_propose, speculator.model.forward
+    speculator.model.forward = lambda **inputs: passes.append(1) or forward(**inputs)
+
+    def counting(**arguments):
+        passes.clear()
+        drafts = own_propose(**arguments)
+        if arguments.get("dummy_run"):
+            worker.idle_steps[-1] = len(passes)
+        return drafts
+
+    speculator.stock.own_propose = counting
+
+
+def test_an_idle_rank_runs_as_few_of_stocks_steps_as_a_busy_one(tmp_path):
+    """The head has experts, so one more pass on the idle rank would hang both."""
+    target, _ = deepseek_v3().save(tmp_path)
+    with plain_attention(), Pair(tmp_path, target, None, "mtp", {"head_steps": 2}, REQUESTS[:2]) as pair:
+        pair.on_workers(count_passes)
+        _, idle = pair.serve([(0, 0), (1, 0)], is_sound=False)
+    assert idle["handed_over"] and max(idle["idle_steps"]) == 2
+
+
 @pytest.mark.soak
 def test_with_a_dense_head_each_rank_draws_its_own_control_rounds(tmp_path):
     """So one rank drafts eagerly while the other replays, both with the padding that they agreed for the target."""
