@@ -48,7 +48,7 @@ CASES = {
         "npu_moe_init_routing_v2",
     ),
 }
-IN_CI = "dense, in the NZ format", "consumers on MC2"
+IN_CI = ("consumers on MC2",)
 NAMES = [pytest.param(name, marks=() if name in IN_CI else pytest.mark.soak) for name in CASES]
 
 
