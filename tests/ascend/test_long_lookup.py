@@ -24,7 +24,7 @@ BLOCK_DRAFT = random_block("dspark", **models.SHAPE)
 def engine(tmp_path_factory):
     folder, rng = tmp_path_factory.mktemp("long lookup"), random.Random(0)
     # The target writes only the first four tokens. Three requests outgrow one block, and the cache has four.
-    lengths = [(BLOCK - 6, 14)] * 3 + [(10, 2)] * 12 + [(9, 12)] * 2
+    lengths = [(BLOCK - 22, 24)] * 3 + [(10, 2)] * 8 + [(9, 12)] * 2
     requests = [(rng.choices(range(4, 256), k=size - 8) + rng.choices(range(4), k=8), count) for size, count in lengths]
     options = {"head_steps": HEAD_STEPS, "lookup": SHORTEST, "history": "scoped", "control_rounds": False}
     head = {"method": "graph_eagle3", "model": models.save(models.head(), folder / "head")}
@@ -35,7 +35,7 @@ def engine(tmp_path_factory):
         "sampling": {"temperature": 0, "extra_args": {"history_scope": "a"}},
         "first": "shrink_the_ring",
         "compilation_config": {"cudagraph_mode": "FULL_DECODE_ONLY", "decode_cudagraph_capture_request_sizes": [3]},
-        "requests": requests, "max_num_seqs": 3, "async_scheduling": True,
+        "requests": requests, "max_num_seqs": 3, "max_num_batched_tokens": 256, "async_scheduling": True,
         "num_gpu_blocks_override": 5, "scheduler_reserve_full_isl": False,
     }  # fmt: skip
     jobs = {
@@ -45,6 +45,7 @@ def engine(tmp_path_factory):
         for draft, speculative in drafts.items()
         for drafter, recorder in RECORDERS.items()
     }
+    jobs["adaptive, our round"]["worker_extension_cls"] = "tests.ascend.support.set_costs.SetCosts"
     run = run_engines(jobs, folder)
     return lambda name: Record(run(name)["ranks"][0], run(name)["texts"])
 
