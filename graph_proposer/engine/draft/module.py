@@ -8,9 +8,9 @@ from graph_proposer.engine.draft.layers import is_transformers_wrapper
 from graph_proposer.engine.draft.reference import VllmReference
 from graph_proposer.engine.draft.sampling import ProbabilisticSampler
 from graph_proposer.engine.draft.shortlist import Shortlist
-from graph_proposer.engine.draft.stock_sampler import StockSampler, needs_stocks_sampler
+from graph_proposer.engine.draft.stock_sampler import StockSampler
 from graph_proposer.engine.draft.view import VllmView
-from graph_proposer.engine.platforms.default import VllmPlatform
+from graph_proposer.engine.platforms.default import VllmPlatform, needs_stocks_sampler
 from graph_proposer.families import architecture_named
 from graph_proposer.families.family import Architecture
 from graph_proposer.reasons import HandOver

@@ -24,10 +24,6 @@ from graph_proposer.serving.step import TargetStep
 from graph_proposer.serving.stock import Sampler
 
 
-def needs_stocks_sampler(speculator: Any) -> bool:
-    return speculator.draft_logits is not None or bool(speculator.enable_adaptive_verification)
-
-
 class StockSampler(Sampler):
     """Its part in the self-check suits greedy drafts. `sampling.py` replaces that for probabilistic ones."""
 

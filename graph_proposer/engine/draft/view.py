@@ -17,9 +17,8 @@ from graph_proposer.engine.draft.layers import (
     logits_processor_of,
 )
 from graph_proposer.engine.draft.shortlist import Shortlist
-from graph_proposer.engine.draft.stock_sampler import needs_stocks_sampler
 from graph_proposer.engine.loading.embedding_scale import missing_scale
-from graph_proposer.engine.platforms.default import VllmPlatform
+from graph_proposer.engine.platforms.default import VllmPlatform, needs_stocks_sampler
 from graph_proposer.families.family import Architecture
 from graph_proposer.families.view import BlockSetUp, CommonWeights, ModuleView
 from graph_proposer.round.derived import Derived

@@ -34,10 +34,9 @@ from graph_proposer.capture.acl_workspace import Workspace
 from graph_proposer.capture.backend import Backend
 from graph_proposer.capture.torchair_backend import TorchairBackend
 from graph_proposer.engine.config.stock_class import stock_config_class
-from graph_proposer.engine.draft.stock_sampler import needs_stocks_sampler
 from graph_proposer.engine.patches import Patch
 from graph_proposer.engine.platforms.ascend_readers import BLOCK_SIZE, Readers
-from graph_proposer.engine.platforms.default import GraphRules, VllmPlatform
+from graph_proposer.engine.platforms.default import GraphRules, VllmPlatform, needs_stocks_sampler
 from graph_proposer.engine.stock_graphs import graph_managers
 from graph_proposer.errors import describe
 from graph_proposer.reasons import Failure, HandOver, first_match

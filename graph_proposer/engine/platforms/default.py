@@ -35,6 +35,11 @@ class GraphRules(NamedTuple):
     ties_data_parallel_ranks: bool = False  # through collectives that vLLM itself would not have in this draft
 
 
+def needs_stocks_sampler(speculator: Any) -> bool:
+    """Whether the verifier needs more than the drafts: the logits that they were drawn from, or their confidences."""
+    return speculator.draft_logits is not None or bool(speculator.enable_adaptive_verification)
+
+
 class VllmPlatform(Platform):
     """Adds the differences that only `engine/` sees, because they concern vLLM's own objects."""
 
