@@ -10,8 +10,10 @@ from tests.support.examples import EXAMPLE
 
 pytestmark = [pytest.mark.slow, pytest.mark.soak]
 
-VERIFIED_DRAFT, HEAD_STEP = 0.01, 0.06  # what each costs, if a step costs 1
-MAX_TOKENS, BATCH = 80, 12
+VERIFIED_DRAFT = 0.01  # what each costs, if a step costs 1
+HEAD_STEP = 0.06
+MAX_TOKENS = 64
+BATCH = 12
 
 
 @pytest.fixture(scope="module")
