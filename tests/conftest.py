@@ -1,7 +1,6 @@
 import os
 from pathlib import Path
 
-import pytest
 from hypothesis import HealthCheck, settings
 
 os.environ.update(VLLM_NO_USAGE_STATS="1", DO_NOT_TRACK="1", VLLM_HOST_IP="127.0.0.1", GLOO_SOCKET_IFNAME="lo")
@@ -15,15 +14,6 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 LONGEST_FILES = "test_example.py", "test_engine.py", "test_parity.py"
-
-
-@pytest.fixture
-def with_vnni(monkeypatch):
-    """So that every CPU tests the screened output layer. It is as right without VNNI, only slower."""
-    import torch
-
-    capabilities = {**torch.cpu.get_capabilities(), "avx_vnni": True}
-    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: capabilities)
 
 
 def pytest_collection_modifyitems(items):

@@ -51,7 +51,7 @@ def test_a_perturbed_run_moves_a_little_and_keeps_the_drafts_that_it_is_given(ru
 def test_without_quantization_every_operator_but_the_products_is_still_the_devices():
     inherited = {name for name, member in vars(Operators).items() if callable(member)}
     inherited -= {*vars(Unquantized), *vars(Unquantized(Operators()))}
-    assert inherited == {"linear_max", "block_max"}  # these call `linear`
+    assert inherited == {"linear_max"}  # which calls `linear`
 
 
 @pytest.mark.parametrize(("factor", "lse_shift", "is_fault"), [(1, 0, False), (1.05, 0, True), (1, 0.05, True)])

@@ -60,10 +60,6 @@ class Operators:
         linear = self.linear(dense)
         return lambda x: linear(x).max(-1)
 
-    def block_max(self, dense: Dense) -> MaxLayer:
-        """Returns `linear_max` for a block draft, whose output layer is large and scores k rows of each request."""
-        return self.linear_max(dense)
-
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         wide = x.float()
         return (wide * torch.rsqrt((wide * wide).mean(-1, keepdim=True) + eps)).to(x.dtype) * weight
