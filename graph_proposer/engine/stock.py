@@ -16,7 +16,7 @@ from graph_proposer.engine.handover import reason_in_draft
 from graph_proposer.engine.loading.target_guard import TargetGuard
 from graph_proposer.engine.loading.weight_watch import WeightWatch
 from graph_proposer.engine.patches import Patch
-from graph_proposer.engine.platforms.default import VllmPlatform
+from graph_proposer.engine.platforms.default import VllmPlatform, needs_stocks_sampler
 from graph_proposer.engine.step import arguments_of, verified_drafts
 from graph_proposer.engine.stock_graphs import VllmGraphs
 from graph_proposer.reasons import HandOver
@@ -92,7 +92,7 @@ class VllmDraft(StockDraft):
         self.own_propose(**{**arguments_of(step), "num_speculative_tokens": 0})
 
     def idle(self, step: TargetStep) -> Tensor:
-        if self._speculator.draft_logits is not None:
+        if needs_stocks_sampler(self._speculator):
             self._speculator.idx_mapping.fill_(-1)
         drafts: Tensor = self._speculator.draft_tokens[: step.num_reqs]
         return drafts

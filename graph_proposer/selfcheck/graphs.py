@@ -1,5 +1,6 @@
 """Captures a bucket and compares its graph with eager, at lengths and accepted counts that the capture did not see."""
 
+import math
 import time
 from collections.abc import Callable
 from dataclasses import replace
@@ -43,7 +44,10 @@ def reader_fault(probes: Probes, judge: Judge) -> str | None:
         query = some_keys.repeat(1, probes.round.head.weights.num_heads, 1)[:, None] / 4
         # The portable reader gathers a piece at a time, because the cache has already taken the device's memory.
         expected = read_in_pieces(portable, context, query, LONG_CONTEXT)
-        if fault := judge.reading_fault(reader.open(context)(query), expected):
+        found = reader.open(context)(query)
+        if isinstance(reader, QuantizedReader):  # its rounding moves the scores, and not the count of the positions
+            found, expected = (each._replace(lse=each.lse - math.log(lengths[0])) for each in (found, expected))
+        if fault := judge.reading_fault(found, expected):
             return fault
     return None
 

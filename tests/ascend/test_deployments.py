@@ -157,7 +157,8 @@ def test_a_command_is_served_by_our_round(engine, name):
 def test_the_self_check_sees_faults_through_the_rounding_of_an_mxfp8_cache(engine):
     faults = engine("27B in MXFP8")["then"]["faults"]
     assert faults["sound"] is None and faults["is restored"]
-    assert all("a long context's attention off by" in faults[name] for name in ("lse in base 2", "no scales of keys"))
+    for name in ("lse in base 2", "twice the weight", "no scales of keys"):
+        assert "a long context's attention off by" in faults[name]
     assert "attention in layer 0 off by" in faults["a tail scaled by 1.1"]
 
 

@@ -1,7 +1,5 @@
 """Sliding windows on each of Ascend's readers, with NaN in every slot outside the window."""
 
-from functools import partial
-
 import pytest
 import torch
 
@@ -18,7 +16,15 @@ from graph_proposer.selfcheck.probe import Probes
 from tests.ascend.support import triton_on_cpu
 from tests.ascend.support.lowering import launches as launches, refusals
 from tests.ascend.support.no_device import DEVICE
-from tests.ascend.support.rigs import BLOCK_SIZE, CORES, fa3_readers, interleaved, needs_stand_in
+from tests.ascend.support.rigs import (
+    BLOCK_SIZE,
+    CORES,
+    fa3_readers,
+    flash_attn_readers,
+    heads_first,
+    interleaved,
+    needs_stand_in,
+)
 from tests.support.block_rig import block_simulation
 from tests.support.deep import DeepSimulation, deep_rig, random_model
 from tests.support.windows import note_lengths_read, poison_outside_windows, slide_over_edges
@@ -26,13 +32,6 @@ from tests.support.windows import note_lengths_read, poison_outside_windows, sli
 K, WINDOW = 3, BLOCK_SIZE + 40
 LONG = {"max_position_embeddings": 3 * BLOCK_SIZE, "head_dim": 64}
 RIG = {"device": DEVICE, "dtype": torch.float16, "block_size": BLOCK_SIZE}
-
-
-def flash_attn_readers():
-    pytest.importorskip("cann_ops_transformer", reason="only the 950 has CANN's FlashAttn")
-    from graph_proposer.round.attention.flash_attn import FlashAttnReader, Planner
-
-    return partial(FlashAttnReader, planner=Planner())
 
 
 READERS = {
@@ -116,18 +115,21 @@ def test_the_edge_kernel_at_other_shapes(shape, interpret, monkeypatch):
     torch.testing.assert_close(ours(), portable(), atol=2e-3, rtol=2e-3, check_dtype=False)
 
 
+@needs_stand_in  # on A2 and A3 such a cache needs vllm-ascend's own write
 def test_a_cache_with_heads_before_positions():
-    torch.manual_seed(0)
-    ours, portable = window_reads([5, 201, 200 + BLOCK_SIZE - 5], 200, *SHAPES[1], reader=HeadsFirstReader)
-    torch.testing.assert_close(ours(), portable(), atol=2e-3, rtol=2e-3, check_dtype=False)
+    parts = {"reader": HeadsFirstReader, "operators": FusedOperators(CORES), "allocate": heads_first}
+    rig = deep_rig(random_model([WINDOW], **LONG), K, AclBackend(), [3, 5], **parts, **RIG)
+    slide_over_edges(poison_outside_windows(DeepSimulation(rig)), WINDOW)
+    assert set(rig.dispatcher.counts.of("replays")) == {"3", "5"}
 
 
 @needs_stand_in
 @pytest.mark.parametrize("context", [700, 7000, 70_000])
-def test_exactly_the_window_is_read_however_long_the_context(context, monkeypatch):
+@pytest.mark.parametrize("reader", [TndReader, BsndReader, HeadsFirstReader])
+def test_exactly_the_window_is_read_however_long_the_context(reader, context, monkeypatch):
     window, dim, by_the_edge = 512, 64, []
-    ours, _ = window_reads([context], window, query_len=1, heads=2, kv_heads=1, dim=dim)
-    by_the_reader, load = note_lengths_read(TndReader, monkeypatch), triton_on_cpu.load
+    ours, _ = window_reads([context], window, query_len=1, heads=2, kv_heads=1, dim=dim, reader=reader)
+    by_the_reader, load = note_lengths_read(reader, monkeypatch), triton_on_cpu.load
 
     def counting(pointer, mask=None, *others):
         if pointer.memory.size > 8 * BLOCK_SIZE * dim:  # the keys or the values

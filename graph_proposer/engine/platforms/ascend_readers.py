@@ -61,6 +61,12 @@ def _has_heads_first(attention: Any) -> bool:
     return bool(impl.use_hnd_kv_cache if operator_of(attention) is Operator.FA3 else impl.use_bnsd_kv_cache)
 
 
+def _none(reason: str | None) -> list[Reader]:
+    """Returns no readers, and logs why."""
+    logger.info("graph-proposer cannot read the draft's cache in place: attention cannot take %s.", reason)
+    return []
+
+
 class Readers:
     def __init__(self, speculator: Any, *, has_window: bool) -> None:
         self._speculator = speculator
@@ -73,13 +79,13 @@ class Readers:
         """Best first. Gathering costs the block table's full width, far more than stock does, so it needs a window."""
         operator, cache = operator_of(attention), attention.kv_cache
         if operator is Operator.MXFP8:
-            return [] if attention.sliding_window else [self._mxfp8(attention)]
+            return _none("a sliding window in MXFP8") if attention.sliding_window else [self._mxfp8(attention)]
         if operator is None or isinstance(cache, Tensor) or len(cache) != 2 or cache[0].dtype != self._speculator.dtype:
-            return []
+            return _none(f"the cache of {type(attention.impl).__name__}")
         has_heads_first = _has_heads_first(attention)
         keys, values = (each.transpose(1, 2) if has_heads_first else each for each in cache)
         if keys.shape[2:] != (attention.num_kv_heads, attention.head_size) or not (pages := as_pages(keys, values)):
-            return []
+            return _none(f"a cache of shape {list(keys.shape)} and strides {list(keys.stride())}")
 
         write = unquantized_write(attention, has_heads_first=has_heads_first)
         readers, reason = list[Reader](), why_not_tnd(pages, attention.num_heads)
@@ -107,8 +113,7 @@ class Readers:
             if not (reason := why_not_bsnd(pages, attention.num_heads, self._speculator.max_model_len)):
                 readers.append(BsndReader(keys, values))
 
-        if not readers:
-            logger.info("graph-proposer cannot read the draft's cache in place: attention cannot take %s.", reason)
+        readers = readers or _none(reason)
         if self._has_window:
             readers.append(AscendGatherReader(keys, values, write))
         return readers

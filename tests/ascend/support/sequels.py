@@ -234,9 +234,12 @@ def _check_spoilt_mxfp8(worker):
     self_check = state_of(speculator).bound.self_check
     (reader,) = dispatcher_of(speculator).round.readers
 
-    def with_lse_in_base_2(*args, **kwargs):
-        out, lse = attend(*args, **kwargs)
-        return out, lse / math.log(2)
+    def with_lse(change):
+        def spoilt(*args, **kwargs):
+            out, lse = attend(*args, **kwargs)
+            return out, change(lse)
+
+        return mxfp8, "quant_flash_attn", spoilt
 
     def fault_with(*patch):
         with mock.patch.object(*patch) if patch else nullcontext(), worker.model_runner.draft_context():
@@ -247,7 +250,8 @@ def _check_spoilt_mxfp8(worker):
     return {
         "sound": fault_with(),
         "is restored": all(bool((part.view(torch.uint8)[:4] == 255).all()) for part in reader._cache),
-        "lse in base 2": fault_with(mxfp8, "quant_flash_attn", with_lse_in_base_2),
+        "lse in base 2": fault_with(*with_lse(lambda lse: lse / math.log(2))),
+        "twice the weight": fault_with(*with_lse(lambda lse: lse + math.log(2))),
         "no scales of keys": fault_with(attention_c8_mxfp, "scatter_mxfp_k_scale_cache", lambda *_: None),
         "a tail scaled by 1.1": fault_with(fused_tail, "softmax_scale", lambda dim: 1.1 * dim**-0.5),
     }
