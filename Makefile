@@ -33,7 +33,7 @@ test-next-all: setup-next
 
 soak: test-next-all setup-ascend
 	.venv/bin/pytest -m soak $(PARALLEL)
-	$(MAKE) test-ascend ARGS='-m soak'
+	$(MAKE) test-ascend test-cpu ARGS='-m soak'
 	.venv/bin/python -m tests.soak
 	.venv/bin/python -m tests.soak.margins
 	SOAK_CYCLES=20 SOAK_ROUNDS=1000 .venv/bin/pytest tests/engine/test_weight_updates.py tests/engine/test_data_parallel.py \
