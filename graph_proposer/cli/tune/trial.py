@@ -16,6 +16,7 @@ from tqdm import tqdm
 
 from graph_proposer.cli.tune.timing import BatchCosts, Timing
 from graph_proposer.engine.commands.cost import Cost
+from graph_proposer.engine.commands.environment import prepare_to_measure
 from graph_proposer.engine.commands.frontend import Prompt
 from graph_proposer.engine.commands.serve_line import ServeLine
 from graph_proposer.engine.commands.tune_engine import Answer, DoesNotFit, TuneEngine
@@ -46,7 +47,8 @@ class Trial:
 
 def in_own_process(work: Callable[[Plan], Outcome], plan: Plan) -> Outcome:
     """A device gets all of an engine's memory back only when the process ends."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as pool:
+    spawning = multiprocessing.get_context("spawn")
+    with ProcessPoolExecutor(1, spawning, initializer=prepare_to_measure, max_tasks_per_child=1) as pool:
         try:
             return pool.submit(work, plan).result()
         except BrokenProcessPool:
