@@ -26,7 +26,7 @@ test-fast: setup
 	.venv/bin/pytest -m 'not slow and not soak' $(ARGS)
 
 test-next: setup-next
-	$(ON_NEXT) .venv/bin/pytest tests/engine -m next_vllm $(PARALLEL) $(ARGS)
+	$(ON_NEXT) .venv/bin/pytest tests/engine -m 'next_vllm and not soak' $(PARALLEL) $(ARGS)
 
 test-next-all: setup-next
 	$(ON_NEXT) .venv/bin/pytest tests/engine $(PARALLEL) $(ARGS)

@@ -16,7 +16,7 @@ MAX_WEIGHTS = 1 << 22
 # The methods of Operators that multiply by no layer's weights.
 _NOT_PRODUCTS = (
     "rms_norm", "add_rms_norm", "joined_norms", "swiglu", "rotary", "tail", "unpack", "embed_shard", "best_of_ranks",
-    "sliding_context", "gated",
+    "best_of_logits", "sliding_context", "gated", "sum",
 )  # fmt: skip
 
 

@@ -76,6 +76,7 @@ def test_a_block_draft_of_the_usual_depth_stays_whole(layers, is_split):
 
 
 @pytest.mark.slow
+@pytest.mark.soak
 def test_on_inductor_a_layer_compiles_once_a_step(monkeypatch):
     loaded, load = [], inductor.cached_build
     monkeypatch.setattr(inductor, "cached_build", lambda *args: loaded.append(args) or load(*args))

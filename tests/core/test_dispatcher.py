@@ -88,7 +88,7 @@ def test_propose_changes_none_of_its_inputs():
     (request,) = sim.started(5)
     for rows in ([request.verify(3, 1)], [request.verify(3, 0), sim.request(9).prefill()]):
         batch = sim.advance(rows)
-        tensors = tree_leaves(batch[:-1])
+        tensors = tree_leaves(batch._replace(progress=()))
         copies = [tensor.clone() for tensor in tensors]
         sim.rig.propose(batch)
         torch.testing.assert_close(tensors, copies, equal_nan=True, atol=0, rtol=0)

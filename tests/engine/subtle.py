@@ -9,7 +9,7 @@ from dataclasses import replace
 import torch
 import torch.nn.functional as F
 
-from graph_proposer.families.dflash import round as block_round
+from graph_proposer.families.dflash.round import BlockRound
 from graph_proposer.round.attention.layer import LayerAttention
 from graph_proposer.round.operators.portable import Operators
 from tests.engine import faults
@@ -68,14 +68,13 @@ def rope_scaling(monkeypatch, size=1):
 
 
 def _in_queries(change, monkeypatch):
-    attend, open_context = LayerAttention.__call__, block_round.open_context
+    attend, open_contexts = LayerAttention.__call__, BlockRound._open_contexts
 
-    def open_for_a_block(*args):
-        read = open_context(*args)
+    def changing(read):
         return lambda query, positions: read(query.copy_(change(query)), positions)  # in place, for the tail too
 
     monkeypatch.setattr(LayerAttention, "__call__", lambda self, query, *rest: attend(self, change(query), *rest))
-    monkeypatch.setattr(block_round, "open_context", open_for_a_block)
+    monkeypatch.setattr(BlockRound, "_open_contexts", lambda *args: list(map(changing, open_contexts(*args))))
 
 
 def attention_scale(monkeypatch, size=1):

@@ -48,6 +48,7 @@ def head(tmp_path_factory):
 
 
 @pytest.mark.next_vllm
+@pytest.mark.soak
 def test_a_block_draft(folders, tmp_path, log):
     with engine(folders["target"], models.save(controls.windowed_block(), tmp_path), "graph_dflash") as llm:
         assert_a_fault_is_caught(llm)

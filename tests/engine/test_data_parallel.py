@@ -274,6 +274,7 @@ def test_a_stand_alone_draft(tmp_path):
         assert_passes_its_first_checks(pair)
 
 
+@pytest.mark.soak
 def test_a_dense_head_needs_no_other_rank(tmp_path):
     """The target's experts tie the ranks together. A head of two layers also runs stock's prefill, on one rank."""
     save_random("qwen3_moe", tmp_path / "target", num_experts=4, num_experts_per_tok=2, moe_intermediate_size=32)

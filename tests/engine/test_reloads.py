@@ -110,6 +110,7 @@ class TestAHeadThatSharesLayers:
         assert captures() == before and old.isnan().all()
 
 
+@pytest.mark.soak
 def test_a_new_head_on_the_default_backend(folders, tmp_path):
     """The first fits bfloat16, and is packed in half the room. The second does not, and gets the same graph."""
     narrow, wide = random_head(seed=1).to(torch.bfloat16).to(torch.float32), random_head(seed=2)

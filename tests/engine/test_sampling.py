@@ -29,7 +29,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:invalid value
         ("EAGLE", {}, "replay"),
         ("EAGLE-3, Qwen3", PROBABILISTIC, "replay"),
         pytest.param("draft model, Qwen3", PROBABILISTIC, "replay", marks=pytest.mark.soak),
-        ("EAGLE", PROBABILISTIC | {"num_speculative_tokens": 2}, "inductor"),
+        pytest.param("EAGLE", PROBABILISTIC | {"num_speculative_tokens": 2}, "inductor", marks=pytest.mark.soak),
     ],
     ids=["greedy drafts", "a head", "a draft model", "compiled"],
 )

@@ -65,7 +65,7 @@ def scores(capfd, *arguments):
     DEMO["score"](*arguments)
     output, errors = capfd.readouterr()
     assert errors == ""
-    rows = re.findall(r"^0\.01 +(\w+) .* ([\d.]+)x +([\d.]+)x$", output, re.M)
+    rows = re.findall(r"^(\w+) .* ([\d.]+)x +([\d.]+)x$", output, re.M)
     return {kind: (float(fixed), float(adaptive)) for kind, fixed, adaptive in rows}
 
 
@@ -157,6 +157,7 @@ EAGER = "--options", '{"backend": "eager", "strict": true}'  # spares a compile;
 
 
 @pytest.mark.slow
+@pytest.mark.soak
 def test_a_real_draft_model_is_accepted():
     """The README's two public models. With `strict`, the engine stops if our round differs from stock's."""
     assert acceptance_length("--max-tokens", "16", "--every", "12", "--method", "graph_draft_model", *EAGER) >= 2

@@ -13,6 +13,8 @@ from graph_proposer.engine.patches import Patch
 
 
 def norm_keys_by_layer(draft: Any) -> None:
+    if not isinstance(draft.model, Patch.CONTEXT_KEY_NORM.resolve_owner()):  # another architecture
+        return
     norms = [layer.self_attn.k_norm for layer in draft.model.layers]
 
     def by_layer(_: Callable[[Tensor], Tensor], keys: Tensor) -> Tensor:  # [layers, num_tokens, kv_heads, dim]
