@@ -55,7 +55,7 @@ def _schedule(vllm_config: Any) -> list[int]:
 
 def _setting_without_graphs(vllm_config: Any, backend: str) -> NoGraphs | None:
     mode = vllm_config.compilation_config.cudagraph_mode
-    has_mode = platform_class().graph_rules(vllm_config).has_cudagraph_mode
+    has_mode = not platform_class().graph_rules(vllm_config).lacks_cudagraph_mode
     settings: dict[NoGraphs, object] = {
         NoGraphs.ENFORCE_EAGER: vllm_config.model_config.enforce_eager,
         NoGraphs.DRAFT_ENFORCE_EAGER: vllm_config.speculative_config.enforce_eager,

@@ -200,7 +200,7 @@ BREACHES = {
     "cumulative": lambda: attend((2, 4, 64), input_layout="TND", actual_seq_lengths=[1, 1]),
     "covers the longest row": lambda: attend(actual_seq_lengths_kv=[1, 129]),
     "block ids": lambda: attend(block_table=torch.full((2, 1), 4, dtype=torch.int32)),
-    "cache_mode Norm": lambda: scatter(cache_mode="PA_NZ"),
+    "the default mode, a cache of 5 dimensions": lambda: scatter(cache_mode="PA_NZ"),
     "no repeated slot": lambda: scatter(slots=(3, 3)),
     "fewer than 1,000": lambda: torch_npu.npu_rotary_mul(*[randn(1000, 1, 1, 8)] * 3),
     "a contiguous floating input": lambda: torch_npu.npu_swiglu(randn(4, 8)[:, :4]),

@@ -51,8 +51,10 @@ def assert_close_where_both_drafted(ours, theirs, keep=lambda text: True):
     )
 
 
-@pytest.mark.next_vllm
-@pytest.mark.parametrize("method", ["eagle3", "dspark", pytest.param("dflash", marks=pytest.mark.soak)])
+@pytest.mark.parametrize(
+    "method",
+    ["eagle3", pytest.param("dspark", marks=pytest.mark.next_vllm), pytest.param("dflash", marks=pytest.mark.soak)],
+)
 def test_our_round_gives_the_confidences_that_stock_would(folders, tmp_path, method):
     requests = [request(seed) for seed in range(3)]
     stock = run(folders, tmp_path, method, None, HEAD_STEPS, requests)

@@ -41,7 +41,7 @@ class CpuPlatform(VllmPlatform):
 
     @staticmethod
     def graph_rules(vllm_config: Any) -> GraphRules:
-        return GraphRules(has_cudagraph_mode=False)
+        return GraphRules(lacks_cudagraph_mode=True)
 
     def loading(self) -> AbstractContextManager[object]:
         return nullcontext() if self.settings.hand_over or self._calls_linears_whole else keeping_matrices()

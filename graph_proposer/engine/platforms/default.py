@@ -31,7 +31,7 @@ class GraphRules(NamedTuple):
     heeds_enforce_eager: bool = False  # on the draft alone. vLLM's own speculators ignore it
     needs_enforce_eager: bool = False
     needs_graphs: bool = False
-    has_cudagraph_mode: bool = True  # otherwise vLLM always sets it to NONE, which then says nothing of our graphs
+    lacks_cudagraph_mode: bool = False  # vLLM always sets it to NONE there, which then says nothing of our graphs
     ties_data_parallel_ranks: bool = False  # through collectives that vLLM itself would not have in this draft
 
 
