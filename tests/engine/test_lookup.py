@@ -214,16 +214,17 @@ def test_sampled_text_follows_the_targets_distribution(tmp_path, options, specul
         texts = [[*output.prompt_token_ids, *output.outputs[0].token_ids] for output in outputs]
         return chi_square(lambda _: model(torch.tensor(texts), logits_to_keep=20), [each[-20:] for each in texts])
 
+    count = 30 if handed_over else 12  # at a k of 2 fewer drafts are appended, so a bias takes longer to show
     options = {"head_steps": None, "buckets": [6]} | options
     speculative = PROBABILISTIC | {"num_speculative_tokens": K} | speculative
     before = metric("lookup_rows_total").total()
     with long_engine(*folders, "graph_eagle", options, speculative, handed_over=handed_over, max_model_len=208) as llm:
         if ADAPTIVE.items() <= speculative.items():
             llm.collective_rpc(set_costs, args=(0.01,))
-        assert score(llm, 12) < CHI_SQUARE_LIMIT and metric("lookup_rows_total").total() - before > least_replaced
+        assert score(llm, count) < CHI_SQUARE_LIMIT and metric("lookup_rows_total").total() - before > least_replaced
         (lookup,) = llm.collective_rpc(lambda worker: worker.model_runner.speculator.proposer.lookup)
         lookup.search = lookup.search._replace(logits=None)  # replaces the drafts, and leaves the head's logits
-        assert score(llm, 12) > CHI_SQUARE_LIMIT
+        assert score(llm, count) > CHI_SQUARE_LIMIT
 
 
 @pytest.mark.parametrize(("given", "shortest"), [(True, 4), ("True", 4), (1, 1), ("5", 5), (False, None), (None, None)])

@@ -64,6 +64,6 @@ def ours(example, picked):
     return score_on_other_chat(example, "graph_draft_model", *picked)
 
 
-@pytest.mark.parametrize("k", [3, 4, 5, 6])
+@pytest.mark.parametrize("k", [4, 5, 6, 7, 8])
 def test_the_pick_for_the_mix_loses_at_most_5_percent_on_chat(example, ours, k):
     assert ours >= 0.95 * score_on_other_chat(example, "draft_model", k)
