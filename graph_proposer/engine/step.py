@@ -16,9 +16,13 @@ from graph_proposer.serving.stock import NewRequest
 _PARAMETERS = list(signature(BaseSpeculator.propose).parameters)[1:]
 
 
-def read_step(args: Sequence[Any], kwargs: Mapping[str, Any], settings: Settings) -> TargetStep:
+def by_name(args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
     """Takes the arguments of `propose`. A real step passes most of them by position, and a dummy step all by name."""
-    arguments = dict(zip(_PARAMETERS, args, strict=False), **kwargs)
+    return dict(zip(_PARAMETERS, args, strict=False), **kwargs)
+
+
+def read_step(args: Sequence[Any], kwargs: Mapping[str, Any], settings: Settings) -> TargetStep:
+    arguments = by_name(args, kwargs)
     input_batch = arguments["input_batch"]
     scheduled = arguments.get("num_speculative_tokens")
     num_wanted = settings.k if scheduled is None else scheduled

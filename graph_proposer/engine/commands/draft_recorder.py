@@ -5,19 +5,15 @@ A round can begin at any token, and where it does depends on the setting. So the
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from inspect import signature
 from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
-from vllm.v1.worker.gpu.spec_decode.speculator import BaseSpeculator
 
 from graph_proposer.engine.commands.variant import Variant
-from graph_proposer.engine.step import read_step
-
-_PARAMETERS = list(signature(BaseSpeculator.propose).parameters)[1:]
+from graph_proposer.engine.step import by_name, read_step
 
 
 class DraftRecorder:
@@ -32,7 +28,7 @@ class DraftRecorder:
 
     @torch.inference_mode()
     def record(self, propose: Callable[..., Tensor], *args: Any, **kwargs: Any) -> None:
-        arguments = dict(zip(_PARAMETERS, args, strict=False), **kwargs) | {"num_speculative_tokens": self._k}
+        arguments = by_name(args, kwargs) | {"num_speculative_tokens": self._k}
         if any(variant.shortest_match for variant in self._variants):
             drafts = self._of_each_variant(propose, arguments)
         else:

@@ -15,6 +15,7 @@ from vllm.v1.worker.gpu.spec_decode import speculator as stock  # a platform may
 
 from graph_proposer.engine.draft.stock_sampler import StockSampler
 from graph_proposer.engine.platforms.default import VllmPlatform
+from graph_proposer.round.attention.reader import restoring
 from graph_proposer.round.base import RoundOutputs
 from graph_proposer.round.batch import Batch
 from graph_proposer.round.operators.portable import Layer
@@ -40,16 +41,14 @@ class ProbabilisticSampler(StockSampler):
         """Restores the stored logits and their rows afterwards. Each real step copies the other inputs anew."""
         slots, mapping = self._probe_slots, self._stored.row_mapping
         borrowed = [each[:slots] for each in (self._stored.values, mapping) if each is not None]
-        saved = [each.clone() for each in borrowed]
-        if mapping is not None:
-            mapping[:slots] = torch.arange(slots)
-        self._speculator.idx_mapping.fill_(-1)
-        try:
-            yield
-        finally:
-            self._before_probe = None
-            for each, original in zip(borrowed, saved, strict=True):
-                each.copy_(original)
+        with restoring(borrowed):
+            if mapping is not None:
+                mapping[:slots] = torch.arange(slots)
+            self._speculator.idx_mapping.fill_(-1)
+            try:
+                yield
+            finally:
+                self._before_probe = None
 
     def next_probe(self, num_reqs: int) -> None:
         """Slots, temperatures and seeds differ each time, so that a graph which has frozen one of them fails."""
