@@ -32,8 +32,11 @@ END
 
 torch=$("$python" -c 'from importlib.util import find_spec; print(find_spec("torch").submodule_search_locations[0])')
 headers=$("$python" -c 'import sysconfig; print(sysconfig.get_path("include"))')
-# These are the flags of vLLM's own AVX2 build, but for its -g and its use of libnuma.
-g++ -c "$here/extension.cpp" -o extension.o -std=gnu++20 -O2 -DNDEBUG -fPIC -fopenmp -mf16c -mavx2 -w \
+# These are the flags of the extension that vLLM would pick for this CPU, but for AMX, -g and the use of libnuma.
+instructions=(-mf16c -mavx2)
+if grep -qw avx512bw /proc/cpuinfo; then instructions+=(-mavx512f -mavx512vl -mavx512bw -mavx512dq); fi
+if grep -qw avx512_bf16 /proc/cpuinfo; then instructions+=(-mavx512bf16 -mavx512vnni); fi
+g++ -c "$here/extension.cpp" -o extension.o -std=gnu++20 -O2 -DNDEBUG -fPIC -fopenmp "${instructions[@]}" -w \
   -DVLLM_CPU_EXTENSION -DVLLM_NUMA_DISABLED -DTORCH_EXTENSION_NAME=_C -DPy_LIMITED_API=3 \
   -I"$here" -Isource -Ionednn/include -I"$torch/include" -I"$torch/include/torch/csrc/api/include" -I"$headers"
 

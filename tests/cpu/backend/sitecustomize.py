@@ -21,7 +21,7 @@ ctypes.CDLL(FOLDER / "onednn/lib/libstdc++.so.6")
 
 
 class ExtensionFinder:
-    """vLLM picks one of three extensions by the CPU's instructions. Each of them is the AVX2 one here."""
+    """vLLM picks one of three extensions by the CPU's instructions. build.sh has made that choice already."""
 
     @staticmethod
     def find_spec(name, path=None, target=None):
