@@ -6,7 +6,7 @@ CPU_ENV := .venv-cpu
 USERS_PYTHON := PATH="$(subst $(CURDIR)/.venv/bin:,,$(PATH))" $(PYTHON)
 USERS_VLLM := $(shell $(USERS_PYTHON) -c 'from importlib.metadata import version; print(version("vllm"))' 2>/dev/null)
 
-ifeq ($(findstring +cpu,$(USERS_VLLM)),)
+ifeq ($(findstring cpu,$(USERS_VLLM)),)
 
 setup-cpu: $(CPU_ENV)/.ready
 

@@ -17,22 +17,22 @@ from graph_proposer.capture.trace import trace
 TRACED_ROWS = 2, 3  # torch treats a size of one apart
 
 
-class Linear(NamedTuple):
+class Size(NamedTuple):
     """A size, as slope * rows + offset."""
 
     slope: int
     offset: int
 
     @staticmethod
-    def through(first: int, second: int) -> "Linear":
-        return Linear(second - first, first - (second - first) * TRACED_ROWS[0])
+    def through(first: int, second: int) -> "Size":
+        return Size(second - first, first - (second - first) * TRACED_ROWS[0])
 
     def at(self, rows: int) -> int:
         return self.slope * rows + self.offset
 
 
 class AnyRows(NamedTuple):
-    """Each node's `meta["shape"]` is a tuple of Linear."""
+    """Each node's `meta["shape"]` is a tuple of Size."""
 
     module: fx.GraphModule
     inputs: list[Tensor]  # those of the first trace
@@ -59,9 +59,9 @@ def trace_for_any_rows(function: Function[BuffersT], buffers: BuffersT) -> AnyRo
     pairs = list(zip(inputs, other_inputs, strict=True))
     if not all(_differ_only_in_rows(*pair) for pair in pairs):
         return None
-    graph = AnyRows(module, inputs, [x.shape != twin.shape for x, twin in pairs])
-    ruler = nodes[graph.has_rows.index(True)]  # the inputs are the first nodes
-    if not all(_generalize(node, twin, ruler) for node, twin in zip(nodes, other_nodes, strict=True)):
+    graph = AnyRows(module, inputs, [x.shape != second.shape for x, second in pairs])
+    input_with_rows = nodes[graph.has_rows.index(True)]  # the inputs are the first nodes
+    if not all(_generalize(node, second, input_with_rows) for node, second in zip(nodes, other_nodes, strict=True)):
         return None
     module.recompile()
     return graph
@@ -76,32 +76,36 @@ def _leading(x: Tensor, rows: int) -> Tensor:
     return x.as_strided((rows, *x.shape[1:]), x.stride())
 
 
-def _differ_only_in_rows(x: Tensor, twin: Tensor) -> bool:
-    is_same_memory = (x.data_ptr(), x.shape[1:], x.stride()) == (twin.data_ptr(), twin.shape[1:], twin.stride())
-    return is_same_memory and (x.shape == twin.shape or (len(x), len(twin)) == TRACED_ROWS)
+def _differ_only_in_rows(x: Tensor, second: Tensor) -> bool:
+    is_same_memory = (x.data_ptr(), x.shape[1:], x.stride()) == (second.data_ptr(), second.shape[1:], second.stride())
+    return is_same_memory and (x.shape == second.shape or (len(x), len(second)) == TRACED_ROWS)
 
 
-def _generalize(node: fx.Node, twin: fx.Node, ruler: fx.Node) -> bool:
-    """Has `node` compute its sizes from the rows of `ruler`. Returns False if it differs from `twin` in other ways."""
+def _generalize(node: fx.Node, second: fx.Node, input_with_rows: fx.Node) -> bool:
+    """Has `node` compute its sizes from the rows of `input_with_rows`.
+
+    `second` is the same node of the second trace. Returns False if the two differ in more than their sizes.
+    """
     if "shape" in node.meta:
-        node.meta["shape"] = tuple(map(Linear.through, node.meta["shape"], twin.meta["shape"]))
-    (leaves, layout), (twins, twin_layout) = (tree_flatten((each.args, each.kwargs)) for each in (node, twin))
-    if layout != twin_layout:
+        node.meta["shape"] = tuple(map(Size.through, node.meta["shape"], second.meta["shape"]))
+    leaves, layout = tree_flatten((node.args, node.kwargs))
+    second_leaves, second_layout = tree_flatten((second.args, second.kwargs))
+    if layout != second_layout:
         return False
-    for index, (leaf, other) in enumerate(zip(leaves, twins, strict=True)):
+    for index, (leaf, other) in enumerate(zip(leaves, second_leaves, strict=True)):
         if str(leaf) == str(other):
             continue
         if type(leaf) is not int or type(other) is not int:
             return False
         # Right before its use, so that no size crosses from one region of a deep model into the next.
         with node.graph.inserting_before(node):
-            leaves[index] = _size(node.graph, ruler, Linear.through(leaf, other))
+            leaves[index] = _size(node.graph, input_with_rows, Size.through(leaf, other))
         node.args, node.kwargs = tree_unflatten(leaves, layout)
     return True
 
 
-def _size(graph: fx.Graph, ruler: fx.Node, size: Linear) -> fx.Node:
-    result = graph.call_function(torch.ops.aten.sym_size.int, (ruler, 0))
+def _size(graph: fx.Graph, input_with_rows: fx.Node, size: Size) -> fx.Node:
+    result = graph.call_function(torch.ops.aten.sym_size.int, (input_with_rows, 0))
     if size.slope != 1:
         result = graph.call_function(operator.mul, (result, size.slope))
     return graph.call_function(operator.add, (result, size.offset)) if size.offset else result

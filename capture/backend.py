@@ -38,7 +38,7 @@ class Backend(Protocol):
 
 class Entry(NamedTuple):
     class_name: str  # imported on demand, since a backend may need a package that only its device has
-    max_default_buckets: int | None = None  # for a backend that compiles, since each graph adds many seconds
+    max_default_buckets: int | None = None  # for a backend whose graphs each take seconds to compile or to trace
 
 
 # round/devices.py says which of these each device has.

@@ -52,7 +52,11 @@ def cached_build(what: str, source: str, build: Callable[[Path], object], load: 
     folder = _open_cache()
     if folder and (entry := _find(folder, key)):
         logger.info("graph-proposer found %s in the compile cache, %s.", what, folder)
-        return load(entry)
+        try:
+            return load(entry)
+        except (OSError, RuntimeError) as error:  # as when the system's libraries have changed since
+            logger.warning("graph-proposer cannot load %s, and removes it: %s", entry, error)
+            shutil.rmtree(entry, ignore_errors=True)
     logger.info("graph-proposer compiles %s: not in the compile cache.", what)
     folder = _if_writable(folder)
     with _workshop(folder) as scratch:

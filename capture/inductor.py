@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, fx
 from torch.export import Dim
 
-from graph_proposer.capture.any_rows import TRACED_ROWS, Linear, trace_for_any_rows
+from graph_proposer.capture.any_rows import TRACED_ROWS, Size, trace_for_any_rows
 from graph_proposer.capture.backend import Backend, BuffersT, Function, HostLengths, Replay, Unpadded
 from graph_proposer.capture.build_cache import cached_build, compiler
 from graph_proposer.capture.direct_calls import direct_calls, is_direct_call
@@ -24,7 +24,7 @@ from graph_proposer.capture.trace import trace
 TYPICAL_ROWS = 8  # Inductor decides for this many rows which loops the threads share
 SHARED_LOOP = 32768  # elements. Waking the threads costs more than a smaller loop does
 SETTINGS = {
-    "cpp.dynamic_threads": False,  # vLLM's CPU backend sets it, and then the threads share even the smallest loop
+    "cpp.dynamic_threads": False,  # under vLLM's CPU backend it is true, and the threads then share the smallest loop
     "compile_threads": 1,  # the graph is one file, so a pool of compiler processes would only idle
     "aot_inductor.enable_line_tables": False,  # they are for a debugger, and slow the compiler
     # Inductor keeps these, 290 MB of them, in the shared temporary folder, wherever it is told to build.
@@ -66,13 +66,13 @@ def _examples(module: fx.GraphModule, inputs: list[Tensor]) -> tuple[tuple[Tenso
     return tuple(examples), dims
 
 
-def _varying_sizes(module: fx.GraphModule) -> list[dict[int, Linear]]:
+def _varying_sizes(module: fx.GraphModule) -> list[dict[int, Size]]:
     """Returns those of each input, by dimension."""
     shapes = (node.meta["shape"] for node in module.graph.find_nodes(op="placeholder"))
-    return [{dim: size for dim, size in enumerate(each) if isinstance(size, Linear) and size.slope} for each in shapes]
+    return [{dim: size for dim, size in enumerate(each) if isinstance(size, Size) and size.slope} for each in shapes]
 
 
-def _layout(node: fx.Node, x: Tensor, varying: dict[int, Linear]) -> tuple[object, ...]:
+def _layout(node: fx.Node, x: Tensor, varying: dict[int, Size]) -> tuple[object, ...]:
     """Our kernels ask a tensor for its size. So a graph fits a KV cache of any length, and each start has another."""
     is_only_passed_on = all(is_direct_call(user) for user in node.users)
     return x.dtype, x.shape[1:] if is_only_passed_on else x.shape, varying or x.stride()

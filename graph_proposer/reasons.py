@@ -41,6 +41,7 @@ class HandOver(Reason):
     )
     DRAFT_TOPK = "dspark_draft_topk", "Leave that setting out to get our graph."
     ASCEND_310P = "the Ascend 310P", "That chip lacks the operators that the round needs."
+    CPU_WITHOUT_AVX2 = "a CPU without AVX2", "On vLLM's CPU backend, our kernels are made for x86-64 with AVX2 or more."
 
     # These follow from the draft's layers.
     ARCHITECTURE = "this draft architecture", "No family of ours has the maths of this draft."
@@ -76,6 +77,10 @@ class HandOver(Reason):
     LAYERWISE_CONNECTOR = (
         "a draft of several layers with a KV connector that loads by layer",
         "On Ascend, turn off the connector's layer-wise mode, such as `use_layerwise`, to get our graph.",
+    )
+    NO_CPU_KERNELS = (
+        "vLLM's CPU backend where our kernels cannot be built",
+        "The log line before gives the cause. Install a `g++` that has C++20 and OpenMP.",
     )
 
     # These follow from the KV cache.

@@ -49,7 +49,9 @@ class GraphSpeculator(BaseSpeculator):
     def load_draft_model(self, target_model: nn.Module, target_attn_layer_names: set[str]) -> Any:
         load = partial(super().load_draft_model, target_attn_layer_names=target_attn_layer_names)
         with self.platform.loading():
-            return load_draft(target_model, load, self.vllm_config)
+            draft = load_draft(target_model, load, self.vllm_config)
+        self.platform.mend_draft(draft)
+        return draft
 
     def load_model(self, target_model: nn.Module) -> None:
         super().load_model(target_model)

@@ -78,11 +78,14 @@ class VllmDraft(StockDraft):
         return reason or self._platform.reason_in_draft(module.layers, architecture.unsharded) or module
 
     def take_weight_change(self) -> bool:
-        has_changed = self._weights.take_change()
-        if has_changed and self.shortlist:  # whoever drafts, and before the round's copies of its rows
+        if not self._weights.take_change():
+            return False
+        for layer in self._speculator.model.modules():
+            self._platform.note_new_values(layer)
+        if self.shortlist:  # whoever drafts, and before the round's copies of its rows
             with self.syncing():
                 self.shortlist.refresh()
-        return has_changed
+        return True
 
     def propose(self, step: TargetStep) -> Tensor:
         self.graphs.start_round()

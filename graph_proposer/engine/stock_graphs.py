@@ -45,7 +45,8 @@ class VllmGraphs(StockGraphs):
         return list(self._speculator.vllm_config.compilation_config.decode_cudagraph_capture_request_sizes or ())
 
     def capture(self) -> None:
-        self._capture()
+        if self._platform.stock_can_capture:
+            self._capture()
         self.buckets = self._batch_sizes(lambda manager: manager.graphs)
         managers = graph_managers(self._speculator)
         self._captured = set(managers)

@@ -20,6 +20,7 @@ class Platform(ABC):
 
     maps_cache_before_capture = True  # otherwise the self-check can use only the null block
     needs_its_kernels = False  # whether the round is slower than stock's on any but the first of `kernels`
+    stock_can_capture = True  # otherwise vLLM never asks its own speculators to, and they may fail if we do
     stock_ignores_rejections = False  # whether stock's steps after the first also attend to rejected positions
 
     def __init__(self, settings: Settings, ranks: RankGroup, peers: RankGroup) -> None:
@@ -28,6 +29,11 @@ class Platform(ABC):
         self.peers = peers  # those that set up together and take the same steps down
         self.device = device_of(settings.device_type)
         self.stock_has_graphs = self.device.is_accelerator  # real ones, which are faster than our eager round
+
+    @property
+    def needs_its_graphs(self) -> bool:
+        """Whether our round, once it has lost its graphs, may be slower than stock's."""
+        return self.stock_has_graphs
 
     def kernels(self) -> dict[str, Callable[[], Operators]]:
         """Returns the sets of operators, by the name that a step down gives them."""

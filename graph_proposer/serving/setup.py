@@ -118,7 +118,7 @@ class Setup:
             graphs = state.self_check.capture(state.parts, self._platform.backends(), buckets, self.settings.schedule)
         self._step_down(graphs.step_downs)
         self._status.log_table(graphs.table)
-        if self._platform.stock_has_graphs and graphs.step_downs and not graphs.dispatcher.buckets:
+        if self._platform.needs_its_graphs and graphs.step_downs and not graphs.dispatcher.buckets:
             reason = graphs.step_downs[-1].reason
             self._step_down([StepDown(reason, "stock", "none of its graphs has passed")])
             return self._leave_to_stock(reason.label, "failed")
@@ -153,7 +153,7 @@ class Setup:
 
     def without_graphs_left(self, state: Drafting) -> Drafting | HandedOver:
         """Audits have retired the last graph. An audit never stops a server, so `strict` has no say."""
-        if not self._platform.stock_has_graphs:
+        if not self._platform.needs_its_graphs:
             return state
         logger.warning("graph-proposer has no graph left, so vLLM's stock %s speculator drafts.", self.settings.method)
         return self.retire_round(state)
@@ -225,7 +225,7 @@ class Setup:
             limit = BACKENDS[self._platform.backends()[0]].max_default_buckets
             if limit and len(wanted) > limit:
                 self._status.say_once(
-                    f"graph-proposer thins {len(wanted)} buckets to {limit}, since each is compiled. "
+                    f"graph-proposer thins {len(wanted)} buckets to {limit}, since each adds to start-up. "
                     "Set speculator_options.buckets to choose."
                 )
                 wanted = thin_buckets(wanted, limit)

@@ -13,6 +13,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -73,6 +74,13 @@ def test_a_build_is_cached_until_something_changes(folder, monkeypatch, log):
     assert builds()
     monkeypatch.setattr(build_cache, "_processor", lambda: "another CPU")
     assert builds()
+
+
+def test_an_entry_that_no_longer_loads_is_built_again(folder, log):
+    assert builds()
+    load = Mock(side_effect=[OSError("libgomp.so.1 has moved"), "new code"])
+    assert build_cache.cached_build("a graph", "graph", lambda entry: (entry / "new").touch(), load) == "new code"
+    assert "libgomp.so.1 has moved" in log.text and [path.name for path in folder.glob("*/*")] == ["new"]
 
 
 def test_a_new_cache_is_private_whatever_the_umask(folder):

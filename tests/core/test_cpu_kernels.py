@@ -87,10 +87,13 @@ def test_the_tail_on_both_sides_of_its_limit(heads):
 
 @pytest.mark.parametrize("rows", [1, 4, 8, 13, 97])
 @pytest.mark.parametrize("shape", [(1, 5), (130, 37), (333, 513), (64, 512)], ids=str)
-def test_a_model_in_bfloat16_rounds_only_the_result(shape, rows):
-    weight, x = torch.randn(shape).bfloat16(), torch.randn(rows, shape[1]).bfloat16()
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_a_model_in_16_bits_keeps_its_size_and_rounds_only_the_result(dtype, shape, rows):
+    weight, x = torch.randn(shape).to(dtype), torch.randn(rows, shape[1]).to(dtype)
     operators, exact = CpuOperators(), F.linear(x.float(), weight.float())
-    torch.testing.assert_close(operators.linear(Dense(weight))(x).float(), exact, atol=1e-4, rtol=2**-8)
+    linear = operators.linear(Dense(weight))
+    assert linear.panels.element_size() == 2
+    torch.testing.assert_close(linear(x).float(), exact, atol=1e-4, rtol=torch.finfo(dtype).eps / 2)
     torch.testing.assert_close(operators.linear(Dense(weight)).max(x), tuple(exact.max(-1)), atol=1e-4, rtol=1e-4)
 
 

@@ -119,7 +119,8 @@ class TestDeepSeek:
         from graph_proposer.engine.stock_graphs import VllmGraphs
 
         speculator = SimpleNamespace(manager=copy(getattr(server.speculator, FIRST_STEP)))
-        graphs = VllmGraphs(speculator, SimpleNamespace(stock_has_graphs=True), capture=lambda: None)
+        platform = SimpleNamespace(stock_has_graphs=True, stock_can_capture=True)
+        graphs = VllmGraphs(speculator, platform, capture=lambda: None)
         manager = weakref.ref(speculator.manager)
         graphs.capture()
         speculator.manager = None

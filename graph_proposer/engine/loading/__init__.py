@@ -5,12 +5,10 @@ from typing import Any
 
 from torch import nn
 from vllm.model_executor.model_loader.utils import get_model_architecture
-from vllm.platforms import current_platform
 
 from graph_proposer.engine.config.stock_class import other_stock_class
 from graph_proposer.engine.loading.embedding_scale import scale_embedding
 from graph_proposer.engine.loading.fc_bias import keeping_fc_bias
-from graph_proposer.engine.loading.key_norms import norm_keys_by_layer
 from graph_proposer.engine.loading.padding import hide_padding
 from graph_proposer.engine.loading.sharing import load_beside
 from graph_proposer.families import architecture_named
@@ -29,6 +27,4 @@ def load_draft(target: nn.Module, load: Callable[[nn.Module], nn.Module], vllm_c
     hide_padding(draft, vllm_config.model_config.get_vocab_size())
     if spec.speculator_config.projects_context_kv:
         scale_embedding(draft)
-        if current_platform.is_cpu():
-            norm_keys_by_layer(draft)
     return draft

@@ -9,6 +9,7 @@ from functools import cache
 from weakref import WeakSet
 
 from torch import nn
+from vllm.model_executor.layers.linear import LinearBase
 
 from graph_proposer.engine.patches import Patch
 
@@ -19,6 +20,14 @@ def keeping_matrices() -> AbstractContextManager[None]:
     """A layer that is packed within this context keeps its matrix, also when an update has it packed again."""
     _keep_through_updates()
     return Patch.PACK_ON_CPU.wrapping(_note_and_pack)
+
+
+def drop_matrices(draft: nn.Module) -> None:
+    """Leaves the draft's layers as stock would have them, with the packed copy alone."""
+    for layer in draft.modules():
+        if layer in _KEPT and isinstance(layer, LinearBase):
+            _KEPT.remove(layer)
+            layer.quant_method.process_weights_after_loading(layer)
 
 
 @cache

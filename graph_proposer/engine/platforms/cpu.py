@@ -1,5 +1,6 @@
 """vLLM's own CPU backend."""
 
+import logging
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
@@ -12,17 +13,27 @@ from vllm.distributed import get_tp_group
 from vllm.model_executor.layers.linear import LinearBase
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 
-from graph_proposer.engine.loading.cpu_matrices import keeping_matrices
+from graph_proposer.engine.draft.module import architecture_of
+from graph_proposer.engine.loading.cpu_matrices import drop_matrices, keeping_matrices
+from graph_proposer.engine.loading.key_norms import norm_keys_by_layer
 from graph_proposer.engine.patches import Patch
 from graph_proposer.engine.platforms.cpu_cache import reader_of
-from graph_proposer.engine.platforms.default import GraphRules, VllmPlatform
+from graph_proposer.engine.platforms.default import GraphRules, VllmPlatform, is_unquantized
+from graph_proposer.kernels.cpu.build import cpu_kernels
+from graph_proposer.reasons import HandOver
 from graph_proposer.round.attention.reader import Reader
 from graph_proposer.round.devices import gathers
 from graph_proposer.serving.settings import Settings
 
+logger = logging.getLogger("vllm.graph_proposer")
+
+_AMX_FOR = {torch.bfloat16: "amx_bf16", torch.float16: "amx_fp16"}  # as torch names the CPU's capabilities
+_PACKED_LAYERS = LinearBase, ParallelLMHead
+
 
 class CpuPlatform(VllmPlatform):
     needs_its_kernels = True
+    stock_can_capture = False
 
     def __init__(self, speculator: Any, settings: Settings) -> None:
         super().__init__(speculator, settings)
@@ -30,7 +41,7 @@ class CpuPlatform(VllmPlatform):
             self.ranks = replace(self.ranks, sum=_sum_over_ranks)
             self.peers = replace(self.peers, sum=_sum_over_ranks)
         # Our kernels do not use AMX, so they would lose to vLLM's as soon as arithmetic sets the time.
-        has_amx = settings.dtype == torch.bfloat16 and torch.cpu.get_capabilities().get("amx_bf16", False)
+        has_amx = torch.cpu.get_capabilities().get(_AMX_FOR.get(settings.dtype, ""), False)
         self._calls_linears_whole = has_amx and not settings.options.quantization
         _capture_after_warm_up()
 
@@ -39,23 +50,46 @@ class CpuPlatform(VllmPlatform):
         """Plain torch would lose to stock's kernels, so a round with no graphs uses ours too."""
         return self.settings.backend
 
+    @property
+    def needs_its_graphs(self) -> bool:
+        """Stock has no graphs here, but vLLM compiles its draft."""
+        return True
+
+    @staticmethod
+    def reason_in_settings() -> HandOver | None:
+        return None if torch.cpu.get_capabilities().get("avx2") else HandOver.CPU_WITHOUT_AVX2
+
     @staticmethod
     def graph_rules(vllm_config: Any) -> GraphRules:
         return GraphRules(lacks_cudagraph_mode=True)
 
+    def reason_in_draft(self, layers: Sequence[Any], unsharded: Sequence[str]) -> HandOver | None:
+        needs_kernels = self.settings.backend != "eager"
+        return HandOver.NO_CPU_KERNELS if needs_kernels and self.peers.any(not _can_load_kernels()) else None
+
+    def note_who_drafts(self, *, is_our_round: bool) -> None:
+        if not is_our_round:
+            drop_matrices(self.speculator.model)
+
     def loading(self) -> AbstractContextManager[object]:
         return nullcontext() if self.settings.hand_over or self._calls_linears_whole else keeping_matrices()
 
+    def mend_draft(self, draft: Any) -> None:
+        if architecture_of(draft):
+            norm_keys_by_layer(draft)
+
     def is_matrix(self, layer: Any) -> bool:
-        if self._calls_linears_whole and isinstance(layer, LinearBase | ParallelLMHead):
-            return False
-        return self.has_rows(layer)
+        is_left_to_amx = self._calls_linears_whole and isinstance(layer, _PACKED_LAYERS)
+        return self.has_rows(layer) and not is_left_to_amx
 
     def has_rows(self, layer: Any) -> bool:
-        return super().is_matrix(layer) and not (isinstance(layer, LinearBase) and layer.weight.numel() == 0)
+        was_discarded = isinstance(layer, LinearBase) and is_unquantized(layer) and layer.weight.numel() == 0
+        return is_unquantized(layer) and not was_discarded
 
-    def note_new_values(self, output_layer: Any) -> None:
-        output_layer.quant_method.process_weights_after_loading(output_layer)  # which drops the packed copy
+    def note_new_values(self, layer: Any) -> None:
+        """Stock multiplies by a packed copy of the weight, which would keep the old values."""
+        if isinstance(layer, _PACKED_LAYERS) and self.has_rows(layer):
+            layer.quant_method.process_weights_after_loading(layer)
 
     def readers(self, attention: Any) -> Sequence[Reader]:
         """Gathering would lose to stock's kernel, so there is no step down to it."""
@@ -63,6 +97,15 @@ class CpuPlatform(VllmPlatform):
         if reader is None:
             return []
         return [reader.portable() if gathers(self.backend_of_kernels) else reader]
+
+
+def _can_load_kernels() -> bool:
+    try:
+        cpu_kernels()
+    except (OSError, RuntimeError) as error:
+        logger.warning("graph-proposer has no CPU kernels. %s", error)
+        return False
+    return True
 
 
 @torch.library.custom_op("graph_proposer_ranks::sum", mutates_args=())

@@ -40,6 +40,11 @@ def needs_stocks_sampler(speculator: Any) -> bool:
     return speculator.draft_logits is not None or bool(speculator.enable_adaptive_verification)
 
 
+def is_unquantized(layer: Any) -> bool:
+    method = getattr(layer, "quant_method", None)  # torch's own layers have none
+    return method is None or isinstance(method, UnquantizedLinearMethod | UnquantizedEmbeddingMethod)
+
+
 class VllmPlatform(Platform):
     """Adds the differences that only `engine/` sees, because they concern vLLM's own objects."""
 
@@ -84,14 +89,17 @@ class VllmPlatform(Platform):
         """Is entered around the loading of the draft."""
         return nullcontext()
 
-    def note_new_values(self, output_layer: Any) -> None:
-        """Is called after we have written to the weight of one of vLLM's output layers."""
+    def mend_draft(self, draft: Any) -> None:
+        """Is called once the draft has loaded, to put right what this platform's kernels would get wrong in it."""
+        return None
+
+    def note_new_values(self, layer: Any) -> None:
+        """Is called for any of the draft's modules whose weight may have been written in place."""
         return None
 
     def is_matrix(self, layer: Any) -> bool:
         """Whether a layer's weight is an ordinary matrix, which may be sliced. Any other layer is called whole."""
-        method = getattr(layer, "quant_method", None)  # torch's own layers have none
-        return method is None or isinstance(method, UnquantizedLinearMethod | UnquantizedEmbeddingMethod)
+        return is_unquantized(layer)
 
     def has_rows(self, layer: Any) -> bool:
         """Whether rows can be copied out of a layer's weight. A platform may call such a layer whole all the same."""

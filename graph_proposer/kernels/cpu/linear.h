@@ -4,6 +4,7 @@
 // Weights come as panels, [panels, depth, PANEL], so that each is one forward stream through memory.
 #pragma once
 
+#include <c10/util/Half.h>
 #include <omp.h>
 
 #include <algorithm>
@@ -23,8 +24,6 @@
 // Weights are fetched NEAR bytes ahead, about what memory delivers during its own latency, into cache level 4 - LOCALITY.
 #if defined(__AVX512BW__)
 constexpr int ONE_PASS_ROWS = 8, TILE_PANELS = 2, NEAR = 2048, LOCALITY = 3;
-#elif defined(__AVX__)
-constexpr int ONE_PASS_ROWS = 6, TILE_PANELS = 1, NEAR = 1024, LOCALITY = 2;
 #else
 constexpr int ONE_PASS_ROWS = 6, TILE_PANELS = 1, NEAR = 1024, LOCALITY = 2;
 #endif
@@ -49,6 +48,21 @@ struct WideRow : FloatMaths {
 struct NarrowRow : FloatMaths {  // bfloat16: a word holds column j and, above it, column LANES + j
   Words pairs;
   void load(Floats& a, Floats& b) const { a = (Floats)(pairs << 16), b = (Floats)(pairs & 0xffff0000u); }
+};
+struct HalfRow : FloatMaths {  // float16, in the order of the columns
+  c10::Half low[LANES], high[LANES];
+  void load(Floats& a, Floats& b) const { a = widen(low), b = widen(high); }
+  static Floats widen(const c10::Half* halves) {
+#if defined(__AVX512BW__)
+    return _mm512_cvtph_ps(_mm256_loadu_si256((const __m256i*)halves));
+#elif defined(__AVX2__) && defined(__F16C__)
+    return _mm256_cvtph_ps(_mm_loadu_si128((const __m128i*)halves));
+#else
+    Floats wide;
+    for (int j = 0; j < LANES; ++j) wide[j] = halves[j];
+    return wide;
+#endif
+  }
 };
 // For a model in bfloat16. One instruction multiplies two steps of the depth, and on AMD's cores (only they have SSE4A)
 // it costs what one step in float32 does. Intel's have not been measured.

@@ -40,6 +40,8 @@ auto product(const Tensor& x, const Tensor& panels, const Tensor& is_narrow, con
       multiply(input, rows, static_cast<Int8Row*>(weights), depth, columns, scaled);
     else if (type == ScalarType::BFloat16)
       multiply(input, rows, static_cast<Bfloat16Row*>(weights), depth, columns, scaled);
+    else if (type == ScalarType::Half)
+      multiply(input, rows, static_cast<HalfRow*>(weights), depth, columns, scaled);
     else if (narrow)
       multiply(input, rows, static_cast<NarrowRow*>(weights), depth, columns, scaled);
     else
@@ -119,23 +121,31 @@ template <typename Scalar>
 bool pack_as(const Tensor& weight, const Tensor& panels, const std::optional<Tensor>& scales) {
   const Matrix<Scalar> matrix{data<Scalar>(weight), weight.size(0), weight.size(1)};
   uint32_t* out = data<uint32_t>(panels);
-  if (scales) return matrix.pack_int8(out, panels.size(0), get_num_threads(), data<float>(*scales)), false;
-  if (steps_a_word(panels.scalar_type()) == 2) return matrix.pack_pairs(out, panels.size(0), get_num_threads()), true;
-  if (matrix.pack_narrow(out, panels.size(0), get_num_threads())) return true;
-  return matrix.pack_wide(out, panels.size(0), get_num_threads()), false;
+  const int64_t count = panels.size(0), threads = get_num_threads();
+  if (scales)
+    matrix.pack_int8(out, count, threads, data<float>(*scales));
+  else if (panels.scalar_type() == ScalarType::Half)
+    matrix.pack_halves(out, count, threads);
+  else if (steps_a_word(panels.scalar_type()) == 2)
+    matrix.pack_pairs(out, count, threads);
+  else if (!matrix.pack_narrow(out, count, threads))
+    matrix.pack_wide(out, count, threads);
+  else
+    return panels.scalar_type() == ScalarType::Float;
+  return false;
 }
 
-// Returns whether the panels now hold bfloat16. With `scales` they hold int8.
+// Returns whether panels of float32 now hold bfloat16 in their first half. With `scales` the panels hold int8.
 bool pack(Tensor weight, Tensor panels, std::optional<Tensor> scales) {
   const ScalarType type = weight.scalar_type();
-  const bool is_narrow = type == ScalarType::BFloat16;
-  const ScalarType format = scales ? ScalarType::Char : is_narrow ? type : ScalarType::Float;
-  TORCH_CHECK((is_narrow || type == ScalarType::Float || type == ScalarType::Half) && panels.scalar_type() == format &&
+  const ScalarType format = scales ? ScalarType::Char : type;
+  TORCH_CHECK((type == ScalarType::Float || type == ScalarType::BFloat16 || type == ScalarType::Half) &&
+              panels.scalar_type() == format &&
               panels.size(1) == (weight.size(1) + steps_a_word(format) - 1) / steps_a_word(format) &&
               weight.size(0) <= panels.size(0) * PANEL, "the panels do not fit the weights");
-  const auto run = is_narrow                   ? pack_as<at::BFloat16>
-                   : type == ScalarType::Float ? pack_as<float>
-                                               : pack_as<at::Half>;
+  const auto run = type == ScalarType::Float      ? pack_as<float>
+                   : type == ScalarType::BFloat16 ? pack_as<at::BFloat16>
+                                                  : pack_as<at::Half>;
   return run(weight.contiguous(), panels, scales);
 }
 
@@ -213,22 +223,25 @@ std::tuple<Tensor, Tensor> paged_attention(const Tensor& query, const Tensor& ke
   return {out, lse};
 }
 
+constexpr int64_t SHARED_WRITE = 32768;  // elements. Fewer do not pay for waking the threads
+
 // cache[slots] = rows, but for slots below 0. Only the size of `Bits` matters.
 template <typename Bits>
 void write_rows(const Tensor& cache, const Tensor& rows, const Tensor& slots) {
   const int64_t count = slots.size(0), heads = cache.size(cache.dim() / 2);
+  const auto first = pages_of<Bits>(cache, 0, nullptr);
+  const int64_t dim = first.elements.size, end = cache.size(0) * first.positions.size;
   const bool is_wide = slots.scalar_type() == ScalarType::Long;
+  TORCH_CHECK(rows.scalar_type() == cache.scalar_type() && rows.numel() == count * heads * dim &&
+              cache.element_size() == sizeof(Bits) && (is_wide || slots.scalar_type() == ScalarType::Int),
+              "the rows do not fit the cache");
+  const auto slot_of = [&](int64_t row) { return is_wide ? data<int64_t>(slots)[row] : data<int32_t>(slots)[row]; };
+  for (int64_t row = 0; row < count; ++row) TORCH_CHECK(slot_of(row) < end, "a slot lies past the cache");
+#pragma omp parallel for num_threads(get_num_threads()) if (rows.numel() >= SHARED_WRITE)
   for (int64_t head = 0; head < heads; ++head) {
     const auto pages = pages_of<Bits>(cache, head, nullptr);
-    const int64_t dim = pages.elements.size, end = cache.size(0) * pages.positions.size;
-    TORCH_CHECK(rows.scalar_type() == cache.scalar_type() && rows.numel() == count * heads * dim &&
-                cache.element_size() == sizeof(Bits) && (is_wide || slots.scalar_type() == ScalarType::Int),
-                "the rows do not fit the cache");
-    for (int64_t row = 0; row < count; ++row) {
-      const int64_t slot = is_wide ? data<int64_t>(slots)[row] : data<int32_t>(slots)[row];
-      TORCH_CHECK(slot < end, "a slot lies past the cache");
-      if (slot >= 0) pages.store(slot, data<Bits>(rows) + (row * heads + head) * dim);
-    }
+    for (int64_t row = 0; row < count; ++row)
+      if (const int64_t slot = slot_of(row); slot >= 0) pages.store(slot, data<Bits>(rows) + (row * heads + head) * dim);
   }
 }
 

@@ -62,6 +62,18 @@ struct Matrix {
       });
   }
 
+  // float16 as it is, two adjacent columns a word.
+  void pack_halves(uint32_t* out, int64_t panels, int threads) const {
+    const auto* halves = reinterpret_cast<const uint16_t*>(values);
+    const auto at = [&](int64_t column, int64_t k) -> uint32_t { return column < columns ? halves[column * inputs + k] : 0; };
+#pragma omp parallel for num_threads(threads)
+    for (int64_t panel = 0; panel < panels; ++panel)
+      transpose_into<LANES>(out + panel * inputs * LANES, inputs, [&](int j, int64_t start, int64_t count, uint32_t* words) {
+        const int64_t column = panel * PANEL + 2 * j;
+        for (int64_t k = 0; k < count; ++k) words[k] = at(column, start + k) | at(column + 1, start + k) << 16;
+      });
+  }
+
   // bfloat16 as it is, two steps of the depth a word.
   void pack_pairs(uint32_t* out, int64_t panels, int threads) const {
     const int64_t depth = (inputs + 1) / 2;
@@ -75,7 +87,7 @@ struct Matrix {
       });
   }
 
-  // With one scale a column, as quantize_rows in draft/cpu_operators.py does for the input.
+  // With one scale a column, as quantize_rows in round/operators/cpu.py does for the input.
   void pack_int8(uint32_t* out, int64_t panels, int threads, float* scales) const {
     const int64_t depth = (inputs + 3) / 4;
 #pragma omp parallel for num_threads(threads)

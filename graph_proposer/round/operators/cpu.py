@@ -42,7 +42,7 @@ class PackedLinear:
         elif dense.weight.dtype == torch.bfloat16:
             stored, self._inputs_per_word = torch.bfloat16, bfloat16_per_word
         else:
-            stored, self._inputs_per_word = torch.float32, 1
+            stored, self._inputs_per_word = dense.weight.dtype, 1
         depth = math.ceil(dense.weight.shape[1] / self._inputs_per_word)
         shape = (math.ceil(self._columns / panel), depth, panel * self._inputs_per_word)
         self.panels = torch.empty(shape, dtype=stored, device="cpu")  # as kernels/cpu/linear.h describes them
