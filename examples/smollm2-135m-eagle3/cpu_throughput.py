@@ -1,6 +1,6 @@
 """Tokens a second on vLLM's CPU backend, one request at a time: graph_eagle3 against stock's eagle3 and suffix.
 
-The engines take turns on one thread, and are timed by its CPU time, less any that goes to emulating Triton.
+The engines take turns in one process. Any time that goes to emulating Triton is left out.
 """
 
 import argparse
@@ -12,7 +12,7 @@ from typing import Any
 
 from acceptance import HERE, REVISIONS, TARGET, as_text
 
-SETTING = {"head_steps": 3, "lookup": 3, "history": "shared"}
+SETTING = {"head_steps": 1, "lookup": 2, "history": "shared"}  # what `tune` picked on the last 36 prompts
 MIX = "mix"
 
 
@@ -23,13 +23,14 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument(
         "--rivals", type=json.loads, default={"eagle3": [1, 2], "suffix": [3]}, help="each method's values of k"
     )
-    parser.add_argument("--count", type=int, default=12, help="prompts, in equal shares of chat, edits and templates")
-    parser.add_argument("--max-tokens", type=int, default=64)
+    parser.add_argument("--count", type=int, default=36, help="prompts, in equal shares of chat, edits and templates")
+    parser.add_argument("--max-tokens", type=int, default=96)
+    parser.add_argument("--dtype", default="float32", help="bfloat16 suits a CPU with AVX-512 BF16 or AMX")
     parser.add_argument("--compile-target", action="store_true", help="as a server does. It takes minutes an engine")
     return parser.parse_args()
 
 
-def start_engine(method: str, k: int, options: dict[str, Any] | None, *, compiles_target: bool) -> Any:
+def start_engine(method: str, k: int, options: dict[str, Any] | None, args: argparse.Namespace) -> Any:
     from vllm import LLM
 
     from graph_proposer.engine.commands.bench_engine import compiling_only_the_draft
@@ -37,11 +38,11 @@ def start_engine(method: str, k: int, options: dict[str, Any] | None, *, compile
     speculative = {"method": method, "num_speculative_tokens": k, "speculator_options": options}
     if method.endswith("eagle3"):
         speculative |= {"model": str(HERE)}
-    with nullcontext() if compiles_target else compiling_only_the_draft():
+    with nullcontext() if args.compile_target else compiling_only_the_draft():
         return LLM(
             TARGET,
             revision=REVISIONS[TARGET],
-            dtype="float32",
+            dtype=args.dtype,
             max_model_len=512,
             max_num_seqs=1,
             max_num_batched_tokens=256,
@@ -66,17 +67,13 @@ def answer(llm: Any, prompt: str, max_tokens: int) -> tuple[tuple[int, ...], int
 
 def main() -> None:
     args = parse_arguments()
-    os.environ.update(OMP_NUM_THREADS="1", VLLM_ENABLE_V1_MULTIPROCESSING="0", VLLM_NO_USAGE_STATS="1")
+    os.environ.update(VLLM_ENABLE_V1_MULTIPROCESSING="0", VLLM_NO_USAGE_STATS="1")
     os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
     from graph_proposer.host import clock
 
-    clock.count_cpu_time()
     contenders = [(method, k, None) for method, values in args.rivals.items() for k in values]
     contenders.append(("graph_eagle3", args.k, {"strict": True} | args.options))
-    engines = {
-        f"{method}, k={k}": start_engine(method, k, options, compiles_target=args.compile_target)
-        for method, k, options in contenders
-    }
+    engines = {f"{method}, k={k}": start_engine(method, k, options, args) for method, k, options in contenders}
     names = list(engines)
     for llm in engines.values():  # which also takes our round past its first checks against stock
         answer(llm, "Count from one to twenty.", 24)

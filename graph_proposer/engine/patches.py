@@ -245,6 +245,10 @@ class Patch(Enum):
         "vllm.v1.worker.cpu_worker:CPUWorker", "compile_or_warm_up_model", How.FOR_GOOD,
         "That worker never asks a speculator to capture, and our graphs must be ready before the first request.",
     )
+    TAKE_DRAFTS = (
+        f"{_GPU}.model_runner:GPUModelRunner", "take_draft_token_ids", How.FOR_GOOD,
+        "With lookup on vLLM's CPU backend, the scheduler is given only the drafts that are worth verifying.",
+    )
 
     # vllm-ascend.
     ASCEND_SPECULATORS = (

@@ -21,6 +21,7 @@ class Platform(ABC):
     maps_cache_before_capture = True  # otherwise the self-check can use only the null block
     needs_its_kernels = False  # whether the round is slower than stock's on any but the first of `kernels`
     stock_can_capture = True  # otherwise vLLM never asks its own speculators to, and they may fail if we do
+    takes_draft_lengths = False  # whether the scheduler waits for each round, and can be told a length for each request
     stock_ignores_rejections = False  # whether stock's steps after the first also attend to rejected positions
 
     def __init__(self, settings: Settings, ranks: RankGroup, peers: RankGroup) -> None:

@@ -33,6 +33,7 @@ class Proposer:
         shortest_match = settings.options.lookup
         self.lookup = Lookup(shortest_match, settings, stock, counts) if shortest_match else None
         self.control = ControlRounds(settings, stock, counts, is_first_rank=self.is_first_rank)
+        self._takes_draft_lengths = platform.takes_draft_lengths
         self._has_new_cache = False
 
     def load(self) -> None:
@@ -41,7 +42,7 @@ class Proposer:
         self.lifecycle.load()
         if isinstance(self.lifecycle.state, HandedOver):
             self.control.note_hand_over_at_load()
-        if self.lookup and (step_down := self.lookup.load()):
+        if self.lookup and (step_down := self.lookup.load(gives_lengths=self._takes_draft_lengths)):
             self.setup.step_down_for_good(step_down)
         if self.is_first_rank:
             advise_on_enforce_eager(self.setup.settings)

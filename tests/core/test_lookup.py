@@ -14,7 +14,7 @@ from graph_proposer.kernels.lookup.arguments import CLASSES, NO_CLASS, Rates, Ri
 from graph_proposer.selfcheck.lookup import check_lookup
 from graph_proposer.serving.lookup import history
 from graph_proposer.serving.stock import NewRequest
-from tests.support.lookup import PlainHistory, drafted, looked_up
+from tests.support.lookup import PlainHistory, drafted, looked_up, num_verified
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 SLOTS, K, VOCAB, HEADS_DRAFT = 5, 4, 40, 39
@@ -79,6 +79,17 @@ def test_drafts_follow_the_rule(kernels, seed, letters, shortest, steps):
     barred = [[any(end <= at < end + steps for at in each) for end in range(width)] for each in placeholders]
     search = search_in(tokens, lengths, shortest, barred=integers(barred, torch.int8))
     assert_follows_the_rule(kernels, rng, search, letters, steps, placeholders)
+
+
+@given(seed=st.integers(), letters=st.integers(1, 5), shortest=st.sampled_from([1, 2, 3, 9]), steps=st.integers(1, 4))
+def test_a_match_vouches_for_as_many_drafts_as_it_is_long(seed, letters, shortest, steps):
+    rng, k, slots = random.Random(seed), 12, [3, 0, 4, 1]
+    texts = [rng.choices(range(letters), k=40) for _ in range(SLOTS)]
+    heads = [rng.choices(range(letters), k=steps) for _ in slots]
+    search = search_in(texts, [40] * SLOTS, shortest, num_to_verify=integers([-7] * SLOTS))
+    torch_lookup.look_up(search, rows_of(slots, heads)._replace(drafts=integers([[0] * k] * len(slots), torch.int64)))
+    expected = {slot: num_verified(texts[slot], head, k, shortest) for slot, head in zip(slots, heads, strict=True)}
+    assert search.num_to_verify.tolist() == [expected.get(slot, -7) for slot in range(SLOTS)]
 
 
 @settings(max_examples=3)

@@ -1,10 +1,13 @@
 """Our drafts on vLLM's CPU backend, against the reference and stock's. `strict` turns any step down into a failure."""
 
 from functools import cache
+from itertools import pairwise
+from unittest.mock import Mock
 
 import pytest
 import torch
 
+from graph_proposer.reasons import HandOver
 from graph_proposer.round.operators.cpu import PackedLinear
 from tests.cpu.engines import NO_GRAPHS, assert_our_round_drafted, engine, run_engine
 from tests.engine import models
@@ -14,8 +17,10 @@ from tests.engine.harness import K, assert_replayed, assert_same_drafts, run_wor
 from tests.engine.heads import HEADS
 from tests.engine.live import text
 from tests.engine.preemption import was_preempted
+from tests.engine.training import nudged
 from tests.support.blocks import in_speculators_format
 from tests.support.inside import attentions_of, dispatcher_of
+from tests.support.lookup import num_verified
 
 HEAD = HEADS["some"]
 # Five blocks hold any one request, and not three long ones.
@@ -60,7 +65,7 @@ def test_graphs_draft_as_the_reference_and_stock_do_whatever_the_scheduler_does(
         assert_replayed(ours)
 
 
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
 def test_the_first_steps_pass_their_check_against_stock(pair, dtype, monkeypatch):
     monkeypatch.setattr("tests.engine.recorder.forbid_host_sync", torch.inference_mode)
     with engine(*pair, "graph_eagle3", dtype=dtype, first_checks=True, **NO_GRAPHS) as llm:
@@ -88,6 +93,27 @@ def test_lookup_and_a_shortlist(pair, tmp_path):
     assert_our_round_drafted(first)
 
 
+def test_the_target_verifies_only_the_drafts_that_a_match_vouches_for(pair, stock):
+    k, options = 11, {"lookup": 2, "head_steps": 1}
+    answers = [[(text[:45] + text[26:28], 25) for text in stock[1].texts.values()]]  # each starts to repeat itself
+    settings = {"speculative": {"num_speculative_tokens": k}, "max_num_batched_tokens": 96}
+    with engine(*pair, "graph_eagle3", options, **settings, **NO_GRAPHS) as llm:
+        first, again = run_workload(llm, CROWD), run_workload(llm, answers)
+    assert sorted(first.texts.values()) == sorted(stock[1].texts.values())
+
+    seen = set()
+    for run in (first, again):
+        for request, whole in run.texts.items():
+            rounds = [each for each in run.report["proposals"] if each.request_id.split("-")[0] == request]
+            for made, judged in pairwise(rounds[:-1]):  # the scheduler shortens a request's last drafts by itself
+                so_far = whole[: judged.start + 1]
+                if made.drafts and len(so_far) + k < len(whole):
+                    verified = len(judged.states) + judged.num_rejected - 1
+                    assert verified == num_verified(so_far, made.drafts[:1], k, shortest=2)
+                    seen.add(verified)
+    assert {1, k} < seen
+
+
 def test_a_draft_that_samples_has_no_copy_of_its_output_layer(pair, monkeypatch):
     packed = []
     repack = PackedLinear.repack
@@ -99,33 +125,60 @@ def test_a_draft_that_samples_has_no_copy_of_its_output_layer(pair, monkeypatch)
     run.assert_matches_reference(HEAD)
 
 
-def test_with_amx_the_linear_layers_stay_vllms(pair, monkeypatch):
+@pytest.mark.parametrize("settings", [NO_GRAPHS, pytest.param({}, marks=pytest.mark.soak)], ids=["eager", "graphs"])
+def test_with_amx_the_linear_layers_stay_vllms(pair, settings, monkeypatch):
     capabilities = {**torch.cpu.get_capabilities(), "amx_bf16": True}
     monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: capabilities)
-    with engine(*pair, "graph_eagle3", dtype="bfloat16", **NO_GRAPHS) as llm:
+    with engine(*pair, "graph_eagle3", dtype="bfloat16", **settings) as llm:
         assert callable(in_worker(llm, dispatcher_of).round.head.weights.layers[0].o_proj)
         run = run_workload(llm)
     assert_our_round_drafted(run)
+    assert bool(run.report["buckets"]) == (settings != NO_GRAPHS)
     run.assert_matches_reference(HEAD, tie=0.3)
 
 
-def test_a_layout_that_we_would_misread_goes_to_stock(pair, stock, monkeypatch):
-    from graph_proposer.engine.platforms import cpu_cache
+def misread_the_cache(monkeypatch):
     from graph_proposer.round.attention.cpu import CpuReader
 
-    monkeypatch.setattr(cpu_cache, "reader_for_isa", lambda _, cache: CpuReader(*cache.transpose(1, 2).chunk(2, -1)))
-    run = run_engine(*pair, "graph_eagle3", {"strict": False}, **SMALL_CACHE)
-    assert run.report["handed_over"] == "this KV cache layout"
+    def misreading(isa, cache):
+        return CpuReader(*cache.transpose(1, 2).chunk(2, -1))
+
+    monkeypatch.setattr("graph_proposer.engine.platforms.cpu_cache.reader_for_isa", misreading)
+    return "this KV cache layout"
+
+
+def lack_a_compiler(monkeypatch):
+    monkeypatch.setattr("graph_proposer.engine.platforms.cpu.cpu_kernels", Mock(side_effect=RuntimeError("no g++")))
+    return HandOver.NO_CPU_KERNELS.label
+
+
+def fail_to_compile_a_graph(monkeypatch):
+    monkeypatch.setattr("graph_proposer.capture.inductor.InductorBackend.capture", Mock(side_effect=RuntimeError))
+    return "graph"
+
+
+@pytest.mark.parametrize("fault", [misread_the_cache, lack_a_compiler, fail_to_compile_a_graph])
+def test_after_a_fault_stock_drafts_and_each_layer_is_kept_once(pair, stock, fault, monkeypatch):
+    reason = fault(monkeypatch)
+    with engine(*pair, "graph_eagle3", {"strict": False}, **SMALL_CACHE) as llm:
+        run = run_workload(llm)
+        assert in_worker(llm, lambda speculator: speculator.model.model.layers[0].mlp.down_proj.weight).numel() == 0
+    assert run.report["handed_over"] == reason
     assert run.drafts() == stock[0].drafts()
 
 
-def test_only_the_draft_keeps_its_matrices_and_it_does_so_through_an_update(pair):
-    with engine(*pair, "graph_eagle3", **NO_GRAPHS) as llm:
+def test_an_update_of_the_draft_reaches_our_round_and_stocks_packed_layers(pair, tmp_path, monkeypatch):
+    monkeypatch.setattr("tests.engine.recorder.forbid_host_sync", torch.inference_mode)
+    head = HEADS["none"]  # which has an output layer of its own
+    matrices = {name: x for name, x in nudged(head, seed=1).tensors.items() if x.dim() == 2}
+    with engine(pair[0], models.save(head, tmp_path), "graph_eagle3", first_checks=True, **NO_GRAPHS) as llm:
         runner = llm.collective_rpc(lambda worker: worker.model_runner)[0]
-        ours, targets = (model.model.layers[0].mlp.down_proj for model in (runner.speculator.model, runner.model))
-        ours.quant_method.process_weights_after_loading(ours)
-        assert ours.weight.equal(HEAD.tensors["midlayer.mlp.down_proj.weight"])
-        assert targets.weight.numel() == 0
+        assert runner.model.model.layers[0].mlp.down_proj.weight.numel() == 0, "only the draft keeps its matrices"
+        runner.speculator.model.load_weights((head.tensors | matrices).items())
+        run = run_workload(llm, CROWD)  # whose first steps stock drafts, to check ours
+        assert runner.speculator.model.model.layers[0].mlp.down_proj.weight.numel() > 0
+    assert_our_round_drafted(run)
+    run.assert_matches_reference(head._replace(tensors=head.tensors | matrices))
 
 
 @pytest.fixture(scope="module")
@@ -173,3 +226,11 @@ def test_two_ranks_draft_in_graphs_as_one_does(pair, stock):
     assert run.drafts(0) == run.drafts(1)
     assert_same_drafts(run, stock[0])
     assert_replayed(run)
+
+
+@pytest.mark.soak
+def test_two_ranks_start_and_draft_under_a_hand_over(pair, stock):
+    """vLLM never asks stock to capture on this backend, and stock's capture fails there with several ranks."""
+    run = run_engine(*pair, "graph_eagle3", {"strict": False}, tensor_parallel_size=2, enable_lora=True, **SMALL_CACHE)
+    assert run.report["handed_over"] == "LoRA"
+    assert_same_drafts(run, stock[0])

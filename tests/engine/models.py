@@ -87,3 +87,12 @@ def without_shared(checkpoint):
     """As a head is saved that borrows the target's embedding and output layer."""
     shared = ("embed_tokens.weight", "lm_head.weight")
     return checkpoint._replace(tensors={name: x for name, x in checkpoint.tensors.items() if name not in shared})
+
+
+def chain(checkpoint, first, length):
+    """Returns the text that `target()` writes from the token `first` on."""
+    following = (checkpoint.tensors["model.embed_tokens.weight"] @ checkpoint.tensors["lm_head.weight"].T).argmax(1)
+    tokens = [first]
+    while len(tokens) < length:
+        tokens.append(int(following[tokens[-1]]))
+    return tokens

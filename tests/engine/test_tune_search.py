@@ -29,12 +29,11 @@ SHARED = "-sc.speculator_options.history", "shared"
 def target(tmp_path_factory):
     """Its next token follows from its last. So the "edits" hold their own answers, and the "forms" share one."""
     checkpoint, folder = models.target(), tmp_path_factory.mktemp("target")
-    following = (checkpoint.tensors["model.embed_tokens.weight"] @ checkpoint.tensors["lm_head.weight"].T).argmax(1)
-
-    def chain(token, length):
-        return [token, *chain(int(following[token]), length - 1)] if length else []
-
-    prompts = {"chat": [[1, 2, 3]], "edits": [[*chain(40, 14), 40]], "forms": [[5, 60], [6, 60], [7, 60]]}
+    prompts = {
+        "chat": [[1, 2, 3]],
+        "edits": [[*models.chain(checkpoint, 40, 14), 40]],
+        "forms": [[5, 60], [6, 60], [7, 60]],
+    }
     records = [{"category": kind, "model": "M", "prompt": each} for kind in prompts for each in prompts[kind]]
     (folder / "prompts.json").write_text(json.dumps(records))
     return models.save_with_tokenizer(

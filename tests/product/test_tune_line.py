@@ -12,7 +12,7 @@ from graph_proposer.cli.tune.search import Space
 from graph_proposer.cli.tune.timing import Timing
 from graph_proposer.cli.tune.traffic import Load, replay, replayed
 from graph_proposer.engine.commands.cost import Cost
-from graph_proposer.engine.commands.variant import Variant
+from graph_proposer.engine.commands.variant import Runs, Variant
 from tests.product.contenders import contender, result_of, traffic
 
 K, SCHEDULE, OPTIONS = "num_speculative_tokens", "num_speculative_tokens_per_batch_size", "speculator_options"
@@ -101,9 +101,19 @@ def test_noise(noise, is_too_noisy):
 def test_a_replay_begins_each_round_where_the_last_one_ended():
     runs = [5, 4, 3, 2, 1, 0, 1, 0]
     assert [list(replay(runs, k)) for k in (0, 2, 7)] == [[0] * 8, [2, 2, 1], [5, 1]]
-    mix, rare, common = replayed([Load("rare", 1, 10), Load("common", 3, 30)], [runs, [0] * 8], 7)
+    answers = [Runs(runs, verified=[7, 7, 7, 7, 7, 7, 1, 7]), Runs([0] * 8, verified=[7] * 8)]
+    mix, rare, common = replayed([Load("rare", 1, 10), Load("common", 3, 30)], answers, 7)
+    assert (rare.verified[2], rare.verified[7], common.verified[7], mix.verified[7]) == (5 / 3, 4, 7, 44 / 6.5)
     assert (rare.lengths[7], common.lengths[7], mix.lengths[7]) == (4, 1, 8 / 6.5)
     assert (rare.share, mix.prompt_tokens) == (0.25, 25)
+
+
+def test_a_round_costs_the_target_only_the_drafts_that_it_verifies():
+    whole = contender([1, 1.2, 1.4, 1.5], {1: [10, 12, 16, 22]})
+    short = replace(whole, traffic=[replace(whole.mix, verified=[0, 1, 1.25, 1.5])])
+    (batch,) = whole.batches
+    assert (whole.best_k(batch), short.best_k(batch)) == (0, 2)
+    assert [row["target_ms"] for row in json.loads(as_json(result_of(short)))["batches"][0]["by_k"]] == [10, 12, 13, 14]
 
 
 def space(options, k=None, trained_k=None, modules=1):

@@ -27,6 +27,15 @@ def drafted(text, head, k, shortest=2, placeholders=(), answers=()):
     return looked_up(text, k, shortest, placeholders, answers) or (head + appended + [text[-1]] * k)[:k]
 
 
+def num_verified(text, head, k, shortest):
+    """How many of the drafts after `text` vLLM's CPU backend verifies."""
+    depth, kept = max(8, shortest), [] if looked_up(text, k, shortest) else head
+    length, _ = _match(text, text + kept, k, depth, (), ())
+    if length < shortest:
+        return len(head)
+    return k if length == depth else min(k, max(len(head), len(kept) + length))
+
+
 class PlainHistory:
     """A ring of `capacity` places. An answer takes the last 8 tokens of its prompt, its own, and k more."""
 

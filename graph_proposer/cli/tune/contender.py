@@ -4,8 +4,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from statistics import geometric_mean
 
+import numpy as np
+
 from graph_proposer.cli.tune.timing import BatchCosts
 from graph_proposer.cli.tune.traffic import Traffic
+from graph_proposer.engine.commands.cost import Cost
 
 PAYS = 1.05  # a smaller gain may be noise, and the draft also takes memory from the cache
 AS_GOOD = 0.98  # of the best k's merit. The smallest such k wins, since it suffers least when acceptance falls
@@ -44,6 +47,12 @@ class Contender:
     def kinds(self) -> list[Traffic]:
         return self.traffic[1:]
 
+    def round_cost(self, batch: BatchCosts, k: int, traffic: Traffic) -> Cost:
+        """The rounds were timed with all k drafts verified. One that verifies fewer costs the target less."""
+        target_times = [timing.cost.target_ms for timing in batch.rounds.values()]
+        target_ms = np.interp(traffic.verified[k] if traffic.verified else k, list(batch.rounds), target_times)
+        return Cost(float(target_ms), batch.rounds[k].cost.draft_ms)
+
     def speed(self, batch: BatchCosts, k: int | None, traffic: Traffic | None = None) -> float:
         """Returns the tokens a second of a server that always has that many requests. None is no speculation."""
         traffic = traffic or self.mix
@@ -53,7 +62,7 @@ class Contender:
         else:
             prompt_token_ms = batch.prompt_token.ms
             # A round does all that a plain step does, so only noise can make it look faster.
-            token_ms = max(batch.rounds[k].cost.ms, batch.plain.cost.ms) / traffic.lengths[k]
+            token_ms = max(self.round_cost(batch, k, traffic).ms, batch.plain.cost.ms) / traffic.lengths[k]
         prompts_ms = batch.size * traffic.prompt_tokens * prompt_token_ms
         answers_ms = (traffic.answer_tokens - 1) * token_ms  # the prompt's step gives one token
         return 1e3 * batch.size * traffic.answer_tokens / (prompts_ms + answers_ms)

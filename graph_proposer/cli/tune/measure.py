@@ -91,7 +91,7 @@ class Contest:
         found = self._trial(speculative, variants=[])
         k = max(found.batches[0].rounds)
         runs = [answer.runs[0] for answer in found.answers]
-        accepted = Counter(count for answer in runs for count in replay(answer, k))
+        accepted = Counter(count for answer in runs for count in replay(answer.right, k))
         contender = Contender(speculative, replayed(self._workload, runs, k), found.batches, self._fairness)
         return Finalist(contender, found.drafter, [accepted[count] for count in range(k + 1)])
 

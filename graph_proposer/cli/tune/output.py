@@ -65,7 +65,8 @@ def _row(contender: Contender, batch: BatchCosts, k: int | None, top_gain: float
         costs = f"{batch.size:5d}  none  {timing.cost.ms:9.1f}  {'':8}"
     else:
         gain, timing = contender.gain(batch, k), batch.rounds[k]
-        costs = f"{'':5}  {k:4d}  {timing.cost.target_ms:9.1f}  {timing.cost.draft_ms:8.1f}"
+        cost = contender.round_cost(batch, k, contender.mix)
+        costs = f"{'':5}  {k:4d}  {cost.target_ms:9.1f}  {cost.draft_ms:8.1f}"
     spread = "?" if timing.spread is None else f"{timing.spread:.1%}"
     bar = ("-" if k is None else "#") * round(BAR * gain / top_gain)
     if k and k == contender.best_k(batch):
@@ -143,17 +144,18 @@ def _batch_as_json(contender: Contender, batch: BatchCosts) -> dict[str, object]
         }
 
     best_k = contender.best_k(batch)
+    mix = contender.mix
     return {
         "size": batch.size,
         "best_k": best_k,
-        "prompt": {name: ms * contender.mix.prompt_tokens for name, ms in asdict(batch.prompt_token).items()},
+        "prompt": {name: ms * mix.prompt_tokens for name, ms in asdict(batch.prompt_token).items()},
         "no_speculation": {
             "target_ms": batch.plain.cost.ms,
             "spread": batch.plain.spread,
             "tokens_per_second": contender.speed(batch, None),
         },
         "by_k": [
-            {"k": k, **asdict(timing.cost), "spread": timing.spread, **figures(k, contender.mix)}
+            {"k": k, **asdict(contender.round_cost(batch, k, mix)), "spread": timing.spread, **figures(k, mix)}
             for k, timing in batch.rounds.items()
         ],
         "kinds": [

@@ -2,8 +2,11 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import accumulate
 from statistics import fmean
 from typing import NamedTuple
+
+from graph_proposer.engine.commands.variant import Runs
 
 MIX = "the mix"
 
@@ -17,6 +20,7 @@ class Load(NamedTuple):
 
 
 Workload = Sequence[Load]
+Counts = Sequence[Sequence[float]]  # [answer, k]
 
 
 @dataclass(frozen=True)
@@ -29,12 +33,13 @@ class Traffic:
     prompt_tokens: float
     answer_tokens: float
     lengths: list[float]  # by k, from 0: the tokens that a request gets from a round
+    verified: Sequence[float] = ()  # by k, from 0: the drafts that a round verifies of a request. If empty, all k
 
     def scaled_to(self, estimate: "Traffic", k: int) -> "Traffic":
         """This traffic's last length is that of a real run at `k`. Returns it with one for each k, after `estimate`."""
         real, estimated = self.lengths[-1] - 1, estimate.lengths[k] - 1
         parts = [(length - 1) / estimated if estimated else 1 for length in estimate.lengths[1 : k + 1]]
-        return replace(self, lengths=[1, *(1 + real * part for part in parts)])
+        return replace(self, lengths=[1, *(1 + real * part for part in parts)], verified=estimate.verified)
 
 
 def replay(runs: Sequence[int], k: int) -> Iterator[int]:
@@ -56,13 +61,18 @@ def rounds_if_cut(rounds: Sequence[int], k: int) -> float:
     return sum(rounds) * tokens / max(1, tokens_at_k)
 
 
-def by_kind(workload: Workload, tokens: Sequence[int], rounds: Sequence[Sequence[float]]) -> list[Traffic]:
-    """Returns the mix, and then each kind if there are several. `rounds` is [answer, k]."""
+def by_kind(workload: Workload, tokens: Sequence[int], rounds: Counts, drafts: Counts | None = None) -> list[Traffic]:
+    """Returns the mix, and then each kind if there are several. `drafts` are those that the rounds verified."""
 
     def traffic(name: str, members: Sequence[int]) -> Traffic:
         weights = [workload[member].answers for member in members]
         answer_tokens = fmean([tokens[member] for member in members], weights)
-        mean_rounds = [fmean(by_k, weights) for by_k in zip(*(rounds[member] for member in members), strict=True)]
+
+        def mean_by_k(counts: Counts) -> list[float]:
+            return [fmean(of_k, weights) for of_k in zip(*(counts[member] for member in members), strict=True)]
+
+        mean_rounds = mean_by_k(rounds)
+        mean_drafts = mean_by_k(drafts) if drafts else []
         return Traffic(
             name,
             prompts=len(members),
@@ -71,6 +81,7 @@ def by_kind(workload: Workload, tokens: Sequence[int], rounds: Sequence[Sequence
             answer_tokens=answer_tokens,
             # The prompt's step gives the first token.
             lengths=[max(1, (answer_tokens - 1) / count) if count else 1 for count in mean_rounds],
+            verified=[total / mean_rounds[k] if total else k for k, total in enumerate(mean_drafts)],
         )
 
     kinds: dict[str, list[int]] = {}
@@ -80,7 +91,15 @@ def by_kind(workload: Workload, tokens: Sequence[int], rounds: Sequence[Sequence
     return [mix, *(traffic(kind, members) for kind, members in kinds.items())] if len(kinds) > 1 else [mix]
 
 
-def replayed(workload: Workload, runs: Sequence[Sequence[int]], largest_k: int) -> list[Traffic]:
-    """As `by_kind`, for each k up to the largest. `runs` has those of each answer."""
-    rounds = [[sum(1 for _ in replay(answer, k)) for k in range(largest_k + 1)] for answer in runs]
-    return by_kind(workload, [len(answer) + 1 for answer in runs], rounds)
+def replayed(workload: Workload, answers: Sequence[Runs], largest_k: int) -> list[Traffic]:
+    """As `by_kind`, for each k up to the largest."""
+    rounds, drafts = [], []
+    for right, verified in answers:
+        by_k = [[min(verified[start], k) for start in _starts_of_rounds(right, k)] for k in range(largest_k + 1)]
+        rounds.append(list(map(len, by_k)))
+        drafts.append(list(map(sum, by_k)))
+    return by_kind(workload, [len(answer.right) + 1 for answer in answers], rounds, drafts)
+
+
+def _starts_of_rounds(runs: Sequence[int], k: int) -> list[int]:
+    return list(accumulate((accepted + 1 for accepted in replay(runs, k)), initial=0))[:-1]

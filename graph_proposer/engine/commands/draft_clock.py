@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from graph_proposer.engine.commands.draft_recorder import DraftRecorder
-from graph_proposer.engine.commands.variant import Variant
+from graph_proposer.engine.commands.variant import Runs, Variant
 from graph_proposer.engine.patches import Patch
 from graph_proposer.engine.speculator import GraphSpeculator
 from graph_proposer.round.stepwise import StepwiseRound
@@ -89,7 +89,7 @@ def set_recording(worker: Any, variants: Sequence[Variant] | None) -> None:
         clock.recorder = None if variants is None else DraftRecorder(worker.model_runner, variants)
 
 
-def take_runs(worker: Any, request_id: str, prompt_length: int, answer: Sequence[int]) -> list[list[int]] | None:
+def take_runs(worker: Any, request_id: str, prompt_length: int, answer: Sequence[int]) -> list[Runs] | None:
     clock = Patch.DRAFT_CLOCK.get(worker)
     return clock.recorder.take_runs(request_id, prompt_length, answer) if clock else None
 
@@ -97,6 +97,13 @@ def take_runs(worker: Any, request_id: str, prompt_length: int, answer: Sequence
 def set_drafting(worker: Any, is_drafting: bool) -> None:
     if clock := Patch.DRAFT_CLOCK.get(worker):
         clock.is_drafting = is_drafting
+
+
+def verify_all_drafts(worker: Any) -> None:
+    """From now on a round verifies k drafts of every request, so that its time is that of a known number."""
+    speculator = worker.model_runner.speculator
+    if isinstance(speculator, GraphSpeculator) and (lookup := speculator.proposer.lookup):
+        lookup.search = lookup.search._replace(num_to_verify=None)
 
 
 def take_times(worker: Any) -> DraftTimes | None:

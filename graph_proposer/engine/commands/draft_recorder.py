@@ -12,8 +12,12 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from graph_proposer.engine.commands.variant import Variant
+from graph_proposer.engine.commands.variant import Runs, Variant
 from graph_proposer.engine.step import by_name, read_step
+
+_UNVERIFIED = (
+    -2
+)  # stands for a draft that the server would not verify. vLLM's -1 is no draft, but takes a draft's place
 
 
 class DraftRecorder:
@@ -41,16 +45,17 @@ class DraftRecorder:
             if num_sampled:  # or else its prompt is not all in yet
                 self._drafts[batch.req_ids[row]][lengths[row]] = on_host[row]
 
-    def take_runs(self, request_id: str, prompt_length: int, answer: Sequence[int]) -> list[list[int]]:
-        """Returns [variants, len(answer) - 1]: how many of the drafts after each token are the answer's next tokens."""
+    def take_runs(self, request_id: str, prompt_length: int, answer: Sequence[int]) -> list[Runs]:
+        """Returns those of each variant."""
         by_length = self._drafts.pop(request_id, {})
-        runs = np.zeros((len(self._variants) or 1, max(0, len(answer) - 1)), np.int32)
+        right = np.zeros((len(self._variants) or 1, max(0, len(answer) - 1)), np.int32)
+        verified = np.full_like(right, self._k)
         for position in range(1, len(answer)):
             if (drafts := by_length.get(prompt_length + position)) is not None:
                 following = answer[position : position + self._k]
-                runs[:, position - 1] = (drafts[:, : len(following)] == following).cumprod(1).sum(1)
-        listed: list[list[int]] = runs.tolist()
-        return listed
+                right[:, position - 1] = (drafts[:, : len(following)] == following).cumprod(1).sum(1)
+                verified[:, position - 1] = (drafts != _UNVERIFIED).sum(1)
+        return list(map(Runs, right.tolist(), verified.tolist()))
 
     def _of_each_variant(self, propose: Callable[..., Tensor], arguments: dict[str, Any]) -> Tensor:
         """Returns [num_reqs, variants, k]. The head runs once, and the engine's own lookup once for each variant."""
@@ -69,6 +74,9 @@ class DraftRecorder:
             else:
                 lookup.search = own_search._replace(shortest=shortest_match)
                 drafts[:, index], _ = lookup.improve(step._replace(num_drafts=head_steps), of_the_head)
+                if (lengths := own_search.num_to_verify) is not None:
+                    is_cut = torch.arange(self._k) >= lengths[arguments["input_batch"].idx_mapping, None]
+                    drafts[:, index].masked_fill_(is_cut, _UNVERIFIED)
         lookup.search = own_search
         return drafts
 

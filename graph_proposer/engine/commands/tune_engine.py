@@ -19,7 +19,7 @@ from graph_proposer.engine.commands.cost import Cost
 from graph_proposer.engine.commands.frontend import Prompt
 from graph_proposer.engine.commands.serve_line import SUFFIX, ServeLine
 from graph_proposer.engine.commands.server import Server
-from graph_proposer.engine.commands.variant import Variant
+from graph_proposer.engine.commands.variant import Runs, Variant
 from graph_proposer.engine.patches import Patch
 from graph_proposer.errors import naming_failure
 from graph_proposer.serving.options import Options
@@ -46,8 +46,7 @@ class DoesNotFit(Exception):
 class Answer:
     num_tokens: int
     rounds: list[int]  # if drafts were verified: by the number that a round accepted, from 0 to k
-    # If drafts were recorded, [variants, num_tokens - 1]: how many of those made after each token are right.
-    runs: list[list[int]]
+    runs: list[Runs]  # if drafts were recorded: those of each variant
 
 
 def devices_largest_k() -> int | None:
@@ -162,6 +161,7 @@ class TuneEngine:
     def begin_batch(self, prompts: Sequence[Prompt]) -> None:
         """Its requests go on until `end_batch`, or to the model's length."""
         self.end_batch()
+        self._engine.collective_rpc(draft_clock.verify_all_drafts)
         self._use(0)  # so that the first to begin do not run far ahead
         for prompt in prompts:
             name, _ = self._add(prompt, RequestOutputKind.DELTA, _ENDLESS)

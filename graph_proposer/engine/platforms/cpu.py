@@ -18,6 +18,7 @@ from graph_proposer.engine.loading.cpu_matrices import drop_matrices, keeping_ma
 from graph_proposer.engine.loading.key_norms import norm_keys_by_layer
 from graph_proposer.engine.patches import Patch
 from graph_proposer.engine.platforms.cpu_cache import reader_of
+from graph_proposer.engine.platforms.cpu_lengths import shorten_drafts
 from graph_proposer.engine.platforms.default import GraphRules, VllmPlatform, is_unquantized
 from graph_proposer.kernels.cpu.build import cpu_kernels
 from graph_proposer.reasons import HandOver
@@ -34,6 +35,7 @@ _PACKED_LAYERS = LinearBase, ParallelLMHead
 class CpuPlatform(VllmPlatform):
     needs_its_kernels = True
     stock_can_capture = False
+    takes_draft_lengths = True
 
     def __init__(self, speculator: Any, settings: Settings) -> None:
         super().__init__(speculator, settings)
@@ -131,4 +133,6 @@ def _warm_up_and_capture(warm_up: Callable[..., Any], worker: Any) -> Any:
     if isinstance(getattr(runner.speculator, "platform", None), CpuPlatform):  # a process may start other engines
         with runner.draft_context():
             runner.speculator.capture()
+        if lookup := runner.speculator.proposer.lookup:
+            shorten_drafts(runner, lookup)
     return times

@@ -11,6 +11,9 @@ match wins, then the request's own text, and then the latest.
 A continuation that runs into the end of the request's text starts over, since the text is then repeating itself. Where
 there is nothing to draft, the text's last token fills in. It has to be a valid one, since the target embeds it.
 
+Where the scheduler can take a length for each request, the head's number of drafts is always verified. Beyond that, a
+match of at least `shortest` tokens vouches for as many drafts as it is long, and one of the full depth for all.
+
 It imports no torch, since Ascend's compiler is tested where there is none.
 """
 
@@ -80,6 +83,8 @@ class Search(NamedTuple):
     logit_rows: Tensor | None = None  # [slots]; -1 if another rank has the row. None if the slot is the row
     ring: Ring | None = None
     rates: Rates | None = None
+    # [slots] int32: how many of each request's drafts to verify. It is for a CPU, so Triton's kernels do not write it.
+    num_to_verify: Tensor | None = None
 
     @property
     def depth(self) -> int:

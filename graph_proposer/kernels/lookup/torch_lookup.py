@@ -52,6 +52,8 @@ def look_up(search: Search, rows: Rows) -> None:
     tokens = torch.where(is_valid, found.tokens, last_tokens)
     rows.drafts.copy_(torch.where(is_heads, rows.head_drafts[:, columns.clamp(max=head_steps - 1)], tokens))
     rows.replaced_at.copy_((lengths * replaces)[:, 0])
+    if search.num_to_verify is not None:
+        search.num_to_verify[rows.slots] = _worth_verifying(search, rows, found.matched[:, 0], replaces[:, 0])
     if search.logits is not None:
         logit_rows = rows.slots if search.logit_rows is None else search.logit_rows[rows.slots]
         _make_certain(search.logits, torch.where(samples & ~is_heads, logit_rows[:, None], -1), tokens)
@@ -99,6 +101,13 @@ def _find(search: Search, rows: Rows, lengths: Tensor, *, offsets: Tensor, with_
         tokens = torch.where(is_from_ring, ring.tokens[ends + offsets], tokens)
         matched = torch.maximum(matched, matched_in_ring)
     return _Found(torch.where(matched > 0, tokens, -1), matched + offsets, is_from_ring.expand_as(tokens))
+
+
+def _worth_verifying(search: Search, rows: Rows, matched: Tensor, replaces: Tensor) -> Tensor:
+    """Returns [num_reqs] int32. `matched` is the length of the match that replaced each row, or was appended to it."""
+    head_steps, steps = rows.head_drafts.shape[1], rows.drafts.shape[1]
+    vouched_for = torch.where(matched >= search.depth, steps, matched * (matched >= search.shortest))
+    return (vouched_for + head_steps * ~replaces).clamp(head_steps, steps).int()
 
 
 def _make_certain(logits: Tensor, rows: Tensor, tokens: Tensor) -> None:

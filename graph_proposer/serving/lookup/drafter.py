@@ -49,7 +49,7 @@ class Lookup:
         self._tally = LookupTally(num_slots, stock.device, async_scheduling=settings.async_scheduling)
         self._rounds = 0
 
-    def load(self) -> StepDown | None:
+    def load(self, *, gives_lengths: bool) -> StepDown | None:
         """Call it as the draft loads. vLLM has then made room for its logits, and counts whatever is allocated here."""
         tokens = self.search.tokens
         if self._stock.texts.has_placeholders:
@@ -65,6 +65,8 @@ class Lookup:
             counts, classes = tokens.new_zeros(2 * CLASSES, 2), tokens.new_full(self._drafts.shape, NO_CLASS)
             rates = Rates(counts, classes, confidences.values, corrects_head=not confidences.are_trained)
             self.search = self.search._replace(rates=rates)
+        if gives_lengths:
+            self.search = self.search._replace(num_to_verify=tokens.new_zeros(len(tokens)))
         if mode := self._settings.options.history:
             self.history = History(self._stock, self._settings.k, is_shared=mode == "shared")
         return self.use_triton() if device_of(self._settings.device_type).is_accelerator else None
