@@ -167,15 +167,18 @@ def test_after_a_fault_stock_drafts_and_each_layer_is_kept_once(pair, stock, fau
     assert run.drafts() == stock[0].drafts()
 
 
-def test_an_update_of_the_draft_reaches_our_round_and_stocks_packed_layers(pair, tmp_path, monkeypatch):
+@pytest.mark.parametrize("is_compiled", [False, pytest.param(True, marks=pytest.mark.soak)])
+def test_an_update_of_the_draft_reaches_our_round_and_stocks_packed_layers(pair, is_compiled, tmp_path, monkeypatch):
+    settings = {"compilation_config": {}} if is_compiled else NO_GRAPHS
     monkeypatch.setattr("tests.engine.recorder.forbid_host_sync", torch.inference_mode)
     head = HEADS["none"]  # which has an output layer of its own
     matrices = {name: x for name, x in nudged(head, seed=1).tensors.items() if x.dim() == 2}
-    with engine(pair[0], models.save(head, tmp_path), "graph_eagle3", first_checks=True, **NO_GRAPHS) as llm:
+    with engine(pair[0], models.save(head, tmp_path), "graph_eagle3", first_checks=True, **settings) as llm:
         runner = llm.collective_rpc(lambda worker: worker.model_runner)[0]
         assert runner.model.model.layers[0].mlp.down_proj.weight.numel() == 0, "only the draft keeps its matrices"
         runner.speculator.model.load_weights((head.tensors | matrices).items())
         run = run_workload(llm, CROWD)  # whose first steps stock drafts, to check ours
+        runner.speculator.platform.note_who_drafts(is_our_round=False)  # a late hand-over must not end such updates
         assert runner.speculator.model.model.layers[0].mlp.down_proj.weight.numel() > 0
     assert_our_round_drafted(run)
     run.assert_matches_reference(head._replace(tensors=head.tensors | matrices))

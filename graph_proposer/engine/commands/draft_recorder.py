@@ -15,9 +15,8 @@ from torch import Tensor
 from graph_proposer.engine.commands.variant import Runs, Variant
 from graph_proposer.engine.step import by_name, read_step
 
-_UNVERIFIED = (
-    -2
-)  # stands for a draft that the server would not verify. vLLM's -1 is no draft, but takes a draft's place
+# A draft that the scheduler is never given. A -1 is still scheduled, and costs the target a row.
+_UNVERIFIED = -2
 
 
 class DraftRecorder:

@@ -13,8 +13,9 @@ from graph_proposer.engine.patches import Patch
 
 
 def norm_keys_by_layer(draft: Any) -> None:
-    if not isinstance(draft.model, Patch.CONTEXT_KEY_NORM.resolve_owner()):  # another architecture
-        return
+    model_class = type(getattr(draft, "model", None))
+    if getattr(model_class, Patch.CONTEXT_KEY_NORM.attribute, None) is not Patch.CONTEXT_KEY_NORM.get():
+        return  # it is no block draft, or it has a norm of its own
     norms = [layer.self_attn.k_norm for layer in draft.model.layers]
 
     def by_layer(_: Callable[[Tensor], Tensor], keys: Tensor) -> Tensor:  # [layers, num_tokens, kv_heads, dim]

@@ -13,7 +13,6 @@ from vllm.distributed import get_tp_group
 from vllm.model_executor.layers.linear import LinearBase
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 
-from graph_proposer.engine.draft.module import architecture_of
 from graph_proposer.engine.loading.cpu_matrices import drop_matrices, keeping_matrices
 from graph_proposer.engine.loading.key_norms import norm_keys_by_layer
 from graph_proposer.engine.patches import Patch
@@ -35,7 +34,6 @@ _PACKED_LAYERS = LinearBase, ParallelLMHead
 class CpuPlatform(VllmPlatform):
     needs_its_kernels = True
     stock_can_capture = False
-    takes_draft_lengths = True
 
     def __init__(self, speculator: Any, settings: Settings) -> None:
         super().__init__(speculator, settings)
@@ -45,6 +43,11 @@ class CpuPlatform(VllmPlatform):
         # Our kernels do not use AMX, so they would lose to vLLM's as soon as arithmetic sets the time.
         has_amx = torch.cpu.get_capabilities().get(_AMX_FOR.get(settings.dtype, ""), False)
         self._calls_linears_whole = has_amx and not settings.options.quantization
+        # Ranks in lockstep would take unequal lengths for a step with a prompt. And with AMX, a hybrid target's fast
+        # convolution needs all k drafts of every request.
+        needs_all_k = settings.drafts_in_lockstep or (has_amx and speculator.vllm_config.model_config.is_hybrid)
+        self.takes_draft_lengths = not needs_all_k
+        self.has_warmed_up = False
         _capture_after_warm_up()
 
     @property
@@ -70,15 +73,15 @@ class CpuPlatform(VllmPlatform):
         return HandOver.NO_CPU_KERNELS if needs_kernels and self.peers.any(not _can_load_kernels()) else None
 
     def note_who_drafts(self, *, is_our_round: bool) -> None:
-        if not is_our_round:
+        """A server keeps the matrices once it serves, since a trainer may be updating them in place."""
+        if not is_our_round and not self.has_warmed_up:
             drop_matrices(self.speculator.model)
 
     def loading(self) -> AbstractContextManager[object]:
         return nullcontext() if self.settings.hand_over or self._calls_linears_whole else keeping_matrices()
 
     def mend_draft(self, draft: Any) -> None:
-        if architecture_of(draft):
-            norm_keys_by_layer(draft)
+        norm_keys_by_layer(draft)
 
     def is_matrix(self, layer: Any) -> bool:
         is_left_to_amx = self._calls_linears_whole and isinstance(layer, _PACKED_LAYERS)
@@ -133,6 +136,7 @@ def _warm_up_and_capture(warm_up: Callable[..., Any], worker: Any) -> Any:
     if isinstance(getattr(runner.speculator, "platform", None), CpuPlatform):  # a process may start other engines
         with runner.draft_context():
             runner.speculator.capture()
+        runner.speculator.platform.has_warmed_up = True
         if lookup := runner.speculator.proposer.lookup:
             shorten_drafts(runner, lookup)
     return times

@@ -106,8 +106,10 @@ def _find(search: Search, rows: Rows, lengths: Tensor, *, offsets: Tensor, with_
 def _worth_verifying(search: Search, rows: Rows, matched: Tensor, replaces: Tensor) -> Tensor:
     """Returns [num_reqs] int32. `matched` is the length of the match that replaced each row, or was appended to it."""
     head_steps, steps = rows.head_drafts.shape[1], rows.drafts.shape[1]
-    vouched_for = torch.where(matched >= search.depth, steps, matched * (matched >= search.shortest))
-    return (vouched_for + head_steps * ~replaces).clamp(head_steps, steps).int()
+    vouched_for = torch.where(matched >= search.depth, steps, matched)
+    vouched_for = torch.where(matched >= search.shortest, vouched_for, 0)
+    with_the_heads = torch.where(replaces, vouched_for, head_steps + vouched_for)
+    return with_the_heads.clamp(head_steps, steps).int()
 
 
 def _make_certain(logits: Tensor, rows: Tensor, tokens: Tensor) -> None:
