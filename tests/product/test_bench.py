@@ -10,8 +10,11 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from graph_proposer.cli import main
+from graph_proposer.cli.bench.random_models import save_models
 from graph_proposer.cli.bench.report import Case, Report
+from graph_proposer.cli.bench.shapes import SHAPES
 from graph_proposer.cli.bench.timing import Stopwatch, Timing
+from graph_proposer.families import METHODS
 from graph_proposer.host import clock
 
 TINY = ["bench", "--shape", "tiny", "--backend", "replay", "--rounds", "2", "--batch", "1", "3", "--context", "20"]
@@ -39,6 +42,19 @@ def test_in_the_engine_it_compares_with_stock(tmp_path):
     assert [case["name"] for case in report["cases"]] == ["batch 1, context 20", "batch 3, context 20", "prefill of 50"]
     contenders = ["stock eagle3", "graph_eagle3", "with the shortlist"]
     assert all(list(case["contenders"]) == contenders for case in report["cases"])
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_every_method_has_a_random_pair_that_fits(check, tmp_path, method):
+    report = check(*save_models(SHAPES["tiny"]._replace(method=method), torch.bfloat16, 64, tmp_path))
+    assert report["family"] == method and report["ok"], report["problems"]
+
+
+@pytest.mark.soak
+@pytest.mark.parametrize("method", METHODS)
+def test_in_the_engine_it_times_every_method(tmp_path, method):
+    _, report = bench(tmp_path, "--method", method)
+    assert [list(case["contenders"]) for case in report["cases"]] == [[f"stock {method}", f"graph_{method}"]] * 2
 
 
 class Reads(TorchDispatchMode):
@@ -87,6 +103,7 @@ def test_the_report_does_its_sums_and_keeps_names_as_text(tmp_path):
     [
         (["--batch", "0"], "not a positive whole number"),
         (["--head", "h"], "go together"),
+        (["--bare", "--method", "mtp"], "The method mtp needs vLLM"),
         (["--update", "--bare"], "needs vLLM and a --shape"),
         (["--max-model-len", "100"], "must be at least 216"),
         (["--chart", "chart.txt"], "ends in .svg or .png"),

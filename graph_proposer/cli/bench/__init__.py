@@ -20,11 +20,11 @@ from graph_proposer.host import clock
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.set_defaults(run=run)
     what = parser.add_mutually_exclusive_group()
-    what.add_argument("--shape", choices=SHAPES, default="small", help="a head with random weights")
+    what.add_argument("--shape", choices=SHAPES, default="small", help="a draft with random weights")
     what.add_argument("--model", help="your own target; needs --head")
     parser.add_argument("--head", help="your own draft")
     parser.add_argument(
-        "--method", type=lambda name: name.removeprefix(PREFIX), choices=METHODS, default="eagle3", help="the --head's"
+        "--method", type=lambda name: name.removeprefix(PREFIX), choices=METHODS, help="the --head's or the --shape's"
     )
     parser.add_argument("--stored", choices=["bfloat16", "float32"], default="bfloat16", help="a --shape's checkpoint")
     parser.add_argument("--dtype", choices=["bfloat16", "float16", "float32"], help="default: bfloat16 where native")
@@ -50,10 +50,8 @@ def _check(args: argparse.Namespace) -> None:
     """Refuses whatever would otherwise fail after minutes of measuring."""
     if bool(args.model) != bool(args.head):
         raise ValueError("--model and --head go together.")
-    if args.bare and SHAPES[args.shape].method == "dflash":
-        raise ValueError("A DFlash shape needs vLLM, and does not go with --bare.")
-    if args.method != "eagle3" and not args.model:
-        raise ValueError("A --shape has its own method. --method needs --model and --head.")
+    if args.bare and args.method != "eagle3":
+        raise ValueError(f"Only EAGLE-3 goes with --bare. The method {args.method} needs vLLM.")
     if args.bare and (args.model or args.prefill or args.shortlist):
         raise ValueError("--model, --prefill and --shortlist need vLLM, and do not go with --bare.")
     if args.update and (args.bare or args.model):
@@ -76,6 +74,7 @@ def _length_needed(args: argparse.Namespace) -> int:
 
 def run(args: argparse.Namespace) -> None:
     args.bare = args.bare or find_spec("vllm") is None
+    args.method = args.method or SHAPES[args.shape].method
     args.max_model_len = args.max_model_len or [max(512, _length_needed(args))]
     _check(args)
     has_accelerator = torch.accelerator.is_available()

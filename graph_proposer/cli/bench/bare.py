@@ -11,8 +11,9 @@ from torch import Tensor
 
 from graph_proposer.capture.backend import create_backend
 from graph_proposer.cli.bench.floor import Floor
+from graph_proposer.cli.bench.random_models import random_eagle3
 from graph_proposer.cli.bench.report import Case, Report
-from graph_proposer.cli.bench.shapes import SHAPES, Shape, random_eagle3
+from graph_proposer.cli.bench.shapes import SHAPES, Shape
 from graph_proposer.cli.bench.timing import Stopwatch, Timing
 from graph_proposer.families.eagle3.maths import Eagle3, Eagle3Weights
 from graph_proposer.kernels.lookup import torch_lookup

@@ -9,8 +9,9 @@ from tempfile import TemporaryDirectory
 import torch
 
 from graph_proposer.cli.bench.floor import Floor
+from graph_proposer.cli.bench.random_models import save_models
 from graph_proposer.cli.bench.report import Case, Report
-from graph_proposer.cli.bench.shapes import SHAPES, save_models
+from graph_proposer.cli.bench.shapes import SHAPES
 from graph_proposer.cli.bench.timing import Stopwatch, Timings
 from graph_proposer.engine.commands.bench_engine import BenchEngine, HeldStep, Models, Workload
 from graph_proposer.families import PREFIX
@@ -57,10 +58,9 @@ def bench_in_engine(args: argparse.Namespace, report: Report) -> None:
 def _models(args: argparse.Namespace, folder: Path) -> Models:
     if args.model:
         return Models(args.model, args.head, args.method)
-    shape = SHAPES[args.shape]
-    target, head = folder / "target", folder / "head"
-    save_models(shape, getattr(torch, args.stored), args.max_model_len[0], target, head)
-    return Models(str(target), str(head), shape.method, target_has_weights=(target / "model.safetensors").exists())
+    shape = SHAPES[args.shape]._replace(method=args.method)
+    target, head = save_models(shape, getattr(torch, args.stored), args.max_model_len[0], folder)
+    return Models(str(target), str(head), args.method, target_has_weights=(target / "model.safetensors").exists())
 
 
 def _start(args: argparse.Namespace, models: Models, shortlist: str | None) -> BenchEngine:

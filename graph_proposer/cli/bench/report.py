@@ -34,6 +34,7 @@ class Report:
         cpu = f"{torch.cpu.get_capabilities().get('cpu_name', 'CPU')} ({torch.backends.cpu.get_cpu_capability()})"
         setup = {
             "head": args.head or f"{args.shape} (random, stored in {args.stored})",
+            "method": args.method,
             "device": device.get_device_name() if torch.accelerator.is_available() else cpu,
             "threads": torch.get_num_threads(),
             "clock": "the thread's CPU time" if args.cpu_time else None,
