@@ -35,7 +35,7 @@ def _signature(module: fx.GraphModule, inputs: list[Tensor]) -> str:
     return f"{module.code} {layouts} {results}"
 
 
-def _compile(module: fx.GraphModule, inputs: list[Tensor], repeats: int = 1) -> Compiled:
+def _compile(module: fx.GraphModule, inputs: list[Tensor]) -> Compiled:
     signature = _signature(module, inputs)
     if signature not in _COMPILED:
         with torch.inference_mode(False), torch.no_grad():

@@ -18,7 +18,7 @@ from graph_proposer.capture.any_rows import TRACED_ROWS, Size, trace_for_any_row
 from graph_proposer.capture.backend import Backend, BuffersT, Function, HostLengths, Replay, Unpadded
 from graph_proposer.capture.build_cache import cached_build, compiler
 from graph_proposer.capture.direct_calls import direct_calls, is_direct_call
-from graph_proposer.capture.regions import Compiled, compile_regions, uncompiled
+from graph_proposer.capture.regions import Compiled, compile_regions
 from graph_proposer.capture.trace import trace
 
 TYPICAL_ROWS = 8  # Inductor decides for this many rows which loops the threads share
@@ -117,11 +117,7 @@ class InductorBackend(Backend):
         return Unpadded(lambda host_lengths: tuple(run(inputs_for(len(host_lengths)))))
 
     def _compiled(self, module: fx.GraphModule, inputs: list[Tensor]) -> Compiled:
-        def load_if_repeated(region: fx.GraphModule, arguments: list[Tensor], repeats: int) -> Compiled:
-            # A region that runs once a round would save a few milliseconds at most, for half a minute of compiling.
-            return self._load(region, arguments) if repeats > 1 else uncompiled(region)
-
-        return compile_regions(module, inputs, load_if_repeated) or self._load(module, inputs)
+        return compile_regions(module, inputs, self._load) or self._load(module, inputs)
 
     def _load(self, module: fx.GraphModule, inputs: list[Tensor]) -> Compiled:
         # Weights are inputs, so the operators and the inputs' layouts are all there is to a graph.

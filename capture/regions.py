@@ -3,7 +3,6 @@
 A compiler's time grows with the graph, and a draft of thirty layers has ninety in a round of three steps.
 """
 
-from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import partial
 
@@ -13,8 +12,7 @@ from torch.fx._lazy_graph_module import _use_lazy_graph_module
 from torch.fx.passes.split_module import split_module
 
 Compiled = Callable[[list[Tensor]], Sequence[Tensor]]
-# Takes a module, the inputs that it will run on, and how many times it occurs in the graph.
-Compiler = Callable[[fx.GraphModule, list[Tensor], int], Compiled]
+Compiler = Callable[[fx.GraphModule, list[Tensor]], Compiled]  # takes a module, and the inputs that it will run on
 
 # A region ends after one of these. Each layer has one, so all but the first and last layers of a step come out alike.
 _CUTS = torch.ops.aten.softmax, torch.ops.aten._softmax
@@ -29,8 +27,7 @@ def compile_regions(module: fx.GraphModule, inputs: list[Tensor], compiler: Comp
     driver = _split(module)
     regions = {name: region.graph for name, region in driver.named_children() if isinstance(region, fx.GraphModule)}
     kinds = {name: _kind(region) for name, region in regions.items()}
-    repeats = Counter(kinds.values())
-    if len(regions) <= _FEW_REGIONS or len(regions) < 2 * len(repeats):
+    if len(regions) <= _FEW_REGIONS or len(regions) < 2 * len(set(kinds.values())):
         return None
     compiled: dict[object, Compiled] = {}
 
@@ -38,7 +35,7 @@ def compile_regions(module: fx.GraphModule, inputs: list[Tensor], compiler: Comp
     def compile_and_run(name: str, *arguments: Tensor) -> Sequence[Tensor]:
         key = kinds[name], *map(_layout, arguments)
         if key not in compiled:
-            compiled[key] = compiler(fx.GraphModule({}, regions[name]), list(arguments), repeats[kinds[name]])
+            compiled[key] = compiler(fx.GraphModule({}, regions[name]), list(arguments))
         run = compiled[key]
         vars(driver)[name] = lambda *tensors: run(list(tensors))
         return run(list(arguments))
@@ -47,11 +44,7 @@ def compile_regions(module: fx.GraphModule, inputs: list[Tensor], compiler: Comp
         delattr(driver, name)
         vars(driver)[name] = partial(compile_and_run, name)
     driver.forward(*inputs)
-    return uncompiled(driver)
-
-
-def uncompiled(module: fx.GraphModule) -> Compiled:
-    return lambda tensors: module.forward(*tensors)
+    return lambda tensors: driver.forward(*tensors)
 
 
 def _kind(region: fx.Graph) -> tuple[object, ...]:

@@ -7,7 +7,7 @@ from hypothesis import given
 
 from graph_proposer.capture import inductor
 from graph_proposer.capture.backend import create_backend
-from graph_proposer.capture.regions import compile_regions, uncompiled
+from graph_proposer.capture.regions import compile_regions
 from graph_proposer.capture.trace import trace
 from graph_proposer.round.attention.gather import GatherReader
 from graph_proposer.round.devices import operators_for, reader_for
@@ -51,12 +51,16 @@ class Regions:
     """Splits as the compiling backends do, and compiles nothing."""
 
     def __init__(self):
-        self.repeats = []
+        self.num_compiled = 0
+
+    def compile(self, region, _):
+        self.num_compiled += 1
+        return lambda tensors: region.forward(*tensors)
 
     def capture(self, *args):
         module, inputs = trace(*args)
-        run = compile_regions(module, inputs, lambda part, _, count: self.repeats.append(count) or uncompiled(part))
-        return lambda host_lengths: (run or uncompiled(module))(inputs)
+        run = compile_regions(module, inputs, self.compile)
+        return lambda host_lengths: run(inputs) if run else module.forward(*inputs)
 
 
 def test_regions_do_not_grow_with_depth_and_a_head_stays_whole():
@@ -64,7 +68,7 @@ def test_regions_do_not_grow_with_depth_and_a_head_stays_whole():
     deep_rig(random_model([None] * 8), 2, shallow, [2])
     matrix.every_accepted_count(DeepSimulation(deep_rig(random_model([None] * 12), 2, deep, [2])))
     Rig(random_head(), 5, head, [2])
-    assert len(shallow.repeats) == len(deep.repeats) and sum(deep.repeats) > sum(shallow.repeats) and not head.repeats
+    assert shallow.num_compiled == deep.num_compiled > 0 and head.num_compiled == 0
 
 
 @pytest.mark.slow
@@ -72,7 +76,7 @@ def test_regions_do_not_grow_with_depth_and_a_head_stays_whole():
 def test_a_block_draft_of_the_usual_depth_stays_whole(layers, is_split):
     regions, reader = Regions(), partial(reader_for, "inductor")
     block_simulation("dflash", 2, regions, [2], config={"num_hidden_layers": layers}, reader=reader)
-    assert bool(regions.repeats) == is_split
+    assert bool(regions.num_compiled) == is_split
 
 
 @pytest.mark.slow
@@ -84,4 +88,5 @@ def test_on_inductor_a_layer_compiles_once_a_step(monkeypatch):
     compiled = deep_rig(random_model([None] * 8), 2, create_backend("inductor"), [1, 4], **kernels)
     for scenario in (matrix.every_accepted_count, matrix.block_boundaries, matrix.every_batch_size):
         scenario(DeepSimulation(compiled))
-    assert len(loaded) == 2 and compiled.dispatcher.counts.of("replays")["4"]
+    # Each step has its repeated layer and its end. The first also has its start, and a last layer of fewer rows.
+    assert len(loaded) == 6 and compiled.dispatcher.counts.of("replays")["4"]
