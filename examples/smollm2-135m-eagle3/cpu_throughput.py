@@ -12,7 +12,7 @@ from typing import Any
 from acceptance import HERE, REVISIONS, TARGET
 from race import Prompt, race
 
-SETTING = {"head_steps": 1, "lookup": 2, "history": "shared"}  # what `tune` picked on the last 36 prompts
+SETTING = {"head_steps": 1, "lookup": 2, "history": "shared"}  # what `tune` picked on the last 36 prompts, in float32
 
 
 def parse_arguments() -> argparse.Namespace:
