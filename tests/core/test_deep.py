@@ -52,14 +52,21 @@ class Regions:
 
     def __init__(self):
         self.num_compiled = 0
+        self.num_runs = 0
+        self.num_regions = 0
 
     def compile(self, region, _):
+        def run(tensors):
+            self.num_runs += 1
+            return region.forward(*tensors)
+
         self.num_compiled += 1
-        return lambda tensors: region.forward(*tensors)
+        return run
 
     def capture(self, *args):
         module, inputs = trace(*args)
         run = compile_regions(module, inputs, self.compile)
+        self.num_regions = self.num_runs  # compiling runs each of them once
         return lambda host_lengths: run(inputs) if run else module.forward(*inputs)
 
 
@@ -69,6 +76,7 @@ def test_regions_do_not_grow_with_depth_and_a_head_stays_whole():
     matrix.every_accepted_count(DeepSimulation(deep_rig(random_model([None] * 12), 2, deep, [2])))
     Rig(random_head(), 5, head, [2])
     assert shallow.num_compiled == deep.num_compiled > 0 and head.num_compiled == 0
+    assert deep.num_regions > shallow.num_regions
 
 
 @pytest.mark.slow
