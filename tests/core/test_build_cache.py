@@ -3,15 +3,12 @@
 import errno
 import logging
 import os
-import resource
 import shutil
 import signal
 import stat
-import sys
 import tempfile
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 from pathlib import Path
 from unittest.mock import Mock
 
@@ -22,6 +19,7 @@ from graph_proposer.capture import build_cache, private_folders
 from graph_proposer.capture.backend import create_backend
 from graph_proposer.kernels.cpu import build as cpu_build
 from tests.support.capture_inputs import Inputs
+from tests.support.full_disk import full_disk
 
 NOBODY = 65534
 needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="only root can give a file away")
@@ -178,20 +176,6 @@ def test_the_next_start_sweeps_what_a_killed_one_left(folder, tmp_path, mode):
     assert not left.exists()
 
 
-@contextmanager
-def no_room():
-    """A limit on a file's size, which unlike a small disk needs no root."""
-    before = resource.getrlimit(resource.RLIMIT_FSIZE)
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(sys, "dont_write_bytecode", True)  # or an import would leave a truncated .pyc for good
-        patch.setenv("PYTHONDONTWRITEBYTECODE", "1")
-        resource.setrlimit(resource.RLIMIT_FSIZE, (2048, before[1]))
-        try:
-            yield
-        finally:
-            resource.setrlimit(resource.RLIMIT_FSIZE, before)
-
-
 def build_kernels(monkeypatch, tmp_path, source):
     (tmp_path / "operators.cpp").write_text(source)
     monkeypatch.setattr(cpu_build, "_HERE", tmp_path)
@@ -201,7 +185,7 @@ def build_kernels(monkeypatch, tmp_path, source):
 def test_a_full_disk_is_not_blamed_on_the_compiler(folder, monkeypatch, tmp_path):
     with pytest.raises(RuntimeError, match="C\\+\\+20 and OpenMP"):
         build_kernels(monkeypatch, tmp_path, "not C++")
-    with pytest.raises(OSError, match=f"Cannot write compiled graphs to {folder} \\(File") as raised, no_room():
+    with pytest.raises(OSError, match=f"Cannot write compiled graphs to {folder} \\(File") as raised, full_disk(2048):
         build_kernels(monkeypatch, tmp_path, "int table[4096] = {1};")
     assert raised.value.errno == errno.EFBIG and not list(folder.iterdir())
 
@@ -223,7 +207,7 @@ def test_inductor_outlives_a_full_disk_and_then_serves_other_weights_with_no_com
     def capture(weight):
         return backend.capture(lambda inputs, _: (inputs.x * weight,), buffers, [])
 
-    with pytest.raises(OSError, match=f"Cannot write compiled graphs to {folder} \\(File"), no_room():
+    with pytest.raises(OSError, match=f"Cannot write compiled graphs to {folder} \\(File"), full_disk(2048):
         capture(first)
     replays = [capture(first)]
     assert [path.name for path in folder.glob("*/*")] == ["graph.so"]

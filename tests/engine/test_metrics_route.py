@@ -2,7 +2,6 @@
 
 import multiprocessing
 import os
-import resource
 import shutil
 import signal
 import tempfile
@@ -17,6 +16,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from graph_proposer.engine.metrics import create_counts, publish_metrics
 from graph_proposer.reasons import Fallback
 from graph_proposer.serving.report import metrics
+from tests.support.full_disk import full_disk
 
 
 def worker(model_name, engine=0, rank=0):
@@ -100,12 +100,8 @@ def test_so_does_one_on_a_headless_node(name, monkeypatch, log):
 def test_a_file_that_cannot_grow_loses_only_the_new_series(name, log):
     counts = worker(name)
     size = os.stat(os.environ["GRAPH_PROPOSER_METRICS_FILE"].split()[0]).st_size
-    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (size + 20, limits[1]))
-    try:
+    with full_disk(max_file_bytes=size + 20):
         counts.replay(1)
-    finally:
-        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     counts.replay(2)
     counts.capture()
     found = scrape(name)

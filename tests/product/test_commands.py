@@ -1,13 +1,11 @@
 """What holds for every command: a failed write loses nothing, and Ctrl-C or a bad flag gives one line."""
 
 import os
-import resource
 import subprocess
 import sys
-from contextlib import contextmanager
 from pathlib import Path
-from unittest.mock import patch
 
+import matplotlib.font_manager  # noqa: F401  Its first import writes a cache, which a full disk would truncate.
 import pytest
 
 from graph_proposer.cli import bench, main
@@ -16,6 +14,7 @@ from graph_proposer.cli.bench.timing import Timing
 from graph_proposer.cli.tune.output import draw
 from tests.product.contenders import contender, result_of
 from tests.product.tiny_tokenizer import WORDS, save_tokenizer, write
+from tests.support.full_disk import full_disk
 
 SHORTLIST = ["shortlist", "model", "a.txt", "--size", "90", "--output"]
 
@@ -31,24 +30,10 @@ def folder(tmp_path, monkeypatch):
     write("a.txt", "w1")
 
 
-@contextmanager
-def full_disk():
-    """The kernel refuses to let a file grow past 100 bytes."""
-    import matplotlib.font_manager  # noqa: F401  It writes a cache at its first import.
-
-    before = resource.getrlimit(resource.RLIMIT_FSIZE)
-    with patch.object(sys, "dont_write_bytecode", True):  # or an import would leave a cut .pyc for every later run
-        resource.setrlimit(resource.RLIMIT_FSIZE, (100, before[1]))
-        try:
-            yield
-        finally:
-            resource.setrlimit(resource.RLIMIT_FSIZE, before)
-
-
 @pytest.mark.parametrize("command", [SHORTLIST, ["bench", "--bare", "--json"], ["bench", "--bare", "--chart"]])
 def test_a_failed_write_keeps_the_old_file(capsys, command):
     old = write("old.svg", "what was there")
-    with pytest.raises(SystemExit, match="1"), full_disk():
+    with pytest.raises(SystemExit, match="1"), full_disk(max_file_bytes=100):
         main([*command, "old.svg"])
     assert old.read_text() == "what was there"
     assert "Cannot write 'old.svg': File too large" in capsys.readouterr().err
@@ -57,7 +42,7 @@ def test_a_failed_write_keeps_the_old_file(capsys, command):
 
 def test_a_failed_write_leaves_no_stump_of_tunes_chart():
     result = result_of(contender([1, 1.9], {1: [10, 11]}))
-    with pytest.raises(ValueError, match=r"Cannot write 'new\.png'"), full_disk():
+    with pytest.raises(ValueError, match=r"Cannot write 'new\.png'"), full_disk(max_file_bytes=100):
         draw(result, Path("new.png"))
     assert sorted(os.listdir()) == ["a.txt", "model"]
 
