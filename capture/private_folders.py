@@ -10,6 +10,7 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import IO
 
 _SCRATCH = "graph-proposer-build-"
 
@@ -59,7 +60,7 @@ def scratch_folder(parent: Path) -> Iterator[Path]:
             with lock:
                 with suppress(OSError):  # where a file system has no locks, nothing is swept either
                     fcntl.flock(lock, fcntl.LOCK_EX)
-                if (folder / "lock").exists():
+                if _is_current(lock):
                     yield folder
                     return
         finally:
@@ -74,4 +75,13 @@ def sweep(parent: Path) -> None:
             if stat.S_ISDIR(status.st_mode) and status.st_uid == os.geteuid():
                 with (folder / "lock").open("a") as lock:
                     fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                    shutil.rmtree(folder)
+                    if _is_current(lock):
+                        shutil.rmtree(folder)
+
+
+def _is_current(lock: IO[str]) -> bool:
+    """Whether the open file is still its folder's lock. After a sweep unlinks it, another rank may make a new one."""
+    try:
+        return os.path.samestat(os.fstat(lock.fileno()), os.stat(lock.name))
+    except FileNotFoundError:
+        return False

@@ -1,6 +1,7 @@
 """The compile cache: what it trusts, what it leaves behind, and a disk with no room."""
 
 import errno
+import fcntl
 import logging
 import os
 import shutil
@@ -9,6 +10,7 @@ import stat
 import tempfile
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from pathlib import Path
 from unittest.mock import Mock
 
@@ -158,6 +160,38 @@ def test_ranks_build_at_once(folder, monkeypatch):
     with ThreadPoolExecutor(4) as ranks:
         assert all(ranks.map(lambda _: builds(meanwhile=lambda entry: all_building.wait()), range(4)))
     assert len(list(folder.iterdir())) == 1 and not builds()
+
+
+def replace_the_first_lock_file(monkeypatch, held):
+    """Just before the first lock is taken, one rank's sweep unlinks its file, and another rank locks a new one."""
+    flock = fcntl.flock
+
+    def late_flock(lock, operation):
+        monkeypatch.setattr(fcntl, "flock", flock)
+        path = Path(lock.name)
+        path.unlink()
+        flock(held.enter_context(path.open("a")), fcntl.LOCK_EX)
+        flock(lock, operation)
+
+    monkeypatch.setattr(fcntl, "flock", late_flock)
+
+
+def test_a_sweep_with_a_stale_lock_leaves_a_live_folder(tmp_path, monkeypatch):
+    live = tmp_path / "graph-proposer-build-live"
+    live.mkdir()
+    with ExitStack() as held:
+        replace_the_first_lock_file(monkeypatch, held)
+        private_folders.sweep(tmp_path)
+    assert live.exists()
+
+
+def test_a_build_with_a_stale_lock_moves_to_a_folder_that_it_holds(tmp_path, monkeypatch):
+    with ExitStack() as held:
+        replace_the_first_lock_file(monkeypatch, held)
+        with private_folders.scratch_folder(tmp_path) as scratch:
+            held.close()
+            private_folders.sweep(tmp_path)
+            assert scratch.exists()
 
 
 @pytest.mark.filterwarnings("ignore:.*fork")
