@@ -26,7 +26,6 @@ AuditHook = Callable[[int, Batch, RoundOutputs, EagerRun], RoundOutputs]
 class Plan(NamedTuple):
     """What a call to `propose` will do. The host decides it with no wait for the device."""
 
-    state: AttentionState
     ingest: bool  # whether to write the batch's keys and values eagerly, at their real size
     steps: int  # how many drafts are wanted, which may be none. A graph may make more
     rows: int  # how many rows the round runs on, padding included
@@ -88,11 +87,10 @@ class Dispatcher:
 
     def plan(self, progress: Progress, num_drafts: int | None = None, min_rows: int = 0) -> Plan:
         """Returns what `propose` will do. `min_rows` lets ranks whose batches differ run rounds of one size."""
-        state = classify(progress)
         steps = self.round.head_steps if num_drafts is None else num_drafts
-        prefill = _prefill_reason(state, progress)
+        prefill = _prefill_reason(progress)
         if not steps:
-            return Plan(state, ingest=True, steps=0, rows=0, bucket=None, fallback=prefill or Fallback.NO_DRAFTS)
+            return Plan(ingest=True, steps=0, rows=0, bucket=None, fallback=prefill or Fallback.NO_DRAFTS)
         rows = max(len(progress.query_lens), min_rows)
         bucket = select_bucket(self._serving[steps], rows)
         fallback = prefill
@@ -101,7 +99,7 @@ class Dispatcher:
         elif not isinstance(self._graphs[bucket], Unpadded):
             rows = bucket
         ingest = prefill is not None
-        return Plan(state, ingest=ingest, steps=steps, rows=rows, bucket=bucket, fallback=fallback)
+        return Plan(ingest=ingest, steps=steps, rows=rows, bucket=bucket, fallback=fallback)
 
     def replay(self, host_lengths: HostLengths, bucket: int | None = None) -> RoundOutputs:
         """Replays a graph on what the buffers hold, by default the one of that many rows. It writes no cache."""
@@ -150,9 +148,9 @@ class Dispatcher:
                 self.counts.padding(plan.bucket, plan.rows - num_reqs)
 
 
-def _prefill_reason(state: AttentionState, progress: Progress) -> Fallback | None:
+def _prefill_reason(progress: Progress) -> Fallback | None:
     if progress.all_decode:
         return None
-    if state is not AttentionState.ChunkedPrefill:
+    if classify(progress) is not AttentionState.ChunkedPrefill:
         return Fallback.PREFILL
     return Fallback.MIXED_BATCH if progress.is_mixed else Fallback.CHUNKED_PREFILL

@@ -8,7 +8,7 @@ from torch.utils._pytree import tree_leaves
 from graph_proposer.capture.backend import create_backend
 from graph_proposer.capture.host_sync import forbid_host_sync
 from graph_proposer.capture.replay import Recorder, ReplayBackend
-from graph_proposer.round.attention.state import Progress
+from graph_proposer.round.attention.state import Progress, classify
 from graph_proposer.round.dummy_run import dummy_run
 from tests.support.heads import random_head
 from tests.support.rig import Rig
@@ -35,8 +35,9 @@ DECODE = (4, 20, 10)  # query length, context length, prompt length
 )
 def test_the_plan(rows, all_decode, wants_drafts, expected):
     dispatcher = Rig(random_head(), 3, create_backend("eager"), [1, 4]).dispatcher
-    plan = dispatcher.plan(Progress(*np.array(rows, np.int32).T, all_decode), None if wants_drafts else 0)
-    assert (plan.state.name, plan.bucket, plan.fallback and plan.fallback.label) == expected
+    progress = Progress(*np.array(rows, np.int32).T, all_decode)
+    plan = dispatcher.plan(progress, None if wants_drafts else 0)
+    assert (classify(progress).name, plan.bucket, plan.fallback and plan.fallback.label) == expected
 
 
 class Spy(ReplayBackend):
