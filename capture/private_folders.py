@@ -80,7 +80,7 @@ def sweep(parent: Path) -> None:
 
 
 def _is_current(lock: IO[str]) -> bool:
-    """Whether the open file is still its folder's lock. After a sweep unlinks it, another rank may make a new one."""
+    """Returns whether the open file is still at its path. A sweep may unlink a lock, and a rank then make another."""
     try:
         return os.path.samestat(os.fstat(lock.fileno()), os.stat(lock.name))
     except FileNotFoundError:

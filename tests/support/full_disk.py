@@ -1,11 +1,11 @@
 """A disk with no room, for tests of what a failed write leaves behind."""
 
 import gc
-import os
 import resource
 import sys
 from contextlib import contextmanager
-from unittest.mock import patch
+
+import pytest
 
 
 @contextmanager
@@ -16,8 +16,9 @@ def full_disk(max_file_bytes):
     it is freed, and torch aborts the process if that write fails.
     """
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
-    # An import would leave a truncated .pyc for every later run.
-    with patch.object(sys, "dont_write_bytecode", True), patch.dict(os.environ, PYTHONDONTWRITEBYTECODE="1"):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(sys, "dont_write_bytecode", True)  # or an import would leave a truncated .pyc for good
+        patch.setenv("PYTHONDONTWRITEBYTECODE", "1")
         gc.freeze()
         resource.setrlimit(resource.RLIMIT_FSIZE, (max_file_bytes, limits[1]))
         try:
