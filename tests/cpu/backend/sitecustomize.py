@@ -39,8 +39,9 @@ def stand_in_for_triton():
     import torch
     from vllm.v1.worker.cpu_worker import CPUWorker
 
-    from graph_proposer.host import kernels, step
+    from graph_proposer.host import kernels, step, stores
 
+    stores.install()  # or a data-parallel server would listen on every interface
     # vLLM would otherwise call kernels that only its other extensions have.
     torch.cpu._is_amx_tile_supported = torch.cpu._is_avx512_bf16_supported = lambda: False
     init_device = CPUWorker.init_device
