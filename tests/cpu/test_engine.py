@@ -1,5 +1,6 @@
 """Our drafts on vLLM's CPU backend, against the reference and stock's. `strict` turns any step down into a failure."""
 
+from dataclasses import replace
 from functools import cache
 from itertools import pairwise
 from unittest.mock import Mock
@@ -112,6 +113,28 @@ def test_the_target_verifies_only_the_drafts_that_a_match_vouches_for(pair, stoc
                     assert verified == num_verified(so_far, made.drafts[:1], k, shortest=2)
                     seen.add(verified)
     assert {1, k} < seen
+
+
+@pytest.mark.parametrize(("is_hybrid", "in_lockstep"), [(True, False), (False, True)], ids=["hybrid", "lockstep"])
+def test_every_draft_is_verified_where_lengths_must_be_equal(pair, is_hybrid, in_lockstep, monkeypatch):
+    """Only our platform is told of the case. The trimmed build runs no hybrid target, and lockstep needs torchrun."""
+    from graph_proposer.engine.platforms.cpu import CpuPlatform
+
+    capabilities = {**torch.cpu.get_capabilities(), "amx_bf16": True}
+    initialize = CpuPlatform.__init__
+
+    def told_of_the_case(platform, speculator, settings):
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(torch.cpu, "get_capabilities", lambda: capabilities)
+            patch.setattr("vllm.config.ModelConfig.is_hybrid", is_hybrid)
+            initialize(platform, speculator, replace(settings, drafts_in_lockstep=in_lockstep))
+        platform.settings = settings
+
+    monkeypatch.setattr(CpuPlatform, "__init__", told_of_the_case)
+    with engine(*pair, "graph_eagle3", {"lookup": 2, "head_steps": 1}, dtype="bfloat16", **NO_GRAPHS) as llm:
+        _, *rounds = run_workload(llm, [[(text(5), 20)]]).report["proposals"]
+    # The scheduler shortens a request's last drafts by itself.
+    assert {len(each.states) + each.num_rejected - 1 for each in rounds[:-K]} == {K}
 
 
 def test_a_draft_that_samples_has_no_copy_of_its_output_layer(pair, monkeypatch):

@@ -1,20 +1,18 @@
 """Two data-parallel ranks with expert parallelism. A rank that takes another path than its peer hangs both."""
 
-import asyncio
 import os
 import random
 
 import pytest
-import torch
 
 from graph_proposer.round.attention.gather import GatherReader
 from graph_proposer.serving.live_check import FIRST_CHECKS, VOTE_EVERY
 from tests.engine import controls, families, faults, models
 from tests.engine.controls import acceptance, counted
 from tests.engine.deepseek import deepseek_v3, plain_attention
-from tests.engine.harness import MAX_MODEL_LEN, K, Run, engine, run_workload
 from tests.engine.images import SETTINGS, taking_images, waves as waves_with_an_image
 from tests.engine.live import text
+from tests.engine.two_ranks import EVERY_KIND, REQUESTS, Pair
 from tests.engine.wiring import save_random
 from tests.support.inside import set_up_again, settings_with
 from tests.support.versions import vllm_is_at_least
@@ -22,7 +20,6 @@ from tests.support.versions import vllm_is_at_least
 pytestmark = pytest.mark.slow
 
 ROUNDS = int(os.environ.get("SOAK_ROUNDS", 40))
-REQUESTS = [(text(length, length), count) for length, count in ((K + 1, 14), (14, 12), (70, 8), (31, 9), (1, 10))]
 ON_RANK_1 = {
     "a frozen length": lambda monkeypatch: faults.frozen_length(monkeypatch, 1),
     "an exception in a capture": lambda monkeypatch: faults.exception(monkeypatch, 3),
@@ -78,100 +75,6 @@ def take_images(worker, is_on):
 def announce_an_update(worker, data_parallel_rank):
     if worker.parallel_config.data_parallel_rank == data_parallel_rank:
         worker.model_runner.speculator.model.process_weights_after_loading()
-
-
-def save_recording(worker, folder):
-    """A call to data-parallel ranks returns only the first one's result."""
-    worker.trials = getattr(worker, "trials", set()) | {worker.model_runner.speculator.proposer.control.trial}
-    recording = controls.report(worker) | {"trials": len(worker.trials)}
-    torch.save(recording, f"{folder}/{worker.parallel_config.data_parallel_rank}.recording")
-
-
-class Pair:
-    """A server of two ranks, and a single rank of stock's to hold it to."""
-
-    def __init__(self, folder, target, draft, method, options, requests=REQUESTS, **settings):
-        from vllm import AsyncEngineArgs
-
-        self.folder, self.runner, self.requests, self.served = folder, asyncio.Runner(), requests, 0
-        with engine(target, draft, method, **settings) as llm:
-            self.stock = run_workload(llm, [requests])
-        speculative = {"method": f"graph_{method}", "model": draft, "num_speculative_tokens": K}
-        self.arguments = AsyncEngineArgs(
-            target,
-            data_parallel_size=2,
-            enable_expert_parallel=True,
-            speculative_config=speculative | {"speculator_options": {"backend": "replay", "buckets": [1, 3]} | options},
-            worker_extension_cls="tests.engine.recorder.Recorder",
-            skip_tokenizer_init=True,
-            dtype="float32",
-            max_model_len=MAX_MODEL_LEN,
-            max_num_seqs=5,
-            max_num_batched_tokens=40,
-            enable_prefix_caching=False,
-            kv_cache_memory_bytes=8 << 20,
-            **settings,
-        )
-
-    def __enter__(self):
-        from vllm import AsyncLLMEngine
-
-        async def start():
-            return AsyncLLMEngine.from_engine_args(self.arguments)
-
-        self.llm = self.run(start(), 300)
-        self.run(self.llm.collective_rpc("skip_first_checks"))
-        return self
-
-    def __exit__(self, *error):
-        async def stop():  # inside the loop, which has to close its sockets
-            self.llm.shutdown()
-
-        with self.runner:
-            self.run(stop())
-
-    def run(self, work, seconds=120):
-        return self.runner.run(asyncio.wait_for(work, seconds))
-
-    def on_workers(self, function, *args):
-        self.run(self.llm.collective_rpc("call", args=(f"{function.__module__}:{function.__name__}", *args)))
-
-    def serve(self, *waves, is_sound=True):
-        """A wave lists each request's index and rank. Holds every draft to stock's, and returns each rank's record."""
-        from vllm import SamplingParams
-
-        texts = {}
-
-        async def answer(index, rank):
-            (prompt, count), self.served = self.requests[index], self.served + 1
-            name, sampling = str(self.served), SamplingParams(temperature=0, max_tokens=count, ignore_eos=True)
-            prompt = {"prompt_token_ids": prompt} if isinstance(prompt, list) else prompt
-            *_, last = [output async for output in self.llm.generate(prompt, sampling, name, data_parallel_rank=rank)]
-            texts[name] = [*last.prompt_token_ids, *last.outputs[0].token_ids]
-            assert texts[name] == self.stock.texts[str(index)]
-
-        async def together(wave):
-            await asyncio.gather(*(answer(*request) for request in wave))
-
-        self.run(self.llm.collective_rpc("start_recording"))
-        for wave in waves:
-            self.run(together(wave))
-        self.on_workers(save_recording, str(self.folder))
-        ranks = [torch.load(self.folder / f"{rank}.recording", weights_only=False) for rank in range(2)]
-        if not is_sound:
-            return ranks
-        expected = self.stock.drafts()
-        found = Run(texts, ranks, 0).drafts(0) | Run(texts, ranks, 0).drafts(1)
-        # Async scheduling may run a step past the end of a text, whose drafts would stand under the same key.
-        shared = found.keys() & expected.keys() - set(map(tuple, texts.values()))
-        assert len(shared) >= 0.8 * (len(found) - len(texts)) > 0 and all(
-            found[text] == expected[text] for text in shared
-        )
-        return ranks
-
-
-# One rank idle, then the other; a chunked prompt beside decodes; unequal batches, one above the largest bucket.
-EVERY_KIND = [(0, 0)], [(1, 1)], [(0, 0), (1, 0), (2, 1)], [*((index, 0) for index in (0, 1, 3, 4)), (1, 1)]
 
 
 def assert_replayed(ranks):
