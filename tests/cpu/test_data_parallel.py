@@ -3,6 +3,7 @@
 import pytest
 
 from tests.cpu.engines import NO_GRAPHS, SETTINGS
+from tests.engine.controls import counted
 from tests.engine.families import FAMILIES
 from tests.engine.two_ranks import EVERY_KIND, Pair
 
@@ -20,4 +21,4 @@ def test_each_rank_runs_our_round_for_a_stand_alone_draft(tmp_path, monkeypatch)
         ranks = pair.serve(*EVERY_KIND)
     for rank in ranks:
         assert rank["handed_over"] is None and len(rank["steps"]) > 3
-        assert not rank["counts"]["stock_rounds", "eager"]
+        assert not counted(rank, "stock_rounds")
